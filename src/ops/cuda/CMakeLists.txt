@@ -11,6 +11,7 @@ outrider_room(ops_cuda
     project_tree.cu delta_tree.cu experts_tree.cu experts_gate_up.cu experts_down.cu
     project_prompt.cu delta_prompt.cu experts_prompt.cu
     block_attention.cu draft_rows.cu project_loose.cu select.cu
+    built_features.cu
   LINKS outrider_ops_cpu CUDA::cudart_static)
 # Without --fmad=false two schedules of one operator could round differently.
 target_compile_options(outrider_ops_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;--fmad=false>")

@@ -4,10 +4,12 @@
 #include <fstream>
 #include <map>
 #include <memory>
+#include <optional>
 #include <stdexcept>
 #include <string>
 #include <utility>
 
+#include "ops/cuda/built_features.h"
 #include "ops/cuda/context.h"
 #include "ops/cuda/delta_state.h"
 #include "ops/cuda/drafting.h"
@@ -59,7 +61,7 @@ cudaDeviceProp select_card(int index) {
 
 class CudaDevice final : public Device, public Offload {
  public:
-  CudaDevice(const cudaDeviceProp& properties, const CudaOptions& options)
+  CudaDevice(const cudaDeviceProp& properties, const BuiltFeatures& built, const CudaOptions& options)
       : index_(options.index), name_(properties.name) {
     cudaStream_t stream = nullptr;
     check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
@@ -70,9 +72,9 @@ class CudaDevice final : public Device, public Offload {
         .cache_bytes = properties.l2CacheSize,
         .shared_bytes = options.portable ? kSmallestSharedBytes : static_cast<int>(properties.sharedMemPerBlockOptin),
         .cycles_per_kilobyte = calm_pace(properties, options.index),
-        .overlaps_kernels = !options.portable && properties.major >= 9,
-        .has_warpgroups = !options.portable && properties.major == 9,
-        .has_bulk_copies = !options.portable && properties.major >= 9};
+        .overlaps_kernels = !options.portable && built.capability_9,
+        .has_warpgroups = !options.portable && built.warpgroups,
+        .has_bulk_copies = !options.portable && built.capability_9};
     host_step_->counts = {};
     context_.step = device_step();
     context_.drawn = drawn_.get();
@@ -247,7 +249,13 @@ std::unique_ptr<Device> open_cuda(const CudaOptions& options) {
     throw std::runtime_error(
         fmt::format("the {} is too old; compute capability 8.0 is the least", std::string(properties.name)));
   }
-  return std::make_unique<cuda::CudaDevice>(properties, options);
+  const std::optional<cuda::BuiltFeatures> built = cuda::built_features();
+  if (!built) {
+    throw std::runtime_error(fmt::format(
+        "this build has no kernels for the {}; build it with -DOUTRIDER_CUDA_ARCHITECTURES={}{}{}",
+        std::string(properties.name), properties.major, properties.minor, properties.major == 9 ? "a" : ""));
+  }
+  return std::make_unique<cuda::CudaDevice>(properties, *built, options);
 }
 
 std::string describe_cuda(const CudaOptions& options) {
