@@ -200,7 +200,8 @@ TEST_P(ExpertsTest, QuantisedWeights) {
   check_experts(bench(), {64, 10, 256, 256, {Q5_K, Q6_K, Q4_K}, Q4_K, 256, BF16, Routing::Concentrated});
 }
 
-TEST_P(ExpertsTest, ManyExperts) { check_experts(bench(), {256, 8, 256, 256, {Q4_K, Q4_K, Q6_K}}); }
+// With Q6_K, the largest step only just fits in the shared memory of the smallest cards.
+TEST_P(ExpertsTest, ManyExperts) { check_experts(bench(), {256, 8, 256, 256, {Q4_K, Q6_K, Q6_K}}); }
 
 TEST_P(ExpertsTest, FloatAndQuantisedWeightsTogether) {
   check_experts(bench(), {8, 2, 256, 96, {Q4_K, Q4_K, F16}});

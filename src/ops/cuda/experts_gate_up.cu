@@ -61,7 +61,7 @@ __global__ void __launch_bounds__(kStreamWarps* kWarp / (Lean ? 1 : 2), 2)
     gate_up_kernel(const __grid_constant__ ExpertArguments a) {
   constexpr int kHeight = Lean ? 1 : 2;
   touch_arguments(a);
-  auto* partials = reinterpret_cast<float*>(dynamic_shared() + a.routing.end);
+  auto* partials = reinterpret_cast<float*>(dynamic_shared() + a.routing.weights);
   const Routing routing(a.routing);
 
   const int rows = Single ? 1 : a.step->counts.rows;
@@ -159,9 +159,9 @@ void launch_gate_up(Context& context, ExpertArguments a, int lean_rows) {
   if (!lean) a.places = kGroupRows;
 
   const int partial_bytes = (lean ? items : 2) * a.places * kPlaceBytes;
-  const Grid grid =
-      lay_out(context.card, a, dim3(std::max(parts, context.card.multiprocessors * (lean ? 1 : 2))),
-              lean ? kStreamWarps : kRoles, a.routing.end + partial_bytes, lean, lean ? chunk_size : 2 * chunk_size, 2);
+  const Grid grid = lay_out(context.card, a, dim3(std::max(parts, context.card.multiprocessors * (lean ? 1 : 2))),
+                            lean ? kStreamWarps : kRoles, a.routing.weights + partial_bytes, lean,
+                            lean ? chunk_size : 2 * chunk_size, 2);
   a.foresight = plan_foresight(context, a);
   if (coded) return context.launch(gate_up_kernel<false, false, true>, grid, a);
   if (lean && context.size.rows == 1) return context.launch(gate_up_kernel<true, true>, grid, a);

@@ -66,7 +66,9 @@ class Routing {
   struct Layout {
     int experts, active, words, max_groups;
     int masks = kBarrierBytes;
-    int members, weights, chosen, offsets, owners, totals, end;
+    int members, chosen, offsets, owners, totals;
+    int weights;  // last, since the gate/up kernel has no use for them and needs the room on a small card
+    int end;
 
     Layout(int rows, int expert_count, int active_count)
         : experts(expert_count),
@@ -74,12 +76,12 @@ class Routing {
           words(ceil_div(rows, kWarp)),
           max_groups(std::min(rows * active, experts + rows * active / kGroupRows)),
           members(masks + 4 * words * experts),
-          weights(members + 2 * kGroupRows * max_groups),
-          chosen(weights + 4 * rows * (active + 1)),
+          chosen(members + 2 * kGroupRows * max_groups),
           offsets(chosen + 2 * rows * (active + 1)),
           owners(offsets + 2 * experts),
           totals(owners + 2 * max_groups),
-          end(round_up(totals + 2 * kMaxExperts / kWarp, 128)) {}
+          weights(round_up(totals + 2 * kMaxExperts / kWarp, 128)),
+          end(round_up(weights + 4 * rows * (active + 1), 128)) {}
   };
 
   // May run before wait_for_inputs().
