@@ -10,10 +10,10 @@
 #include <cstring>
 #include <functional>
 #include <numeric>
-#include <thread>
 
 #include "formats/codecs.h"
 #include "formats/coded_blocks.h"
+#include "formats/load_threads.h"
 #include "formats/mapped_file.h"
 
 namespace outrider {
@@ -279,7 +279,6 @@ bool is_activation_scale(std::string_view name) {
 
 void assemble(const fs::path& path, std::span<const ScaledRows> parts, std::byte* out) {
   constexpr int kBatchRows = 256;
-  constexpr std::size_t kMostThreads = 16;  // by then memory is the limit
   std::vector<std::vector<float>> factors;
   std::vector<Batch> batches;
   for (const ScaledRows& part : parts) {
@@ -290,18 +289,10 @@ void assemble(const fs::path& path, std::span<const ScaledRows> parts, std::byte
       out += count * row_bytes(part.tensor.type, part.tensor.shape.back());
     }
   }
-  std::atomic<std::size_t> next = 0;
   std::atomic<const ScaledTensor*> invalid = nullptr;
-  const auto work = [&] {
-    for (std::size_t i = next++; i < batches.size(); i = next++) {
-      if (!write_batch(batches[i])) invalid = batches[i].tensor;
-    }
-  };
-  static const std::size_t cores = std::thread::hardware_concurrency();
-  std::vector<std::jthread> threads;
-  while (threads.size() + 1 < std::min({cores, kMostThreads, batches.size()})) threads.emplace_back(work);
-  work();
-  threads.clear();
+  on_load_threads(batches.size(), [&](std::size_t i) {
+    if (!write_batch(batches[i])) invalid = batches[i].tensor;
+  });
   if (invalid != nullptr) refuse_values(path, *invalid);
 }
 

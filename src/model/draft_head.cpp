@@ -1,11 +1,10 @@
 #include "model/draft_head.h"
 
 #include <algorithm>
-#include <atomic>
 #include <numeric>
-#include <thread>
 
 #include "formats/codecs.h"
+#include "formats/load_threads.h"
 
 namespace outrider {
 namespace {
@@ -63,26 +62,21 @@ void DraftHead::note_tokens(std::span<const TokenId> tokens) {
 void DraftHead::convert(std::span<const int> slots, int first_slot, std::span<std::byte> rows) const {
   constexpr std::size_t kBatch = 128;  // rows that are worth a thread
   const std::size_t stored_bytes = row_bytes(stored_.type, stored_.columns);
-  std::atomic<std::size_t> next = 0;
-  const auto work = [&] {
+  const auto convert_batch = [&](std::size_t batch) {
     std::vector<float> values(stored_.columns);
-    for (std::size_t first = next.fetch_add(kBatch); first < slots.size(); first = next.fetch_add(kBatch)) {
-      for (const int slot : slots.subspan(first, std::min(kBatch, slots.size() - first))) {
-        const auto from = stored_.bytes.subspan(shortlist_.tokens()[slot] * stored_bytes, stored_bytes);
-        const auto to = rows.subspan((slot - first_slot) * row_bytes_, row_bytes_);
-        if (head_.matrix.type == stored_.type) {
-          std::ranges::copy(from, to.begin());
-        } else {
-          decode_weights(stored_.type, from, values);
-          encode_weights(head_.matrix.type, values, to);
-        }
+    const std::size_t first = batch * kBatch;
+    for (const int slot : slots.subspan(first, std::min(kBatch, slots.size() - first))) {
+      const auto from = stored_.bytes.subspan(shortlist_.tokens()[slot] * stored_bytes, stored_bytes);
+      const auto to = rows.subspan((slot - first_slot) * row_bytes_, row_bytes_);
+      if (head_.matrix.type == stored_.type) {
+        std::ranges::copy(from, to.begin());
+      } else {
+        decode_weights(stored_.type, from, values);
+        encode_weights(head_.matrix.type, values, to);
       }
     }
   };
-  static const std::size_t cores = std::thread::hardware_concurrency();
-  std::vector<std::jthread> threads;
-  while (threads.size() + 1 < std::min(cores, slots.size() / kBatch)) threads.emplace_back(work);
-  work();
+  on_load_threads((slots.size() + kBatch - 1) / kBatch, convert_batch, slots.size() / kBatch);
 }
 
 void DraftHead::write(int first_slot, std::span<const std::byte> rows) const {
