@@ -59,8 +59,8 @@ StoredTensor read_entry(const fs::path& path, const std::string& name, const jso
 }  // namespace
 
 Safetensors::Safetensors(const fs::path& folder) {
-  const fs::path index = folder / "model.safetensors.index.json";
-  const fs::path single = folder / "model.safetensors";
+  const fs::path index = folder / kShardIndex;
+  const fs::path single = folder / kSingleShard;
   std::error_code unreadable;
   if (fs::exists(single, unreadable)) {  // as in transformers, a leftover index does not count
     add_shard(single);

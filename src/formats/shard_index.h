@@ -3,10 +3,15 @@
 #include <filesystem>
 #include <set>
 #include <string>
+#include <string_view>
 
 namespace outrider {
 
-// The files that a model.safetensors.index.json names, all inside its folder. Throws FileError.
+// A folder's weights are in the first, or else in the shards that the second names.
+inline constexpr std::string_view kSingleShard = "model.safetensors";
+inline constexpr std::string_view kShardIndex = "model.safetensors.index.json";
+
+// The files that an index names, all inside its folder. Throws FileError.
 std::set<std::string> shard_names(const std::filesystem::path& index_path);
 
 }  // namespace outrider

@@ -55,15 +55,6 @@ std::vector<std::int64_t> read_end_of_turn(const fs::path& folder) {
   return {};
 }
 
-// In the Hugging Face cache, a folder is models--OWNER--NAME/snapshots/COMMIT.
-std::string folder_name(const fs::path& path) {
-  const fs::path folder = fs::canonical(path);
-  if (folder.parent_path().filename() != "snapshots") return folder.filename();
-  const std::string repository = folder.parent_path().parent_path().filename();
-  const std::size_t separator = repository.rfind("--");
-  return separator == std::string::npos ? repository : repository.substr(separator + 2);
-}
-
 }  // namespace
 
 Checkpoint::Checkpoint(const fs::path& path) : path_(path) {
@@ -83,8 +74,6 @@ void Checkpoint::open_gguf() {
   gguf_ = std::make_shared<const Gguf>(path_);
   path_ = gguf_->path();
   config_ = read_config(*gguf_);
-  name_ = gguf_->string("general.name").value_or("");
-  if (name_.empty()) name_ = path_.stem();
   sampling_ = read_sampling(*gguf_, "general.sampling.", "temp", "penalty_repeat");
   for (const char* key : {"tokenizer.ggml.eos_token_id", "tokenizer.ggml.eot_token_id"}) {
     if (const auto token = gguf_->integer(key)) add_stop_tokens({*token});
@@ -102,7 +91,6 @@ void Checkpoint::open_folder() {
   if (!file) throw FileError(path_, "the folder has no config.json; for a GGUF model, name the file itself");
   safetensors_ = std::make_shared<const Safetensors>(path_);
   config_ = read_config(*file, safetensors_->tensors());
-  name_ = folder_name(path_);
   if (const auto generation = read_if_present(path_ / "generation_config.json")) {
     sampling_ = read_sampling(*generation, "", "temperature", "repetition_penalty");
     add_stop_tokens(generation->integers("eos_token_id"));

@@ -36,7 +36,6 @@ class Checkpoint {
   [[nodiscard]] const Gguf* gguf() const { return gguf_.get(); }
   [[nodiscard]] const std::filesystem::path& path() const { return path_; }
 
-  [[nodiscard]] const std::string& name() const { return name_; }
   // The tokens that end a reply.
   [[nodiscard]] const std::vector<TokenId>& stop_tokens() const { return stop_tokens_; }
   [[nodiscard]] const SamplingDefaults& sampling() const { return sampling_; }
@@ -50,7 +49,6 @@ class Checkpoint {
   std::shared_ptr<const Gguf> gguf_;
   std::shared_ptr<const Safetensors> safetensors_;
   ModelConfig config_;
-  std::string name_;
   std::vector<TokenId> stop_tokens_;
   SamplingDefaults sampling_;
 };

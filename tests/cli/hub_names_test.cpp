@@ -2,6 +2,8 @@
 
 #include "formats/hub/file_choice.h"
 #include "formats/hub/hub_name.h"
+#include "formats/hub/resolve.h"
+#include "formats/test_files.h"
 
 namespace outrider::hub {
 namespace {
@@ -18,6 +20,7 @@ TEST(HubName, ReadsIdsAndAddresses) {
       {"a/b/", {.repo = "a/b"}},
       {"a/b:Q4_K_M", {.repo = "a/b", .selector = "Q4_K_M"}},
       {"a/b@refs/pr/1:sub/m.gguf", {.repo = "a/b", .revision = "refs/pr/1", .selector = "sub/m.gguf"}},
+      {"hf://a/b@v2", {.repo = "a/b", .revision = "v2"}},
       {"hf.co/a/b:q8_0", {.repo = "a/b", .selector = "q8_0"}},
       {"https://huggingface.co/a/b?library=x#usage", {.repo = "a/b"}},
       {"https://mirror.example/a/b/tree/v2/Q8_0", {.repo = "a/b", .revision = "v2", .selector = "Q8_0"}},
@@ -41,6 +44,19 @@ TEST(HubName, RefusesWhatIsNoId) {
                            "modelscope.cn/datasets/a/b", "modelscope.cn/a"}) {
     EXPECT_FALSE(parse(text)) << text;
   }
+}
+
+TEST(LocalModel, IsNamedAfterItsFileFolderOrRepository) {
+  TemporaryFolder folder;
+  const auto name = [&](const std::string& files, const std::string& typed) {
+    std::filesystem::create_directories(folder.path() / files);
+    for (const char* file : {"/config.json", "/model.safetensors", "/Big-Q8_0.gguf"}) folder.write(files + file, "x");
+    return resolve_model(folder.path() / files / typed, {}).name;
+  };
+  EXPECT_EQ(name("Small", "Big-Q8_0.gguf"), "Big-Q8_0");
+  EXPECT_EQ(name("Small", ""), "Small");
+  EXPECT_EQ(name("Small", "model.safetensors"), "Small");
+  EXPECT_EQ(name("models--Owner--Small-1/snapshots/0a1b", ""), "Owner/Small-1");
 }
 
 const std::vector<std::string> kGgufRepo{"README.md",

@@ -133,12 +133,6 @@ TEST_F(CheckpointTest, FindsTheEndOfATurnInAnyOfAFoldersFiles) {
   EXPECT_FALSE(checkpoint.sampling().top_p);
 }
 
-TEST_F(CheckpointTest, IsNamedAfterItsFolderOrRepository) {
-  EXPECT_EQ(Checkpoint(as_folder(llama()).write(folder_.path() / "Small") / "").name(), "Small");
-  EXPECT_EQ(Checkpoint(as_folder(llama()).write(folder_.path() / "models--Owner--Small-1/snapshots/0a1b")).name(),
-            "Small-1");
-}
-
 TEST_F(CheckpointTest, OpensAFineTuneSavedWithoutVisionAndMtp) {
   FolderModel files = as_folder(hybrid());
   files.settings["mtp_num_hidden_layers"] = "1";

@@ -41,13 +41,17 @@ RepoCache::RepoCache(const fs::path& cache, std::string repo) {
   locks_ = folder_.parent_path() / ".locks" / name;
 }
 
+std::optional<std::string> RepoCache::repo_of(const fs::path& folder) {
+  std::string name = folder.filename();
+  const std::size_t slash = name.find("--", kRepoPrefix.size());
+  if (!name.starts_with(kRepoPrefix) || slash == std::string::npos) return std::nullopt;
+  return name.replace(slash, 2, "/").substr(kRepoPrefix.size());
+}
+
 std::vector<std::string> RepoCache::repos(const fs::path& cache) {
   std::vector<std::string> found;
   for (const fs::path& folder : entries_of(cache)) {
-    std::string name = folder.filename();
-    const std::size_t slash = name.find("--", kRepoPrefix.size());
-    if (!name.starts_with(kRepoPrefix) || slash == std::string::npos) continue;
-    found.push_back(name.replace(slash, 2, "/").substr(kRepoPrefix.size()));
+    if (const auto repo = repo_of(folder)) found.push_back(*repo);
   }
   return found;
 }

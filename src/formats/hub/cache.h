@@ -6,6 +6,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -17,6 +18,8 @@ class RepoCache {
 
   // The owner/name of each repository there.
   static std::vector<std::string> repos(const std::filesystem::path& cache);
+  // The owner/name, if this is a repository's folder.
+  static std::optional<std::string> repo_of(const std::filesystem::path& folder);
   // The recorded branches and tags, and then the commits that have a snapshot.
   [[nodiscard]] std::vector<std::string> revisions() const;
   [[nodiscard]] std::uintmax_t unfinished_bytes() const;

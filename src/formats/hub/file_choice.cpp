@@ -9,10 +9,11 @@
 #include <iterator>
 #include <stdexcept>
 
+#include "formats/shard_index.h"
+
 namespace outrider::hub {
 namespace {
 
-constexpr std::string_view kSingleFile = "model.safetensors";
 constexpr std::string_view kGguf = ".gguf";
 constexpr std::string_view kShardPattern = "-#####-of-#####";
 constexpr std::size_t kShardDigits = 5;
@@ -74,7 +75,7 @@ std::string choose_model(const std::vector<std::string>& models, std::string_vie
 }  // namespace
 
 bool holds_safetensors(std::span<const std::string> files) {
-  return contains(files, "config.json") && (contains(files, kSingleFile) || contains(files, kShardIndex));
+  return contains(files, "config.json") && (contains(files, kSingleShard) || contains(files, kShardIndex));
 }
 
 std::vector<std::string> choose_safetensors(std::span<const std::string> files) {
@@ -82,7 +83,7 @@ std::vector<std::string> choose_safetensors(std::span<const std::string> files) 
   std::ranges::copy_if(std::array{"config.json", "generation_config.json", "tokenizer_config.json",
                                   "chat_template.jinja", "tokenizer.json"},
                        std::back_inserter(chosen), [&](const char* name) { return contains(files, name); });
-  chosen.emplace_back(contains(files, kSingleFile) ? kSingleFile : kShardIndex);
+  chosen.emplace_back(contains(files, kSingleShard) ? kSingleShard : kShardIndex);
   return chosen;
 }
 

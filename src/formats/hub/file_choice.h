@@ -8,8 +8,6 @@
 
 namespace outrider::hub {
 
-inline constexpr std::string_view kShardIndex = "model.safetensors.index.json";
-
 bool holds_safetensors(std::span<const std::string> files);
 
 // Those of the files that a safetensors model needs, apart from the shards that its index names.

@@ -28,7 +28,7 @@ bool is_name(std::string_view part) {
 }
 
 std::optional<Site> take_site(std::string_view& text, std::string_view endpoint) {
-  if (take_prefix(text, std::string(endpoint) + "/")) return Site::HuggingFace;
+  if (take_prefix(text, std::string(endpoint) + "/") || take_prefix(text, "hf://")) return Site::HuggingFace;
   std::string_view rest = text;
   if (!take_prefix(rest, "https://")) take_prefix(rest, "http://");
   take_prefix(rest, "www.");

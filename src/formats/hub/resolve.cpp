@@ -97,8 +97,12 @@ fs::path hub_model(const HubName& name, const Reporter& reporter) {
 }
 
 LocalModel named_by_path(const fs::path& path) {
-  const fs::path whole = (fs::absolute(path) / "").lexically_normal().parent_path();
-  return {.name = whole.extension() == ".gguf" ? whole.stem() : whole.filename(), .path = path};
+  fs::path whole = (fs::absolute(path) / "").lexically_normal().parent_path();
+  if (whole.extension() == ".gguf") return {.name = whole.stem(), .path = path};
+  // Every folder's weights have the same name, and a snapshot in a cache has its commit's.
+  if (whole.extension() == ".safetensors") whole = whole.parent_path();
+  const auto repo = RepoCache::repo_of(whole.parent_path().parent_path());
+  return {.name = repo.value_or(whole.filename()), .path = path};
 }
 
 LocalModel resolve(const std::string& model, const Reporter& reporter) {
