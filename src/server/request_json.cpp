@@ -9,6 +9,7 @@
 #include <ranges>
 
 #include "server/api_error.h"
+#include "text/utf8.h"
 
 namespace outrider {
 namespace {
@@ -77,26 +78,6 @@ class TreeBuilder final : public nlohmann::json_sax<nlohmann::json> {
   std::size_t values_ = 0;
 };
 
-// 0xd800 or 0xdc00 if a \u escape of that half of a surrogate pair begins the text.
-unsigned surrogate_half(std::string_view text) {
-  unsigned unit = 0;
-  if (text.size() >= 6 && text.starts_with("\\u")) std::from_chars(text.data() + 2, text.data() + 6, unit, 16);
-  return (unit & 0xf800U) == 0xd800 ? unit & 0xfc00U : 0;
-}
-
-// JavaScript clients cut strings in the middle of an emoji, and would then resend a refused history for ever.
-void replace_lone_surrogates(std::string& body) {
-  const std::string_view text = body;
-  for (std::size_t at = text.find('\\'); at != std::string_view::npos; at = text.find('\\', at + 2)) {
-    const unsigned half = surrogate_half(text.substr(at));
-    if (half == 0xd800 && surrogate_half(text.substr(at + 6)) == 0xdc00) {
-      at += 6;
-    } else if (half != 0) {
-      std::copy_n("fffd", 4, &body[at + 2]);
-    }
-  }
-}
-
 void write(const JsonNode& node, std::string& out) {
   if (node.kind != Kind::Array && node.kind != Kind::Object) {
     out += node.kind == Kind::String ? nlohmann::json(node.text).dump() : node.text;
@@ -129,6 +110,7 @@ JsonNode parse_request_json(std::string body) {
   if (body.starts_with("\xff\xfe") || body.starts_with("\xfe\xff")) {
     throw bad_json("the request body is UTF-16; send it as UTF-8");
   }
+  // JavaScript clients cut strings in the middle of an emoji, and would then resend a refused history for ever.
   replace_lone_surrogates(body);
   TreeBuilder builder;
   nlohmann::json::sax_parse(body, &builder);

@@ -19,4 +19,19 @@ class Utf8Decoder {
 
 std::string to_valid_utf8(std::string_view bytes);
 
+// Follows a stream of bytes that must stay valid UTF-8.
+class Utf8Check {
+ public:
+  // Whether the bytes may come next.
+  bool read(std::string_view bytes);
+  [[nodiscard]] bool in_character() const { return bytes_due_ > 0; }
+
+ private:
+  int bytes_due_ = 0;
+  unsigned char last_byte_ = 0;
+};
+
+// JSON's grammar allows an escape for half a surrogate pair, but strict parsers do not. It becomes that of U+FFFD.
+void replace_lone_surrogates(std::string& json);
+
 }  // namespace outrider

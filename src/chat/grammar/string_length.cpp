@@ -3,10 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <bit>
 #include <utility>
-
-#include "text/utf8.h"
 
 namespace outrider {
 namespace {
@@ -25,20 +22,6 @@ JsonTypes type_beginning_with(char c) {
 }  // namespace
 
 std::string LengthLimits::probe() const { return fmt::format("{}{},{},{};", kProbeStart, least, most, argument_types); }
-
-bool Utf8Check::read(std::string_view bytes) {
-  return std::ranges::all_of(bytes, [this](unsigned char c) {
-    const unsigned char before = std::exchange(last_byte_, c);
-    if (bytes_due_ == 0) {
-      bytes_due_ = c < 0x80 ? 0 : std::countl_one(c) - 1;
-      return c < 0x80 || (c >= 0xC2 && c <= 0xF4);
-    }
-    --bytes_due_;
-    const int least = before == 0xE0 ? 0xA0 : before == 0xF0 ? 0x90 : 0x80;
-    const int most = before == 0xED ? 0x9F : before == 0xF4 ? 0x8F : 0xBF;
-    return c >= least && c <= most;
-  });
-}
 
 std::optional<std::size_t> CountedString::read(std::string_view bytes) {
   std::size_t count = 0;

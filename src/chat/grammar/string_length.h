@@ -14,6 +14,7 @@
 
 #include "chat/schema.h"
 #include "text/token.h"
+#include "text/utf8.h"
 
 namespace outrider {
 
@@ -32,18 +33,6 @@ struct LengthLimits {
 
 // Whether a string may begin after this byte.
 constexpr bool may_open_string(char c) { return c == '"' || c == '\n'; }
-
-// A bad sequence would reach the client as an unknown number of replacement characters, so none may be written.
-class Utf8Check {
- public:
-  // Whether the bytes may come next.
-  bool read(std::string_view bytes);
-  [[nodiscard]] bool in_character() const { return bytes_due_ > 0; }
-
- private:
-  int bytes_due_ = 0;
-  unsigned char last_byte_ = 0;
-};
 
 // The inside of one string, as far as it is written.
 class CountedString {
@@ -74,6 +63,7 @@ class TokenLengths {
   explicit TokenLengths(std::vector<std::string> tokens);
 
   [[nodiscard]] const std::string& bytes(TokenId token) const { return tokens_[token]; }
+  // A bad sequence would reach the client as an unknown number of replacement characters, so none may be written.
   void remove_broken(const Utf8Check& text, std::span<std::uint32_t> mask) const;
   void remove_misfits(const CountedString& string, std::span<std::uint32_t> mask) const;
   // The tokens that might open a string and break one of these limits as well.

@@ -1,7 +1,6 @@
 #include "chat/jinja/print.h"
 
 #include <fmt/format.h>
-#include <utf8proc.h>
 
 #include <algorithm>
 #include <cmath>
@@ -67,8 +66,7 @@ std::string escape_non_ascii(std::string_view text) {
   while (!text.empty()) {
     const std::string_view character = first_character(text);
     text.remove_prefix(character.size());
-    utf8proc_int32_t point = -1;
-    utf8proc_iterate(reinterpret_cast<const utf8proc_uint8_t*>(character.data()), std::ssize(character), &point);
+    const std::int32_t point = point_of(character);
     if (point < 0x7F) {
       out += character;
     } else if (point < 0x10000) {

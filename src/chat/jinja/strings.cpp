@@ -13,13 +13,6 @@ namespace {
 
 bool is_continuation(char byte) { return (static_cast<unsigned char>(byte) & 0xC0U) == 0x80; }
 
-// -1 if it is not UTF-8.
-std::int32_t point_of(std::string_view character) {
-  utf8proc_int32_t point = -1;
-  utf8proc_iterate(reinterpret_cast<const utf8proc_uint8_t*>(character.data()), std::ssize(character), &point);
-  return point;
-}
-
 std::string_view last_character(std::string_view text) {
   std::size_t at = text.size() - 1;
   while (at > 0 && is_continuation(text[at])) --at;
@@ -76,6 +69,12 @@ std::string_view first_character(std::string_view text) {
   std::size_t end = 1;
   while (end < text.size() && is_continuation(text[end])) ++end;
   return text.substr(0, end);
+}
+
+std::int32_t point_of(std::string_view character) {
+  utf8proc_int32_t point = -1;
+  utf8proc_iterate(reinterpret_cast<const utf8proc_uint8_t*>(character.data()), std::ssize(character), &point);
+  return point;
 }
 
 std::int64_t count_characters(std::string_view text) {

@@ -10,6 +10,8 @@
 namespace outrider::jinja {
 
 std::string_view first_character(std::string_view text);
+// -1 if it is not UTF-8.
+std::int32_t point_of(std::string_view character);
 std::int64_t count_characters(std::string_view text);
 void append_character(std::string& out, std::int32_t point);
 

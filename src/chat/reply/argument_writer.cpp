@@ -5,28 +5,13 @@
 #include "chat/jinja/parse_json.h"
 #include "chat/jinja/print.h"
 #include "chat/jinja/strings.h"
+#include "text/utf8.h"
 
 namespace outrider {
 namespace {
 
 constexpr std::string_view kJsonSpaces = " \t\r\n";
 constexpr std::size_t kLongestWord = 16;  // "False", with some room for spaces
-
-// JSON's grammar allows an escape for half a surrogate pair, but strict parsers do not.
-std::string without_lone_surrogates(std::string json) {
-  const auto is_half = [&](std::size_t at, std::string_view digits) {
-    return at + 6 <= json.size() && json.compare(at, 2, "\\u") == 0 && (json[at + 2] == 'd' || json[at + 2] == 'D') &&
-           digits.find(json[at + 3]) != std::string_view::npos;
-  };
-  for (std::size_t at = json.find('\\'); at != std::string::npos; at = json.find('\\', at + 2)) {
-    if (is_half(at, "89abAB") && is_half(at + 6, "cdefCDEF")) {
-      at += 6;
-    } else if (is_half(at, "89abcdefABCDEF")) {
-      json.replace(at + 2, 4, "fffd");
-    }
-  }
-  return json;
-}
 
 }  // namespace
 
@@ -50,7 +35,8 @@ std::string ArgumentWriter::push(std::string_view text) {
 
 std::string ArgumentWriter::finish() {
   if (is_string_) return "\"";
-  std::string text = without_lone_surrogates(std::string(jinja::strip(held_, kJsonSpaces)));
+  std::string text(jinja::strip(held_, kJsonSpaces));
+  replace_lone_surrogates(text);
   // Qwen3.5 writes these as Python does.
   if (text == "True") text = "true";
   if (text == "False") text = "false";
