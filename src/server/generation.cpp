@@ -3,14 +3,6 @@
 #include <spdlog/spdlog.h>
 
 namespace outrider {
-namespace {
-
-const char* outcome_name(ReplyEnd end) {
-  if (end == ReplyEnd::ToolCalls) return "tool_calls";
-  return end == ReplyEnd::Length ? "length" : "stop";
-}
-
-}  // namespace
 
 ApiError current_api_error() {
   try {
@@ -104,7 +96,7 @@ void Generation::finish(const Summary& summary, std::string events) {
                                  .reasoning_tokens = parser.reasoning_tokens(),
                                  .seed = seed_,
                                  .summary = summary});
-  outcome_ = outcome_name(parser.end());
+  outcome_ = openai_finish_reason(parser.end());
   if (job_.stream) return caller_.exchange->end_stream(events);
   caller_.exchange->send({.body = std::move(events)});
 }

@@ -59,11 +59,8 @@ class ChatWriter final : public ReplyWriter {
   std::string finish(const Outcome& outcome) override {
     Json reply = stream_ ? chunk(Json::object()) : whole_reply();
     reply["choices"][0]["finish_reason"] = openai_finish_reason(outcome.end);
-    add_diagnostics(reply, outcome);
-    std::string events;
-    if (stream_ && usage_apart_) events = data_event(std::exchange(reply, envelope(Json::array())));
-    reply["usage"] = openai_usage(outcome);
-    return stream_ ? events + data_event(reply) + std::string(kDoneEvent) : dump(reply);
+    if (!stream_) return dump(with_openai_totals(std::move(reply), outcome));
+    return openai_last_events(std::move(reply), outcome, usage_apart_ ? envelope(Json::array()) : Json());
   }
 
   std::string fail(const ApiError& error) override { return "data: " + openai_error_body(error) + "\n\n"; }

@@ -64,6 +64,7 @@ extern const Dialect kChatCompletions;
 extern const Dialect kResponses;
 extern const Dialect kMessages;
 
+const char* openai_finish_reason(ReplyEnd end);
 ApiError openai_overflow(int prompt_tokens, int context_tokens);
 std::string openai_error_body(const ApiError& error);
 std::string anthropic_error_body(const ApiError& error);

@@ -19,6 +19,14 @@ Json logprob_entry(TokenId token, float logprob, const Tokenizer& tokenizer) {
           {"bytes", std::vector<std::uint8_t>(bytes.begin(), bytes.end())}};
 }
 
+Json openai_usage(const Outcome& outcome) {
+  return {{"prompt_tokens", outcome.summary.prompt_tokens},
+          {"completion_tokens", outcome.output_tokens},
+          {"total_tokens", outcome.summary.prompt_tokens + outcome.output_tokens},
+          {"prompt_tokens_details", {{"cached_tokens", outcome.summary.cached_tokens}}},
+          {"completion_tokens_details", {{"reasoning_tokens", outcome.reasoning_tokens}}}};
+}
+
 Json string_or_null(const std::string& text) { return text.empty() ? Json() : Json(text); }
 
 }  // namespace
@@ -71,12 +79,18 @@ void add_diagnostics(Json& reply, const Outcome& outcome) {
   reply["seed"] = outcome.seed;
 }
 
-Json openai_usage(const Outcome& outcome) {
-  return {{"prompt_tokens", outcome.summary.prompt_tokens},
-          {"completion_tokens", outcome.output_tokens},
-          {"total_tokens", outcome.summary.prompt_tokens + outcome.output_tokens},
-          {"prompt_tokens_details", {{"cached_tokens", outcome.summary.cached_tokens}}},
-          {"completion_tokens_details", {{"reasoning_tokens", outcome.reasoning_tokens}}}};
+Json with_openai_totals(Json reply, const Outcome& outcome) {
+  add_diagnostics(reply, outcome);
+  reply["usage"] = openai_usage(outcome);
+  return reply;
+}
+
+std::string openai_last_events(Json last_chunk, const Outcome& outcome, Json usage_chunk) {
+  constexpr const char* kDone = "data: [DONE]\n\n";
+  if (usage_chunk.is_null()) return data_event(with_openai_totals(std::move(last_chunk), outcome)) + kDone;
+  add_diagnostics(last_chunk, outcome);
+  usage_chunk["usage"] = openai_usage(outcome);
+  return data_event(last_chunk) + data_event(usage_chunk) + kDone;
 }
 
 const char* openai_finish_reason(ReplyEnd end) {

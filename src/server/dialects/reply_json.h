@@ -19,7 +19,6 @@ std::string dump(const Json& value);
 std::string data_event(const Json& data);
 // An event named by its own "type".
 std::string typed_event(const Json& data);
-inline constexpr std::string_view kDoneEvent = "data: [DONE]\n\n";
 
 std::string unique_id(std::string_view prefix);
 std::int64_t unix_seconds();
@@ -34,8 +33,10 @@ std::vector<JoinedEvent> join_pieces(std::span<const ReplyEvent> events);
 // Adds `speculation`, `timings` and `seed`.
 void add_diagnostics(Json& reply, const Outcome& outcome);
 
-Json openai_usage(const Outcome& outcome);
-const char* openai_finish_reason(ReplyEnd end);
+// Adds those and `usage`.
+Json with_openai_totals(Json reply, const Outcome& outcome);
+// The end of a stream. `usage` goes in a chunk of its own, unless `usage_chunk` is null.
+std::string openai_last_events(Json last_chunk, const Outcome& outcome, Json usage_chunk);
 // JSON has no infinity.
 double finite_logprob(float logprob);
 // Appends to an array of {token, logprob, bytes, top_logprobs}.
