@@ -9,6 +9,7 @@
 
 #include "cli/bench/workloads.h"
 #include "cli/flag_values.h"
+#include "cli/suggestion.h"
 #include "engine/tuning_file.h"
 #include "formats/hub/settings.h"
 
@@ -78,6 +79,13 @@ class FlagGroup {
   template <typename Target>
   CLI::Option* text(const std::string& name, const std::string& placeholder, const std::string& help, Target& to) {
     return value(name, placeholder, help, [&to](const std::string& given) { to = given; });
+  }
+
+  void nonempty(const std::string& name, const std::string& placeholder, const std::string& help, std::string& to) {
+    value(name, placeholder, help, [&to](const std::string& given) {
+      if (given.empty()) throw std::invalid_argument("the value is empty");
+      to = given;
+    });
   }
 
   void texts(const std::string& name, const std::string& placeholder, const std::string& help,
@@ -154,10 +162,7 @@ constexpr const char* kSpeculationHeading = "Speculation (changes the speed, nev
 
 void add_draft_flag(CLI::App& command, EngineOptions& to) {
   FlagGroup add(command, kSpeculationHeading);
-  add.value("--draft", "MODEL", "A DFlash, DFlash2 or DSpark draft for the model", [&to](const std::string& given) {
-    if (given.empty()) throw std::invalid_argument("the name is empty");
-    to.draft = given;
-  });
+  add.nonempty("--draft", "MODEL", "A DFlash, DFlash2 or DSpark draft for the model", to.draft);
 }
 
 void add_speculation_flags(CLI::App& command, SpeculationOptions& to) {
@@ -190,19 +195,18 @@ void add_run_flags(CLI::App& command, RunOptions& to) {
              std::numeric_limits<std::uint64_t>::max());
   CLI::Option* think = add.toggle("--think", "Reason before answering", [&to] { to.think = true; });
   CLI::Option* no_think = add.toggle("--no-think", "Answer at once", [&to] { to.think = false; })->excludes(think);
+  // Or --think=false would be read as saying nothing.
+  for (CLI::Option* flag : {think, no_think}) flag->disable_flag_override();
   add.toggle("--raw", "Continue the prompt, with no chat template", [&to] { to.raw = true; })
       ->excludes(system, think, no_think);
 }
 
 void add_serve_flags(CLI::App& command, ServerOptions& to, EngineOptions& engine) {
   FlagGroup add(command, "Server");
-  add.text("--host", "ADDRESS", fmt::format("Where to listen (default {})", to.host), to.host);
+  // An unset shell variable, in this flag or the key, must not open the server to all.
+  add.nonempty("--host", "ADDRESS", fmt::format("Where to listen (default {})", to.host), to.host);
   add.number("--port", fmt::format("0 takes any free port (default {})", to.port), to.port, 0, 65535);
-  add.value("--api-key", "KEY", "Ask every client for this key", [&to](const std::string& given) {
-    // An unset shell variable must not open the server to all.
-    if (given.empty()) throw std::invalid_argument("the key is empty");
-    to.api_key = given;
-  });
+  add.nonempty("--api-key", "KEY", "Ask every client for this key", to.api_key);
   add.texts("--allow-host", "NAME", "A Host name to accept besides localhost and IP addresses", to.allowed_hosts);
   add.texts("--allow-origin", "URL", "A web page that may call the server", to.allowed_origins);
   add.number("--max-requests", fmt::format("Requests that run at once (default {})", engine.max_requests),
@@ -263,7 +267,14 @@ std::string explain(const CLI::App& app, const CLI::ParseError& error) {
 
   const std::string word = unknown.front().substr(0, unknown.front().find('='));
   const bool is_flag = word.starts_with('-');
-  if (has_command && !is_flag) return fmt::format("unexpected word \"{}\"; {}", unknown.front(), help);
+  if (has_command && !is_flag) {
+    const bool may_be_prompt = command.get_name() == "run" && app.remaining().empty();
+    return fmt::format("unexpected word \"{}\"; {}", unknown.front(), may_be_prompt ? "a prompt goes after -p" : help);
+  }
+  if (has_command && command.get_option_no_throw(word) != nullptr) {
+    return fmt::format("{} goes after the command {}", word, command.get_name());
+  }
+  if (word == "-m" || word == "--model") return fmt::format("unknown flag {}; name the model without one", word);
   std::vector<std::string> known;
   for (const CLI::Option* flag : command.get_options()) known.push_back(flag->get_name());
   for (const CLI::App* other : command.get_subcommands({})) known.push_back(other->get_name());
@@ -340,8 +351,14 @@ Arguments parse_arguments(std::span<const char* const> words) {
   for (CLI::App* command : {&run, &serve, &bench, &tune, &doctor}) add_device_flags(*command, to.engine);
   for (CLI::App* command : {&run, &serve, &bench, &doctor}) add_memory_flags(*command, to.engine);
 
+  // "help run" is "run --help".
+  std::vector<const char*> spelled(words.begin(), words.end());
+  if (spelled.size() > 1 && std::string_view(spelled[1]) == "help") {
+    spelled.erase(spelled.begin() + 1);
+    spelled.push_back("--help");
+  }
   try {
-    app.parse(static_cast<int>(words.size()), words.data());
+    app.parse(static_cast<int>(spelled.size()), spelled.data());
   } catch (const CLI::CallForHelp&) {
     return {.text = app.help()};
   } catch (const CLI::CallForVersion&) {

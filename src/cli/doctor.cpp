@@ -4,23 +4,23 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <functional>
 #include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include "chat/chat_format.h"
+#include "cli/bandwidth.h"
 #include "cli/console.h"
-#include "cli/load.h"
+#include "cli/downloads.h"
+#include "engine/engine.h"
 #include "engine/memory_plan.h"
-#include "engine/stopwatch.h"
 #include "engine/updates.h"
 #include "model/checkpoint.h"
 #include "model/draft/checkpoint.h"
 #include "ops/cpu/machine.h"
 #include "ops/cpu/open.h"
 #include "ops/cuda/open.h"
-#include "ops/offload.h"
 
 namespace outrider::cli {
 namespace {
@@ -59,17 +59,6 @@ void examine_cpu(const EngineOptions& options, Rates& rates) {
   report("host reads", fmt::format("{} thread{}", fmt::join(points, ", "), cores == 1 ? "" : "s"));
 }
 
-double best_rate(ops::Device& device, std::size_t bytes, const std::function<void()>& move) {
-  double best = 0;
-  for (int pass = 0; pass < 5; ++pass) {
-    const Stopwatch watch;
-    move();
-    device.wait();
-    best = std::max(best, static_cast<double>(bytes) / watch.seconds());
-  }
-  return best;
-}
-
 void examine_gpu(Rates& rates) {
   std::unique_ptr<ops::Device> device;
   try {
@@ -78,16 +67,11 @@ void examine_gpu(Rates& rates) {
     report("GPU", fmt::format("none: {}", error.what()));
     return;
   }
-  const ops::MemoryInfo memory = device->memory();
   report("GPU", ops::describe_cuda());
-  report("GPU memory", memory_text(memory));
-  const std::size_t bytes = std::min(memory.free / 4, std::size_t{512} << 20) / 256 * 256;
-  const ops::Buffer block = device->allocate(2 * bytes);
-  rates.gpu = best_rate(*device, 2 * bytes, [&] { device->copy(block.get() + bytes, block.get(), bytes); });
+  report("GPU memory", memory_text(device->memory()));
+  rates.gpu = copy_bandwidth(*device);
   report("GPU copies", rate_text(rates.gpu) + ", reads and writes together");
-  const std::size_t sent = bytes / 4;
-  const ops::Buffer host = device->offload()->allocate_host(sent);
-  rates.bus = best_rate(*device, sent, [&] { device->upload(block.get(), {host.get(), sent}); });
+  rates.bus = bus_bandwidth(*device);
   report("bus", rate_text(rates.bus) + " to the GPU");
 }
 

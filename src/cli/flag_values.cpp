@@ -6,26 +6,10 @@
 #include <algorithm>
 #include <array>
 #include <charconv>
-#include <numeric>
 #include <stdexcept>
 #include <utility>
 
 namespace outrider::cli {
-namespace {
-
-std::size_t edit_distance(std::string_view from, std::string_view to) {
-  std::vector<std::size_t> row(to.size() + 1);
-  std::iota(row.begin(), row.end(), 0);
-  for (const char letter : from) {
-    std::size_t diagonal = row[0]++;
-    for (std::size_t i = 1; i < row.size(); ++i) {
-      diagonal = std::exchange(row[i], std::min({row[i] + 1, row[i - 1] + 1, diagonal + (letter != to[i - 1])}));
-    }
-  }
-  return row.back();
-}
-
-}  // namespace
 
 template <typename Number>
 Number parse_number(std::string_view text, Number least, Number most) {
@@ -107,18 +91,6 @@ Arm parse_arm(std::string_view text) {
     arm.speculation.draft_tokens = parse_number(depth, 1, kMaxDraftTokens);
   }
   return arm;
-}
-
-std::optional<std::string> nearest_word(std::string_view typed, std::span<const std::string> known) {
-  constexpr std::size_t kMostSlips = 2;
-  // --temp and --ctx-size are as near as a slip of the finger.
-  const auto distance = [&](const std::string& word) {
-    const bool shares_start = typed.size() > 3 && (word.starts_with(typed) || typed.starts_with(word));
-    return shares_start ? 1 : edit_distance(typed, word);
-  };
-  const auto nearest = std::ranges::min_element(known, {}, distance);
-  if (nearest == known.end() || distance(*nearest) > kMostSlips) return std::nullopt;
-  return *nearest;
 }
 
 }  // namespace outrider::cli

@@ -1,7 +1,6 @@
 // The values that flags take. Each parser throws std::invalid_argument with what it expected.
 #pragma once
 
-#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -28,8 +27,5 @@ DrafterChoice parse_drafters(std::string_view text);
 std::vector<LadderRung> parse_ladder(std::string_view text);
 // What --spec takes, with an optional :DEPTH or :ladder.
 Arm parse_arm(std::string_view text);
-
-// The known word that a mistyped one most likely meant.
-std::optional<std::string> nearest_word(std::string_view typed, std::span<const std::string> known);
 
 }  // namespace outrider::cli

@@ -10,7 +10,7 @@
 #include "cli/bench/bench.h"
 #include "cli/console.h"
 #include "cli/doctor.h"
-#include "cli/load.h"
+#include "cli/downloads.h"
 #include "cli/run.h"
 #include "cli/serve.h"
 #include "cli/tune/tune.h"

@@ -73,7 +73,7 @@ PreparedRequest prepare(const ChatFormat& chat, const std::vector<Message>& mess
   return chat.prepare({.messages = messages, .thinking = {.enabled = options.think}, .max_tokens = options.max_tokens});
 }
 
-Message answer(const LoadedModel& model, const std::vector<Message>& messages, const Arguments& arguments) {
+Message answer(const RunningModel& model, const std::vector<Message>& messages, const Arguments& arguments) {
   const RunOptions& options = arguments.run;
   PreparedRequest prepared = prepare(model.chat, messages, options);
   for (const std::string& line : prepared.notes) note(line);
@@ -110,7 +110,7 @@ std::vector<Message> opening(const RunOptions& options) {
   return {{.role = Role::System, .content = options.system}};
 }
 
-void chat(const LoadedModel& model, const Arguments& arguments) {
+void chat(const RunningModel& model, const Arguments& arguments) {
   note("Ctrl-C stops an answer, /clear starts again, Ctrl-D or /exit leaves.");
   LineEditor editor;
   catch_interrupts();

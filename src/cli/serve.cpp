@@ -13,7 +13,7 @@ void serve(const Arguments& arguments) {
   spdlog::set_level(spdlog::level::debug);
   // The port is taken first, so that a taken one shows before a long download.
   Server server(arguments.server);
-  const LoadedModel model = load_model(arguments.model, arguments.engine);
+  const RunningModel model = load_model(arguments.model, arguments.engine);
   server.serve({.name = model.name,
                 .generator = model.engine.get(),
                 .chat = &model.chat,

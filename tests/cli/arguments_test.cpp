@@ -113,6 +113,7 @@ TEST(Arguments, BenchArmsCarryTheirSettings) {
 TEST(Arguments, HelpHasExamplesAndTheVersionANumber) {
   EXPECT_THAT(parse({"--help"}).text, HasSubstr("Examples:"));
   EXPECT_THAT(parse({"serve", "--help"}).text, HasSubstr("--draft-ladder"));
+  EXPECT_EQ(parse({"help", "serve"}).text, parse({"serve", "--help"}).text);
   EXPECT_EQ(parse({"run", "-h"}).command, Command::Print);
   EXPECT_THAT(parse({"--version"}).text, testing::MatchesRegex("outrider [0-9]+\\.[0-9]+\\.[0-9]+\n"));
 }
@@ -126,7 +127,7 @@ TEST(Arguments, EachMistakeIsNamed) {
       {{"run", "--temp=1", "m"}, "did you mean --temperature?"},
       {{"run", "m", "--ctx-size", "99"}, "did you mean --ctx?"},
       {{"run", "m", "--frobnicate"}, "see outrider run --help"},
-      {{"run", "m", "hello"}, "unexpected word \"hello\""},
+      {{"run", "m", "hello"}, "unexpected word \"hello\"; a prompt goes after -p"},
       {{"run", "m", "serve"}, "unexpected word \"serve\""},
       {{"run", "m", "--ctx"}, "--ctx"},
       {{"run", "m", "--ctx", "8k"}, "--ctx: expected a whole number"},
@@ -137,7 +138,15 @@ TEST(Arguments, EachMistakeIsNamed) {
       {{"run", "m", "--spec", "off", "--draft-tokens", "3"}, "--spec off"},
       {{"run", "m", "--draft-tokens", "3", "--draft-ladder", "1:1"}, "excludes"},
       {{"serve", "m", "--port", "65536"}, "from 0 to 65535"},
-      {{"serve", "m", "--api-key", ""}, "the key is empty"},
+      {{"serve", "m", "--api-key", ""}, "--api-key: the value is empty"},
+      {{"serve", "m", "--host", ""}, "--host: the value is empty"},
+      {{"run", "m", "--think=false"}, "think"},
+      {{"--device", "cpu", "run", "m"}, "--device goes after the command run"},
+      {{"run", "-m", "m"}, "name the model without one"},
+      {{"serve", "m", "--max-model-len", "99"}, "did you mean --ctx?"},
+      {{"pull", "m", "-c", "99"}, "see outrider pull --help"},
+      {{"chat", "m"}, "did you mean run?"},
+      {{"rm", "m"}, "unknown command rm; see outrider --help"},
       {{"serve", "m", "--draft-ladder", "4:3,1:7"}, "must rise"},
       {{"serve", "m", "--draft-ladder", "4"}, "REQUESTS:DRAFTS"},
       {{"bench", "m", "--arms", "off:3"}, "off takes no depth"},

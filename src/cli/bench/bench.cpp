@@ -35,7 +35,7 @@ std::vector<Workload> read_workloads(const BenchOptions& options) {
 
 class Benchmark {
  public:
-  Benchmark(const LoadedModel& model, const Arguments& arguments)
+  Benchmark(const RunningModel& model, const Arguments& arguments)
       : engine_(*model.engine),
         chat_(model.chat),
         options_(arguments.bench),
@@ -128,7 +128,7 @@ void bench(const Arguments& arguments) {
   const std::vector<Workload> workloads = read_workloads(options);
   EngineOptions engine = arguments.engine;
   engine.max_requests = std::ranges::max(options.concurrency);
-  const LoadedModel model = load_model(arguments.model, engine);
+  const RunningModel model = load_model(arguments.model, engine);
 
   Benchmark benchmark(model, arguments);
   for (const int tokens : options.prefill) benchmark.prefill(tokens);

@@ -3,35 +3,20 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <limits>
 #include <set>
 
+#include "cli/bandwidth.h"
 #include "cli/console.h"
-#include "cli/load.h"
+#include "cli/downloads.h"
 #include "cli/table.h"
 #include "cli/tune/expert_bench.h"
 #include "engine/loaded_model.h"
-#include "engine/stopwatch.h"
 #include "engine/tuning_file.h"
 #include "formats/codecs.h"
 #include "model/tensor_table.h"
 
 namespace outrider::cli {
 namespace {
-
-// Bytes read and written each second by a large copy.
-double copy_bandwidth(ops::Device& device) {
-  constexpr std::size_t kBytes = std::size_t{256} << 20;
-  const ops::Buffer memory = device.allocate(2 * kBytes);
-  double best = std::numeric_limits<double>::infinity();
-  for (int i = 0; i < 5; ++i) {
-    const Stopwatch watch;
-    device.copy(memory.get(), memory.get() + kBytes, kBytes);
-    device.wait();
-    best = std::min(best, watch.seconds());
-  }
-  return 2 * kBytes / best;
-}
 
 std::string timing_table(std::span<const ExpertTiming> timings, double ceiling) {
   constexpr std::array kNames{"concentrated", "skewed", "independent"};

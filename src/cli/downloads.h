@@ -1,0 +1,16 @@
+// The commands' side of the model hubs.
+#pragma once
+
+#include <string>
+
+#include "formats/hub/resolve.h"
+
+namespace outrider::cli {
+
+// Downloads what is missing, showing progress.
+hub::LocalModel fetch_model(const std::string& model);
+
+// Prints the downloaded models, one a line.
+void list_models();
+
+}  // namespace outrider::cli
