@@ -6,12 +6,11 @@ It costs what the published draft costs, and its drafts are wrong. Needs numpy o
 
 import argparse
 import json
-import math
-import struct
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from safetensors_file import bf16, header
 
 VOCABULARY, RANK, REDUCED = 248320, 256, 32000
 SLIDING, FULL = "sliding_attention", "full_attention"
@@ -66,20 +65,12 @@ def tensor_shapes(name: str) -> dict[str, tuple[int, ...]]:
 
 
 def write(name: str, folder: Path) -> None:
-    def bf16(values: np.ndarray) -> np.ndarray:
-        return (values.astype(np.float32).view(np.uint32) >> 16).astype(np.uint16)
-
     pool = bf16(np.random.default_rng(0).normal(0, 0.02, 1_000_003))  # a prime, so that no two rows are alike
-    shapes, header, offset = tensor_shapes(name), {}, 0
-    for key, shape in shapes.items():
-        end = offset + math.prod(shape) * (8 if key == "d2t" else 2)
-        header[key] = {"dtype": "I64" if key == "d2t" else "BF16", "shape": shape, "data_offsets": [offset, end]}
-        offset = end
+    shapes = tensor_shapes(name)
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(configuration(name), indent=2) + "\n")
     with (folder / "model.safetensors").open("wb") as file:
-        text = json.dumps(header).encode()
-        file.write(struct.pack("<Q", len(text)) + text)
+        file.write(header((key, "I64" if key == "d2t" else "BF16", shape) for key, shape in shapes.items()))
         for key, shape in shapes.items():
             if key == "d2t":
                 file.write(np.zeros(shape, np.int64).data)

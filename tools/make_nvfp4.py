@@ -9,31 +9,27 @@ import argparse
 import json
 import math
 import os
-import struct
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 from make_model import FIRST_CONTROL, FIRST_WORD, SHAPE_FIELDS, SHAPES, TEMPLATE, Shape, vocabulary
+from safetensors_file import bf16, header, tensor_bytes
 
 POOL_BYTES = 2 * 8_000_009  # twice a prime, so that rows do not repeat
 SHARDS = 16
 Tensor = tuple[str, str, tuple[int, ...], np.ndarray]  # name, dtype, shape, and bytes to repeat
 
 
-def bf16(values: np.ndarray) -> np.ndarray:
-    return (values.astype(np.float32).view(np.uint32) >> 16).astype(np.uint16).view(np.uint8)
-
-
 def tensors(s: Shape, rng: np.random.Generator) -> Iterator[Tensor]:
     nibbles = rng.integers(0, 256, POOL_BYTES, dtype=np.uint8)
     e4m3 = np.where(nibbles & 127 == 127, 0, nibbles).astype(np.uint8)
     scales = 112 + nibbles % 15
-    small = bf16(rng.standard_normal(POOL_BYTES // 2, np.float32) * s["d"] ** -0.5)
+    small = bf16(rng.standard_normal(POOL_BYTES // 2, np.float32) * s["d"] ** -0.5).view(np.uint8)
 
     def constant(name: str, value: float, *shape: int) -> Tensor:
-        return name, "BF16", shape, bf16(np.full(math.prod(shape), value))
+        return name, "BF16", shape, bf16(np.full(math.prod(shape), value)).view(np.uint8)
 
     def factor(name: str, value: float) -> Tensor:
         return name, "F32", (), np.array([value], np.float32).view(np.uint8)
@@ -79,17 +75,12 @@ def tensors(s: Shape, rng: np.random.Generator) -> Iterator[Tensor]:
 
 
 def size_of(tensor: Tensor) -> int:
-    return math.prod(tensor[2]) * {"F32": 4, "BF16": 2}.get(tensor[1], 1)
+    return tensor_bytes(tensor[1], tensor[2])
 
 
 def write_shard(path: Path, shard: list[Tensor]) -> None:
-    entries, end = {}, 0
-    for tensor in shard:
-        entries[tensor[0]] = {"dtype": tensor[1], "shape": tensor[2], "data_offsets": [end, end + size_of(tensor)]}
-        end += size_of(tensor)
-    header = json.dumps(entries).encode()
     with path.open("wb") as out:
-        out.write(struct.pack("<Q", len(header)) + header)
+        out.write(header(tensor[:3] for tensor in shard))
         for tensor in shard:
             pool = tensor[3]
             for left in range(size_of(tensor), 0, -len(pool)):
