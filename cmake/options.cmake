@@ -9,7 +9,8 @@ endif()
 option(OUTRIDER_CUDA "Build the CUDA device" ${nvcc_found})
 option(OUTRIDER_TESTS "Build the tests" ON)
 set(OUTRIDER_SANITIZE "" CACHE STRING "Sanitizers for all C++ code, such as address,undefined or thread")
-set(OUTRIDER_CUDA_ARCHITECTURES "80;86;89;90a-real;120" CACHE STRING "GPU architectures to build kernels for")
+# 80 and 120 also keep their PTX, for the cards that are not listed.
+set(OUTRIDER_CUDA_ARCHITECTURES "80;86-real;89-real;90a-real;120" CACHE STRING "GPU architectures to build kernels for")
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)

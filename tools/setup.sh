@@ -3,7 +3,7 @@
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 PATH=$PATH:/usr/local/cuda/bin
-every_card='80-real;90a-real;120'  # sm_86 and sm_89 run the code of sm_80
+every_card='80;90a-real;120'  # sm_86 and sm_89 run the code of sm_80
 
 # install_packages NAME... installs those of the Debian or Ubuntu packages that are missing.
 install_packages() {
