@@ -35,8 +35,16 @@ Job read_job(const Dialect& dialect, const Field& body, const ServedModel& model
   }
 }
 
+// OpenAI's clients want /v1 in their base URL and Anthropic's do not, so either is often set up wrongly.
+std::string_view base_url_advice(const std::string& path) {
+  if (find_dialect("/v1" + path) != nullptr || path == "/models") return "; add /v1 to the client's base URL";
+  return path.starts_with("/v1/v1/") ? "; remove /v1 from the client's base URL" : "";
+}
+
 ApiError no_route(const std::string& method, const std::string& path) {
-  return {404, fmt::format("this server does not implement {} {}", method, path.substr(0, 200)), "not_found"};
+  return {404,
+          fmt::format("this server does not implement {} {}{}", method, path.substr(0, 200), base_url_advice(path)),
+          "not_found"};
 }
 
 }  // namespace
@@ -128,7 +136,8 @@ void Routes::send_error(const std::string& path, const ApiError& error, Exchange
   metrics_.count_error(error.status);
   // Neither the message nor an unknown path is logged: they may quote the client.
   if (const Dialect* dialect = find_dialect(path)) {
-    spdlog::warn("{} request refused with status {} {}", dialect->name, error.status, error.code);
+    spdlog::warn("{} request refused with status {}{}{}", dialect->name, error.status, error.code.empty() ? "" : " ",
+                 error.code);
   }
   HttpResponse response{
       .status = error.status,

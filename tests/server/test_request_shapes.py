@@ -248,3 +248,10 @@ def test_what_is_not_implemented_is_named(scripted):
     assert (packed.status, "zstd" in packed.message) == (415, True)
     assert scripted.fetch("/api/hello", method="HEAD").status == 404
     assert scripted.fetch(CHAT).status == 405
+
+
+def test_a_wrong_base_url_is_explained(scripted):
+    assert "add /v1" in scripted.fetch("/chat/completions", question(CHAT)).message
+    assert "add /v1" in scripted.fetch("/models").message
+    assert "remove /v1" in scripted.fetch("/v1" + MESSAGES, question(MESSAGES)).message
+    assert "base URL" not in scripted.fetch("/v1/embeddings", question(CHAT)).message
