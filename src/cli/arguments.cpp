@@ -209,7 +209,7 @@ void add_serve_flags(CLI::App& command, ServerOptions& to, EngineOptions& engine
   add.nonempty("--api-key", "KEY", "Ask every client for this key", to.api_key);
   add.texts("--allow-host", "NAME", "A Host name to accept besides localhost and IP addresses", to.allowed_hosts);
   add.texts("--allow-origin", "URL", "A web page that may call the server", to.allowed_origins);
-  add.number("--max-requests", fmt::format("Requests that run at once (default {})", engine.max_requests),
+  add.number("--max-requests", fmt::format("Requests that run at once (default {})", engine.requests_at_once()),
              engine.max_requests, 1, kMaxRequests);
   add.number("--max-waiting", fmt::format("Requests that queue behind those (default {})", engine.max_waiting),
              engine.max_waiting, 0, 1 << 16);

@@ -108,7 +108,7 @@ class Engine::Worker {
     loaded_.keep_experts(notes);
     const MemoryFacts facts = loaded_.facts();
     warm_up(loaded_.model(), loaded_.device(), loaded_.layout(), facts.available,
-            std::min(options.max_requests, facts.most_requests), speculator_.planner());
+            std::min(options.requests_at_once(), facts.most_requests), speculator_.planner());
     return plan_memory(loaded_.facts(), options, notes);
   }
 

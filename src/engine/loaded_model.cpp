@@ -24,7 +24,7 @@ constexpr int kCpuPromptRows = 512;
 std::size_t less(std::size_t a, std::size_t b) { return a - std::min(a, b); }
 
 void check_options(const EngineOptions& options) {
-  if (options.max_requests < 1 || options.max_requests > kMaxRequests) {
+  if (options.requests_at_once() < 1 || options.requests_at_once() > kMaxRequests) {
     throw std::invalid_argument(fmt::format("--max-requests must be from 1 to {}", kMaxRequests));
   }
   if (options.max_waiting < 0) throw std::invalid_argument("the queue's length must be 0 or more");
@@ -157,6 +157,10 @@ LoadedModel::LoadedModel(const std::filesystem::path& path, const EngineOptions&
   if (options.expert_cache_bytes && !can_offload) {
     notes.emplace_back("--expert-cache-mb has no effect: it is for a mixture of experts on a GPU");
   }
+  if (!options.cpu_experts && !can_offload) {
+    notes.emplace_back("--no-cpu-experts has no effect: it is for a mixture of experts on a GPU");
+  }
+  if (options.gpu_memory_bytes && !device_->is_gpu()) notes.emplace_back("--gpu-memory has no effect on a CPU");
   const int usual_rows = model_options.max_prompt_rows;
   model_options.offload = can_offload && options.expert_cache_bytes;
   bool fits = fit_prompt_rows(checkpoint, model_options);
@@ -206,7 +210,8 @@ bool LoadedModel::fit_prompt_rows(const Checkpoint& checkpoint, ModelOptions& mo
 void LoadedModel::fit_requests(const Checkpoint& checkpoint, ModelOptions& model_options) {
   const std::size_t per_request = facts_.slot + std::size_t{12} * ops::kMaxTreeRows * checkpoint.config().vocabulary;
   const std::size_t spare = less(available(), facts_.weights + facts_.scratch + least_memory(facts_, options_));
-  const int requests = static_cast<int>(std::min<std::size_t>(options_.max_requests, 1 + spare / 4 * 3 / per_request));
+  const int requests =
+      static_cast<int>(std::min<std::size_t>(options_.requests_at_once(), 1 + spare / 4 * 3 / per_request));
   size_trees(model_options, requests);
   if (model_options.max_tree_rows < ops::kMaxStepRows) facts_.most_requests = requests;
   facts_.weights = Model::sizes(checkpoint, *device_, model_options).loaded;

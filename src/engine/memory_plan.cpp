@@ -50,7 +50,7 @@ void plan_snapshots(const MemoryFacts& facts, const EngineOptions& options, std:
     return static_cast<int>(std::min(asked.value_or(usual) / facts.snapshot, asked ? kMostSnapshots : most));
   };
   if (facts.on_gpu) {
-    const std::size_t most = std::min(std::size_t{2} * options.max_requests, kMostDeviceSnapshots);
+    const std::size_t most = std::min(std::size_t{2} * options.requests_at_once(), kMostDeviceSnapshots);
     plan.device_snapshots = count(options.prefix_device_bytes, room / 8, most, room);
   }
   const std::size_t usual = std::min(facts.on_gpu ? facts.host_total / 8 : room / 4, kMostHostBytes);
@@ -84,9 +84,9 @@ EngineOptions sparing_options(const MemoryFacts& facts, EngineOptions options, s
       cuts.push_back(fmt::format("the context is {} tokens (--ctx)", *options.context_tokens));
     }
   }
-  if (options.max_requests == kMaxRequests) {
+  if (!options.max_requests) {
     options.max_requests = static_cast<int>(std::clamp<std::size_t>(facts.available / 16 / facts.slot, 1, kRequests));
-    cuts.push_back(fmt::format("requests run {} at a time (--max-requests)", options.max_requests));
+    cuts.push_back(fmt::format("requests run {} at a time (--max-requests)", options.requests_at_once()));
   }
   options.prefix_device_bytes = options.prefix_device_bytes.value_or(0);
   options.prefix_host_bytes = options.prefix_host_bytes.value_or(std::min(facts.host_total / 16, kHostBytes));
@@ -96,7 +96,7 @@ EngineOptions sparing_options(const MemoryFacts& facts, EngineOptions options, s
 
 std::size_t asked_memory(const MemoryFacts& facts, const EngineOptions& options) {
   return least_memory(facts, options) + options.prefix_device_bytes.value_or(0) +
-         (options.max_requests - 1) * facts.slot;
+         (std::min(options.requests_at_once(), facts.most_requests) - 1) * facts.slot;
 }
 
 std::string explain_refusal(const MemoryFacts& facts, const EngineOptions& options) {
@@ -142,13 +142,13 @@ MemoryPlan plan_memory(const MemoryFacts& facts, const EngineOptions& options, s
   // Beside experts, the room was set aside for just these states.
   const std::size_t for_states = facts.experts.count > 0 ? room : room / 4 * 3;
   const std::size_t more_requests =
-      std::min<std::size_t>(std::min(options.max_requests, facts.most_requests) - 1, for_states / facts.slot);
+      std::min<std::size_t>(std::min(options.requests_at_once(), facts.most_requests) - 1, for_states / facts.slot);
   plan.max_requests = 1 + static_cast<int>(more_requests);
   plan.request_states = plan.max_requests * facts.slot;
   room -= more_requests * facts.slot;
-  if (plan.max_requests < options.max_requests) {
+  if (plan.max_requests < options.requests_at_once()) {
     notes.push_back(fmt::format("at most {} requests run at once, not {}: each needs {} of its own", plan.max_requests,
-                                options.max_requests, format_bytes(facts.slot)));
+                                options.requests_at_once(), format_bytes(facts.slot)));
   }
 
   // A CPU shares its memory with everything else on the machine.
@@ -169,12 +169,14 @@ std::string describe(const MemoryPlan& plan) {
         format_bytes(experts.cache), 100 * experts.kept_share(),
         experts.cpu_threads > 0 ? fmt::format("; CPU threads for the others: {}", experts.cpu_threads) : "");
   }
-  return fmt::format(
-      "{}, scratch {}, cache {} ({} tokens; context {}), up to {} for {} requests, "
-      "prefix snapshots up to {} on the device and {} on the host",
-      fixed, format_bytes(plan.scratch), format_bytes(plan.cache), plan.cache_tokens, plan.context_tokens,
-      format_bytes(plan.request_states), plan.max_requests, format_bytes(plan.prefix_device),
-      format_bytes(plan.prefix_host));
+  const bool stateless = plan.host_snapshots > 0 && plan.prefix_host == 0;
+  const std::string prefixes = stateless
+                                   ? "prefixes kept in the cache"
+                                   : fmt::format("prefix snapshots up to {} on the device and {} on the host",
+                                                 format_bytes(plan.prefix_device), format_bytes(plan.prefix_host));
+  return fmt::format("{}, scratch {}, cache {} ({} tokens; context {}), up to {} for {} request{}, {}", fixed,
+                     format_bytes(plan.scratch), format_bytes(plan.cache), plan.cache_tokens, plan.context_tokens,
+                     format_bytes(plan.request_states), plan.max_requests, plan.max_requests == 1 ? "" : "s", prefixes);
 }
 
 }  // namespace outrider

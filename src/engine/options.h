@@ -34,7 +34,7 @@ struct EngineOptions {
   DeviceChoice device = DeviceChoice::Auto;
   int threads = 0;                    // 0 takes the physical cores, or fewer where memory is the limit
   std::optional<int> context_tokens;  // of one request; without it, the model's own or what fits
-  int max_requests = kMaxRequests;    // running at once; fewer if their states do not fit
+  std::optional<int> max_requests;    // running at once; fewer if their states do not fit
   int max_waiting = 256;              // in the queue behind those
   int token_count = 0;  // the tokenizer's, so that a model's spare rows are never drawn; 0 allows them all
   SpeculationOptions speculation;
@@ -50,6 +50,9 @@ struct EngineOptions {
   CacheChoice cache_type = CacheChoice::F16;
   std::string draft;        // the path of a DFlash, DSpark or DFlash2 checkpoint; none if empty
   std::string tuning_file;  // as `outrider tune` wrote it; the defaults apply if it is empty or absent
+
+  // With experts in host memory the engine sets a smaller default.
+  [[nodiscard]] int requests_at_once() const { return max_requests.value_or(kMaxRequests); }
 };
 
 // Where the routed experts are, if they live in host memory. Otherwise it is all zero.

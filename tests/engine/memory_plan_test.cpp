@@ -70,6 +70,14 @@ TEST(MemoryPlan, BesideExpertsRequestsGetWhatWasSetAsideForThem) {
   }
 }
 
+TEST(MemoryPlan, BesideExpertsAnyGivenNumberOfRequestsIsKept) {
+  for (const int requests : {1, kMaxRequests - 1, kMaxRequests}) {
+    std::vector<std::string> notes;
+    EXPECT_EQ(sparing_options(card_with(8 * kGibibyte), {.max_requests = requests}, notes).max_requests, requests);
+    EXPECT_THAT(notes, testing::Not(testing::Contains(HasSubstr("--max-requests"))));
+  }
+}
+
 TEST(MemoryPlan, ARefusalSaysWhatWouldFit) {
   MemoryFacts facts = card_with(12 * kGibibyte);
   facts.weights = 16 * kGibibyte;
