@@ -3,7 +3,6 @@
 #pragma once
 
 #include <cstdint>
-#include <functional>
 
 #include "ops/attention.h"
 #include "ops/sample.h"
@@ -113,9 +112,6 @@ class Drafting {
   virtual void apply(const MixInput& op) = 0;
   virtual void apply(const MixResidual& op) = 0;
   virtual void apply(const Select& op) = 0;
-
-  // Calls `operators`. The products that it applies to the device may add in an order that suits the step's size.
-  virtual void loosely(const std::function<void()>& operators) = 0;
 };
 
 }  // namespace outrider::ops

@@ -209,50 +209,5 @@ TEST_P(Blocks, SelectEachTokenByTheOneBefore) {
   check_select(100, kMaxCandidates, 24, true);
 }
 
-// Each kind of output in turn, as in a layer; the last product is tall enough to need no splits.
-TEST_P(Blocks, MultiplyLooselyAsTheTargetDoes) {
-  constexpr int kWidth = 768;
-  constexpr int kInner = 256;
-  if (!bench().device.is_gpu()) GTEST_SKIP() << "a CPU has one order of sums";
-  Device& device = bench().device;
-  for (const WeightType type : {WeightType::Q8_0, WeightType::Q4_K}) {
-    const auto matrix = [&](int rows, int columns) {
-      return bench().matrix(random_weights(bench().random, type, rows, columns));
-    };
-    const Matrix table = matrix(32, kWidth);
-    const FeedForward ffn{matrix(kInner, kWidth), matrix(kInner, kWidth), matrix(kWidth, kInner)};
-    const std::vector<Matrix> several{matrix(600, kWidth), matrix(1, kWidth), matrix(144, kWidth)};
-    const Matrix tall = matrix(17'008, kInner);
-    for (const int rows : {40, 96, 128, 256}) {
-      Step step;
-      for (int first = 0; first < rows; first += 8) add_sequence(step, {}, chain(8));
-      for (Row& row : step.rows) row.token = bench().random.below(table.rows);
-      const Residual residual = bench().residual(rows, bench().random.norm_weights(kWidth));
-      const Operand inner = bench().operand(rows, kInner);
-      const Project wide{residual.normed, several, bench().floats(rows, 745)};
-      const Project head{inner, {tall}, bench().floats(rows, tall.rows)};
-      const auto products = [&] {
-        device.apply(Embed{table, residual});
-        for (const bool overwrite : {false, true}) {
-          device.apply(ProjectGated{residual.normed, ffn.gate, ffn.up, inner});
-          device.apply(ProjectResidual{inner, ffn.down, residual, overwrite});
-        }
-        device.apply(wide);
-        device.apply(head);
-      };
-      const auto results = [&] {
-        return std::array{bench().read(wide.out, rows, 745), bench().read(head.out, rows, tall.rows)};
-      };
-      device.run(step, bench().new_program(), [&] { device.drafting()->loosely(products); });
-      const auto loose = results();
-      device.run(step, bench().new_program(), products);
-      const auto strict = results();
-      EXPECT_EQ(difference(loose[0], strict[0], bench().tolerance(6)), "") << rows << " rows";
-      EXPECT_EQ(difference(loose[1], strict[1], bench().tolerance(6)), "") << rows << " rows";
-      EXPECT_NE(bit_difference(loose[0], strict[0]), "") << "the loose products did not run";
-    }
-  }
-}
-
 }  // namespace
 }  // namespace outrider::ops

@@ -141,6 +141,14 @@ TEST_P(ProjectTest, TallMatrices) {
   check_project(bench(), embedded(bench(), 1024), {{Q8_0, 2304}, {F32, 32}});
 }
 
+// Blocks of several warpgroups, and long rows whose parts have several slices.
+TEST_P(ProjectTest, MatricesThatFillACard) {
+  if (!bench().device.is_gpu()) GTEST_SKIP() << "a CPU has no schedule for them";
+  check_project(bench(), embedded(bench(), 512), {{Q4_K, 10'240}, {Q6_K, 6144}, {F32, 48}, {F16, 48}});
+  check_project(bench(), embedded(bench(), 256), {{Q8_0, 34'816}});
+  check_project(bench(), joined(bench(), 8704), {{Q5_K, 1100}});
+}
+
 TEST_P(ProjectTest, HugeActivationsInAFewChannels) {
   // Weights that ignore those channels show whether their neighbours survive.
   constexpr int kWidth = 512;

@@ -16,7 +16,7 @@ std::set<std::string>& opened_before() {
 }
 
 std::unique_ptr<Device> open_named(const std::string& name) {
-  if (name.starts_with("cuda")) return open_cuda({.portable = name == "cuda_portable"});
+  if (name.starts_with("cuda")) return open_cuda({.portable = name == "cuda_portable", .always_wide = true});
   const InstructionSet instructions = name == "cpu_vnni"     ? InstructionSet::Avx512Vnni
                                       : name == "cpu_avx512" ? InstructionSet::Avx512
                                       : name == "cpu_avx2"   ? InstructionSet::Avx2

@@ -1,9 +1,9 @@
 #include "model/draft/weights.h"
 
 #include <algorithm>
-#include <thread>
 
 #include "formats/codecs.h"
+#include "formats/load_threads.h"
 
 namespace outrider {
 namespace {
@@ -15,8 +15,7 @@ std::vector<std::byte> converted(const MatrixData& from, WeightType type) {
   const std::size_t from_bytes = row_bytes(from.type, from.columns);
   const std::size_t to_bytes = row_bytes(type, from.columns);
   const std::size_t rows = from.rows;
-  const std::size_t parts =
-      std::min<std::size_t>(from.bytes.size() / kBytesWorthAThread, std::thread::hardware_concurrency()) + 1;
+  const std::size_t parts = from.bytes.size() / kBytesWorthAThread + 1;
   std::vector<std::byte> result(rows * to_bytes);
   const auto convert = [&](std::size_t part) {
     std::vector<float> values(from.columns);
@@ -25,10 +24,7 @@ std::vector<std::byte> converted(const MatrixData& from, WeightType type) {
       encode_weights(type, values, std::span(result).subspan(row * to_bytes, to_bytes));
     }
   };
-  std::vector<std::jthread> threads;
-  for (std::size_t part = 1; part < parts; ++part) threads.emplace_back(convert, part);
-  convert(0);
-  threads.clear();
+  on_load_threads(parts, convert);
   return result;
 }
 

@@ -18,7 +18,6 @@ class CpuDrafting final : public Drafting {
   void apply(const MixInput& op) override;
   void apply(const MixResidual& op) override;
   void apply(const Select& op) override;
-  void loosely(const std::function<void()>& operators) override { operators(); }
 
  private:
   Context& context_;

@@ -5,12 +5,13 @@ endif()
 
 outrider_room(ops_cuda
   SOURCES
-    context.cpp device.cpp errand_runner.cpp expert_cache.cpp project_plan.cpp recording.cpp step_data.cpp
+    context.cpp device.cpp errand_runner.cpp expert_cache.cpp recording.cpp step_data.cpp
     tile_product.cpp uploader.cpp
+    products.cpp project_narrow_plan.cpp project_narrow.cu project_wide_plan.cpp project_wide.cu
     expert_turn.cu repack.cu rows.cu sample.cu attention.cu attention_inputs.cu
-    project_tree.cu delta_tree.cu experts_tree.cu experts_gate_up.cu experts_down.cu
+    delta_tree.cu experts_tree.cu experts_gate_up.cu experts_down.cu
     project_prompt.cu delta_prompt.cu experts_prompt.cu
-    block_attention.cu draft_rows.cu project_loose.cu select.cu
+    block_attention.cu draft_rows.cu select.cu
     built_features.cu
   LINKS outrider_ops_cpu CUDA::cudart_static)
 # Without --fmad=false two schedules of one operator could round differently.

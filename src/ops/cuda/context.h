@@ -38,6 +38,8 @@ enum class Scratch : std::uint8_t {
   Assignments,
   ScoreLeaders,
   Candidates,
+  StagedRows,
+  RowScales,
 };
 
 struct Card {
@@ -49,6 +51,7 @@ struct Card {
   bool overlaps_kernels = false;  // a kernel may start before the one before it has ended
   bool has_warpgroups = false;
   bool has_bulk_copies = false;
+  bool always_wide = false;
 
   // A little under half of a multiprocessor's shared memory; see Context::spread().
   [[nodiscard]] int half_shared_bytes() const { return (shared_bytes - (3 << 10)) / 2; }

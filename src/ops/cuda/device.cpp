@@ -74,7 +74,8 @@ class CudaDevice final : public Device, public Offload {
         .cycles_per_kilobyte = calm_pace(properties, options.index),
         .overlaps_kernels = !options.portable && built.capability_9,
         .has_warpgroups = !options.portable && built.warpgroups,
-        .has_bulk_copies = !options.portable && built.capability_9};
+        .has_bulk_copies = !options.portable && built.capability_9,
+        .always_wide = options.always_wide};
     host_step_->counts = {};
     context_.step = device_step();
     context_.drawn = drawn_.get();
@@ -189,22 +190,17 @@ class CudaDevice final : public Device, public Offload {
   void apply(const Embed& op) override { embed(context_, op); }
   void apply(const Join& op) override { join(context_, op); }
   void apply(const Attention& op) override { attend(context_, op); }
-  void apply(const Score& op) override {
-    if (!drafting_.try_loosely(op)) score(context_, op);
-  }
+  void apply(const Score& op) override { score(context_, op); }
   void apply(const Sample& op) override { sample(context_, op); }
   Drafting* drafting() override { return &drafting_; }
 
   void apply(const Project& op) override {
-    if (drafting_.try_loosely(op)) return;
     context_.is_prompt() ? project_prompt(context_, op) : project_tree(context_, op, context_.size.rows);
   }
   void apply(const ProjectGated& op) override {
-    if (drafting_.try_loosely(op)) return;
     context_.is_prompt() ? project_prompt(context_, op) : project_tree(context_, op);
   }
   void apply(const ProjectResidual& op) override {
-    if (drafting_.try_loosely(op)) return;
     context_.is_prompt() ? project_prompt(context_, op) : project_tree(context_, op);
   }
   void apply(const DeltaRule& op) override {

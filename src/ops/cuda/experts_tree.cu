@@ -3,7 +3,7 @@
 
 #include "ops/cuda/expert_cache.h"
 #include "ops/cuda/operators.h"
-#include "ops/cuda/project_tree.h"
+#include "ops/cuda/products.h"
 
 namespace outrider::ops::cuda {
 namespace {

@@ -29,7 +29,6 @@ OUTRIDER_DEVICE HalfInputs<Type> load_halves(const uint4* part, int chunk) {
 
 template <WeightType Type, class Codec, std::size_t Groups>
 OUTRIDER_DEVICE void add_chunk(std::array<Sums, Groups>& sums, const std::byte* chunk, auto&& input) {
-  std::array<Sums, Groups> other{};  // a second chain, so that a product need not wait for the one before
 #pragma unroll
   for (int block = 0; block < chunk_columns(Type) / 32; ++block) {
     const auto [first, second] = fragments(Codec(chunk, block / 2, lane_index()), block % 2);
@@ -37,11 +36,18 @@ OUTRIDER_DEVICE void add_chunk(std::array<Sums, Groups>& sums, const std::byte* 
     for (std::size_t n = 0; n < Groups; ++n) {
       const uint4 x = input(n, block);
       multiply(sums[n], first, x.x, x.y);
-      multiply(other[n], second, x.z, x.w);
+      multiply(sums[n], second, x.z, x.w);
     }
   }
+}
+
+template <WeightType Type, std::size_t Groups>
+OUTRIDER_DEVICE void add_with_factor(std::array<Sums, Groups>& sums, const std::array<Sums, Groups>& own,
+                                     const SlabBeforeFactor<Type>& slab) {
 #pragma unroll
-  for (std::size_t i = 0; i < 4 * Groups; ++i) sums[i / 4][i % 4] += other[i / 4][i % 4];
+  for (std::size_t i = 0; i < 4 * Groups; ++i) {
+    sums[i / 4][i % 4] = fmaf(own[i / 4][i % 4], slab.factor(i % 4 / 2), sums[i / 4][i % 4]);
+  }
 }
 
 // input(n, block) gives this lane's part of group n.
@@ -50,11 +56,7 @@ OUTRIDER_DEVICE void multiply_halves(std::array<Sums, Groups>& sums, const std::
   if constexpr (has_chunk_factor(Type)) {
     std::array<Sums, Groups> own{};
     add_chunk<Type, SlabBeforeFactor<Type>>(own, chunk, input);
-    const SlabBeforeFactor<Type> slab(chunk, 0, lane_index());
-#pragma unroll
-    for (std::size_t i = 0; i < 4 * Groups; ++i) {
-      sums[i / 4][i % 4] = fmaf(own[i / 4][i % 4], slab.factor(i % 4 / 2), sums[i / 4][i % 4]);
-    }
+    add_with_factor(sums, own, SlabBeforeFactor<Type>(chunk, 0, lane_index()));
   } else {
     add_chunk<Type, Slab<Type>>(sums, chunk, input);
   }

@@ -19,6 +19,9 @@ using Sums = std::array<float, 4>;     // rows g, g, g + 8, g + 8 and columns 2t
 
 inline constexpr Word kAllLanes = 0xffffffffU;
 
+OUTRIDER_DEVICE Sums to_sums(const float4& x) { return {x.x, x.y, x.z, x.w}; }
+OUTRIDER_DEVICE float4 to_float4(const Sums& s) { return {s[0], s[1], s[2], s[3]}; }
+
 OUTRIDER_DEVICE int thread_index() { return static_cast<int>(threadIdx.x); }
 OUTRIDER_DEVICE int thread_count() { return static_cast<int>(blockDim.x); }
 OUTRIDER_DEVICE int block_index() { return static_cast<int>(blockIdx.x); }
@@ -125,6 +128,10 @@ OUTRIDER_DEVICE void discard_barrier(Word barrier) {
   asm volatile("mbarrier.inval.shared.b64 [%0];" ::"r"(barrier) : "memory");
 }
 
+OUTRIDER_DEVICE void arrive(Word barrier) {
+  asm volatile("{ .reg .b64 state;\nmbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(barrier) : "memory");
+}
+
 OUTRIDER_DEVICE void arrive_after_copies(Word barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier) : "memory");
 }
@@ -142,7 +149,7 @@ OUTRIDER_DEVICE void wait_for_phase(Word barrier, Word parity) {
 #undef OUTRIDER_POLL
 }
 
-// These three are never reached before compute capability 9.
+// These four are never reached before compute capability 9.
 OUTRIDER_DEVICE bool elect_lane() {
   int elected = 0;
 #if __CUDA_ARCH__ >= 900
@@ -154,6 +161,16 @@ OUTRIDER_DEVICE bool elect_lane() {
 OUTRIDER_DEVICE void expect_bytes([[maybe_unused]] Word barrier, [[maybe_unused]] int bytes) {
 #if __CUDA_ARCH__ >= 900
   asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+#endif
+}
+
+OUTRIDER_DEVICE void copy_bulk_kept([[maybe_unused]] void* to_shared, [[maybe_unused]] const void* from,
+                                    [[maybe_unused]] int bytes, [[maybe_unused]] Word barrier) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+                   shared_address(to_shared)),
+               "l"(from), "r"(bytes), "r"(barrier)
+               : "memory");
 #endif
 }
 

@@ -10,6 +10,8 @@ namespace outrider::ops {
 struct CudaOptions {
   int index = 0;
   bool portable = false;  // leave Hopper's own instructions unused, as other cards must
+  // Takes the wide schedule of dense products for every step of over 16 rows, so that small tests reach it.
+  bool always_wide = false;
 };
 
 // Throws std::runtime_error with the reason if this build or machine has no usable GPU.

@@ -1,13 +1,11 @@
 // A block takes a range of one matrix's tiles and up to 8 * `Groups` rows. Its warps form teams; a team shares out
-// the columns of its tiles in slices, whose sums are added in order. The slices follow from the matrices and the card
-// alone, so a row's bits do not depend on the row count.
-#include "ops/cuda/project_tree.h"
+// the columns of its tiles in slices.
+#include "ops/cuda/project_narrow.h"
 
 #include "ops/cuda/chunk_stream.cuh"
 #include "ops/cuda/half_product.cuh"
 #include "ops/cuda/level_product.cuh"
-#include "ops/cuda/operators.h"
-#include "ops/cuda/residual.cuh"
+#include "ops/cuda/products.cuh"
 
 namespace outrider::ops::cuda {
 namespace {
@@ -58,9 +56,8 @@ struct Element {
 };
 
 OUTRIDER_DEVICE float* scales() { return reinterpret_cast<float*>(dynamic_shared() + kScalesOffset); }
-OUTRIDER_DEVICE int log2_of(int power) { return __ffs(power) - 1; }
 
-OUTRIDER_DEVICE Range find_range(const ProductArguments& a) {
+OUTRIDER_DEVICE Range find_range(const NarrowArguments& a) {
   const int block = a.row_blocks == 1 ? block_index() : block_index() / a.row_blocks;
   int product = 0;
 #pragma unroll
@@ -72,7 +69,7 @@ OUTRIDER_DEVICE Range find_range(const ProductArguments& a) {
           share.tiles + (index < share.longer_blocks ? 1 : 0), first_row, min(a.block_rows, a.work.rows - first_row)};
 }
 
-OUTRIDER_DEVICE Element find_element(const ProductArguments& a, const Range& range, int index) {
+OUTRIDER_DEVICE Element find_element(const NarrowArguments& a, const Range& range, int index) {
   const int tile = index / kTileRows >> a.row_bits;
   const int row = index / kTileRows - (tile << a.row_bits);
   const int column = (range.first_tile + tile) * kTileRows + index % kTileRows;
@@ -81,15 +78,15 @@ OUTRIDER_DEVICE Element find_element(const ProductArguments& a, const Range& ran
 }
 
 // Of a thread's first element: the old residual and the norm's weight. Holding them in registers would spill.
-OUTRIDER_DEVICE float2& first_inputs(const ProductArguments& a, int thread) {
+OUTRIDER_DEVICE float2& first_inputs(const NarrowArguments& a, int thread) {
   return at<float2>(dynamic_shared() + a.inputs_offset + thread * sizeof(float2));
 }
 
-OUTRIDER_DEVICE const float* old_residual(const ProductArguments& a, const Range& range, const Element& e) {
+OUTRIDER_DEVICE const float* old_residual(const NarrowArguments& a, const Range& range, const Element& e) {
   return a.work.residual.values + (range.first_row + e.row) * a.work.residual.normed.width + e.column;
 }
 
-OUTRIDER_DEVICE void request_first_inputs(const ProductArguments& a, const Range& range) {
+OUTRIDER_DEVICE void request_first_inputs(const NarrowArguments& a, const Range& range) {
   const int thread = not_hoisted(thread_index());
   const Element e = find_element(a, range, thread);
   if (!e.real) return;
@@ -99,14 +96,13 @@ OUTRIDER_DEVICE void request_first_inputs(const ProductArguments& a, const Range
 }
 
 // The last warps do it, since they are the likeliest to be idle.
-OUTRIDER_DEVICE void find_scales(const ProductArguments& a, const Range& range, int warp) {
+OUTRIDER_DEVICE void find_scales(const NarrowArguments& a, const Range& range, int warp) {
   const Operand& in = a.work.in;
   const int first = 2 * (kStreamWarps - 1 - warp);
   if (in.squares == nullptr || first >= range.rows) return;
   const int row = first + lane_index() / kTileRows;
   const float squares = deferred_squares(in, range.first_row + min(row, range.rows - 1));
-  if (lane_index() % kTileRows == 0)
-    scales()[row] = rsqrtf(fmaf(squares, a.inverse_width, in.epsilon)) / kDeferredNormScale;
+  if (lane_index() % kTileRows == 0) scales()[row] = deferred_scale(in, squares, a.inverse_width);
 }
 
 // Where one warp keeps its sums: [tile][warp of the team][pair of rows][g] Sums.
@@ -133,25 +129,30 @@ OUTRIDER_DEVICE void multiply_slice(Stream& stream, Slice slice, const std::arra
     }
 #pragma unroll 1
     for (int place = kept.first; place < kept.end; place += kept.stride) {
+      const auto total = [&](std::size_t n) -> float4& {
+        return at<float4>(dynamic_shared() + (place + n * kGroupBytes));
+      };
       std::array<Sums, Groups> sums{};
+#pragma unroll
+      for (std::size_t n = 0; n < Groups; ++n) {
+        if (holds_rows) sums[n] = to_sums(total(n));
+      }
       multiply_halves<kType>(sums, stream.wait(), [&](int n, int block) {
         return kHolds ? inputs[n][block] : load_block<kType>(rows[n], chunk, block);
       });
       stream.release();
       if (!holds_rows) continue;
 #pragma unroll
-      for (std::size_t n = 0; n < Groups; ++n) {
-        auto& total = at<float4>(dynamic_shared() + (place + n * kGroupBytes));
-        total = {total.x + sums[n][0], total.y + sums[n][1], total.z + sums[n][2], total.w + sums[n][3]};
-      }
+      for (std::size_t n = 0; n < Groups; ++n) total(n) = to_float4(sums[n]);
     }
   }
 }
 
-OUTRIDER_DEVICE void finish(const ProductArguments& a) {
+OUTRIDER_DEVICE void finish(const NarrowArguments& a) {
   const Range range = at<Range>(dynamic_shared() + kRangeOffset);
   const Product& product = a.work.products[range.product];
-  const int slices = a.shares[range.product].slices;
+  const int slices = a.shares[range.product].order.slices;
+  const int part_mask = (slices >> log2_of(a.shares[range.product].order.parts)) - 1;
   const int slice_floats = not_hoisted(a.block_rows * kTileRows);
   const int thread = not_hoisted(thread_index());
 #pragma unroll 1
@@ -159,14 +160,20 @@ OUTRIDER_DEVICE void finish(const ProductArguments& a) {
     const Element e = find_element(a, range, index);
     const float scale = a.work.in.squares != nullptr ? scales()[e.row] : 1;
     const auto total = [&](int matrix) {
-      const float* parts = reinterpret_cast<const float*>(dynamic_shared() + kPartialsOffset) +
-                           ((e.tile * matrices_of(product) + matrix) * slices * slice_floats +
-                            (e.row / 2 * 8 + (index & 7)) * 4 + (index >> 2 & 2) + (e.row & 1));
+      const float* kept = reinterpret_cast<const float*>(dynamic_shared() + kPartialsOffset) +
+                          ((e.tile * matrices_of(product) + matrix) * slices * slice_floats +
+                           (e.row / 2 * 8 + (index & 7)) * 4 + (index >> 2 & 2) + (e.row & 1));
       float sum = 0;
+      float part = 0;
 #pragma unroll 1
-      for (int i = 0; i < slices && e.real; i += 4, parts += 4 * slice_floats) {
-        const float first = parts[0] + (slices > 1 ? parts[slice_floats] : 0);
-        sum += slices > 2 ? first + (parts[2 * slice_floats] + parts[3 * slice_floats]) : first;
+      for (int i = 0; i < slices && e.real; i += 4, kept += 4 * slice_floats) {
+#pragma unroll
+        for (int k = 0; k < 4; ++k) {
+          part += k < slices ? kept[k * slice_floats] : 0;
+          if (((i + k + 1) & part_mask) != 0) continue;
+          sum += part;
+          part = 0;
+        }
       }
       return sum * scale;
     };
@@ -179,28 +186,24 @@ OUTRIDER_DEVICE void finish(const ProductArguments& a) {
                                  : float2{*old_residual(a, range, e), a.work.residual.norm[e.column]};
       store_residual(a.work.residual, row, e.column, (product.output == Output::Residual ? inputs.x : 0) + value,
                      inputs.y, e.real);
-    } else if (e.real && product.output == Output::Gated) {
-      static_cast<half*>(product.out)[row * product.out_stride + e.column] = to_half(silu(value) * total(1));
     } else if (e.real) {
-      static_cast<float*>(product.out)[row * product.out_stride + e.column] = value;
+      store_product(product, row, e.column, value, [&] { return total(1); });
     }
   }
 }
 
-// The next kernel cannot start beside this one, so memory would rest until it has.
-OUTRIDER_DEVICE void prefetch_next(const ProductArguments& a, int warp) {
-  const int blocks = min(a.product_blocks, a.last_wave);
+OUTRIDER_DEVICE void prefetch_next(const NarrowArguments& a, int warp) {
   const int block = a.product_blocks - 1 - block_index();
-  if (block >= blocks || a.next_bytes == 0) return;
-  const Tiles& next = a.next[warp % 2];
+  if (block >= a.next.blocks || a.next.bytes == 0) return;
+  const Tiles& next = a.next.matrices[warp % 2];
 #pragma unroll 1
-  for (int tile = warp / 2 * blocks + block; tile < next.tiles; tile += kStreamWarps / 2 * blocks) {
-    prefetch(next.tile(tile), min(a.next_bytes, next.tile_bytes()));
+  for (int tile = warp / 2 * a.next.blocks + block; tile < next.tiles; tile += kStreamWarps / 2 * a.next.blocks) {
+    prefetch(next.tile(tile), min(a.next.bytes, next.tile_bytes()));
   }
 }
 
 template <int Groups, bool Lean, bool AllTypes = false>
-__global__ void __launch_bounds__(kThreads, Lean ? 2 : 1) product_kernel(const __grid_constant__ ProductArguments a) {
+__global__ void __launch_bounds__(kThreads, Lean ? 2 : 1) narrow_kernel(const __grid_constant__ NarrowArguments a) {
   release_next_kernel();
   touch_arguments(a);
   if (block_index() >= a.product_blocks) return round_row(a.work, block_index() - a.product_blocks);
@@ -208,15 +211,18 @@ __global__ void __launch_bounds__(kThreads, Lean ? 2 : 1) product_kernel(const _
   if (thread_index() == 0) at<Range>(dynamic_shared() + kRangeOffset) = range;
   const Product& product = a.work.products[range.product];
   const Share& share = a.shares[range.product];
+  const auto [slices, parts] = share.order;
   const int warp = warp_index();
   const int lane = lane_index();
   open_ring(a.ring, warp);
-  const int team_warps = share.slices * matrices_of(product);
+  const int team_warps = slices * matrices_of(product);
   const int team = warp >> log2_of(team_warps);
   const int member = warp & (team_warps - 1);
-  const Tiles& weights = member < share.slices ? product.weights : product.up;
+  const Tiles& weights = member < slices ? product.weights : product.up;
   const int tiles = (range.tiles - team + share.teams - 1) >> log2_of(share.teams);
-  const Slice slice{tiles > 0 ? weights.chunks : 0, member & (share.slices - 1), share.slices};
+  // Neighbouring warps take the slices of one part.
+  const int spread = (member & (slices - 1)) * parts;
+  const Slice slice{tiles > 0 ? weights.chunks : 0, (spread & (slices - 1)) + (spread >> log2_of(slices)), slices};
   const int steps = (slice.end - slice.index + slice.count - 1) >> log2_of(slice.count);
   const int list_offset = a.lists_offset + warp * a.list_length * 4;
 #pragma unroll 1
@@ -266,38 +272,15 @@ __global__ void __launch_bounds__(kThreads, Lean ? 2 : 1) product_kernel(const _
 
 }  // namespace
 
-void launch_products(Context& context, const TreeProducts& work) {
-  const auto [arguments, grid] = plan_products(context, work);
-  if (grid.footprint == Footprint::Half) return context.launch(product_kernel<1, true>, grid, arguments);
+void launch_narrow(Context& context, const NarrowPlan& plan) {
+  const auto& [arguments, grid] = plan;
+  if (grid.footprint == Footprint::Half) return context.launch(narrow_kernel<1, true>, grid, arguments);
   const bool two_groups = arguments.block_rows > kGroupRows;
-  if (has_coded_type(work)) {
-    return context.launch(two_groups ? product_kernel<2, false, true> : product_kernel<1, false, true>, grid,
+  if (has_coded_type(arguments.work)) {
+    return context.launch(two_groups ? narrow_kernel<2, false, true> : narrow_kernel<1, false, true>, grid,
                           arguments);
   }
-  context.launch(two_groups ? product_kernel<2, false> : product_kernel<1, false>, grid, arguments);
-}
-
-void project_tree(Context& context, const Project& op, int rows) {
-  TreeProducts work{.in = op.in, .rows = rows};
-  int width = 0;
-  for (const Matrix& matrix : op.matrices) width += matrix.rows;
-  float* out = op.out;
-  for (const Matrix& matrix : op.matrices) {
-    work.products.at(work.count++) = {.weights = Tiles(matrix), .out = out, .out_stride = width};
-    out += matrix.rows;
-  }
-  launch_products(context, work);
-}
-
-void project_tree(Context& context, const ProjectGated& op) {
-  const Product product{Output::Gated, Tiles(op.gate), Tiles(op.up), op.out.data, operand_stride(op.out.width)};
-  launch_products(context, {.in = op.in, .rows = context.size.rows, .count = 1, .products = {product}});
-}
-
-void project_tree(Context& context, const ProjectResidual& op) {
-  const Product product{op.overwrite ? Output::NewResidual : Output::Residual, Tiles(op.matrix)};
-  launch_products(context,
-                  {.in = op.in, .rows = context.size.rows, .count = 1, .products = {product}, .residual = op.residual});
+  context.launch(two_groups ? narrow_kernel<2, false> : narrow_kernel<1, false>, grid, arguments);
 }
 
 }  // namespace outrider::ops::cuda

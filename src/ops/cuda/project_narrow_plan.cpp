@@ -1,10 +1,10 @@
-// Shares a tree step's dense products out among blocks and warps.
+// Shares the narrow schedule's products out among blocks and warps.
 #include <algorithm>
 #include <bit>
 #include <climits>
 #include <span>
 
-#include "ops/cuda/project_tree.h"
+#include "ops/cuda/project_narrow.h"
 
 namespace outrider::ops::cuda {
 namespace {
@@ -82,15 +82,14 @@ int room_for_sums(const Card& card, bool lean, int largest_chunk) {
 }
 
 // Fills in the shares and what follows from them, and returns the bytes of a block's partial sums.
-int share_tiles(const Card& card, std::span<const Product> products, int free_blocks, int partial_room,
-                ProductArguments& a) {
-  const Counts for_one_row = deal_blocks(products, card.multiprocessors);
+int share_tiles(std::span<const Product> products, const SumOrders& orders, int free_blocks, int partial_room,
+                NarrowArguments& a) {
   const Counts counts = deal_blocks(products, free_blocks / a.row_blocks);
   int blocks = 0;
   int partial_bytes = 0;
   for (std::size_t i = 0; i < products.size(); ++i) {
     const Tiles& weights = products[i].weights;
-    const int slices = choose_slices(products[i], ceil_div(weights.tiles, for_one_row[i]));
+    const int slices = orders[i].slices;
     const int team_warps = slices * matrices_of(products[i]);
     const int teams = kStreamWarps / team_warps;
     const int tile_bytes = team_warps * a.block_rows * kTileRows * static_cast<int>(sizeof(float));
@@ -100,7 +99,7 @@ int share_tiles(const Card& card, std::span<const Product> products, int free_bl
     const int count = std::min(weights.tiles, counts[i] * ceil_div(weights.tiles, counts[i] * most));
     const int own_tiles = ceil_div(weights.tiles, count);
     a.list_length = std::max(a.list_length, steps * ceil_div(own_tiles, teams) + 1);
-    a.shares[i] = {blocks, weights.tiles / count, weights.tiles % count, slices, teams};
+    a.shares[i] = {blocks, weights.tiles / count, weights.tiles % count, orders[i], teams};
     blocks += count;
     partial_bytes = std::max(partial_bytes, own_tiles * tile_bytes);
   }
@@ -110,17 +109,27 @@ int share_tiles(const Card& card, std::span<const Product> products, int free_bl
 
 }  // namespace
 
-ProductPlan plan_products(Context& context, const TreeProducts& work) {
+SumOrders narrow_slices(const Card& card, const TreeProducts& work) {
+  const Counts blocks = deal_blocks(work.all(), card.multiprocessors);
+  SumOrders orders;
+  for (int i = 0; i < work.count; ++i) {
+    orders[i].slices = choose_slices(work.products[i], ceil_div(work.products[i].weights.tiles, blocks[i]));
+  }
+  return orders;
+}
+
+NarrowPlan plan_narrow(const Context& context, const TreeProducts& work, const SumOrders& orders,
+                       const NextWeights& next) {
   const Card& card = context.card;
-  const std::span products(work.products.data(), work.count);
+  const std::span products = work.all();
   const int block_rows = choose_block_rows(card, products, work.rows);
   const bool lean = block_rows <= kGroupRows && !has_coded_type(work) && suits_lean(card, products);
-  ProductArguments a{.work = work,
+  NarrowArguments a{.work = work,
                      .row_blocks = ceil_div(work.rows, block_rows),
                      .block_rows = block_rows,
                      .inverse_width = 1.0F / static_cast<float>(work.in.width),
                      .row_bits = std::countr_zero(static_cast<unsigned>(std::min(block_rows, work.rows))),
-                     .last_wave = card.multiprocessors};
+                     .next = next};
   const int rounding_blocks = work.rounding.levels != nullptr ? work.rows : 0;
   const int free_blocks = card.multiprocessors - std::min(rounding_blocks, kGroupRows);
   int largest_chunk = 0;
@@ -128,12 +137,9 @@ ProductPlan plan_products(Context& context, const TreeProducts& work) {
     largest_chunk = std::max({largest_chunk, product.weights.chunk_size, product.up.chunk_size});
   }
   a.inputs_offset =
-      kPartialsOffset + share_tiles(card, products, free_blocks, room_for_sums(card, lean, largest_chunk), a);
+      kPartialsOffset + share_tiles(products, orders, free_blocks, room_for_sums(card, lean, largest_chunk), a);
   a.lists_offset = a.inputs_offset + (writes_residual(products[0]) ? kInputsBytes : 0);
-
-  a.next = context.weights_after({products[0].weights, work.count > 1 ? products[1].weights : products[0].up});
-  const int next_bytes = card.cache_bytes / 6 / std::max(1, a.next[0].tiles + a.next[1].tiles);
-  a.next_bytes = next_bytes >= a.next[0].chunk_size ? next_bytes / 16 * 16 : 0;
+  a.next.blocks = std::min(a.product_blocks, card.multiprocessors);
 
   a.ring = fit_rings(card, round_up(a.lists_offset + kStreamWarps * a.list_length * 4, 128), kStreamWarps,
                      largest_chunk, kRingBytes, lean);

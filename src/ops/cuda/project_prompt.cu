@@ -82,25 +82,12 @@ using SlabFragments = std::array<std::array<Fragment, 2>, 2>;
 template <bool Warpgroups, std::size_t Groups>
 OUTRIDER_DEVICE void multiply_slab(std::array<Sums, Groups>& sums, const SlabFragments& weights,
                                    const std::byte* rows) {
+  if constexpr (Warpgroups) begin_warpgroup();
+  multiply_block<Warpgroups>(sums, weights[0], rows, 0);
+  multiply_block<Warpgroups>(sums, weights[1], rows, 1);
   if constexpr (Warpgroups) {
-    begin_warpgroup();
-#pragma unroll
-    for (int k = 0; k < 4; ++k) {
-      multiply_warpgroup(sums, weights[k / 2][k % 2], shared_address(rows) + 32 * k);
-    }
-    finish_warpgroup();
-  } else {
-    const int lane = lane_index();
-#pragma unroll
-    for (int block = 0; block < 2; ++block) {
-#pragma unroll
-      for (int n = 0; n < static_cast<int>(Groups); ++n) {
-        const Fragment x =
-            load_matrices(rows + (8 * n + lane % 8) * kRowBytes + ((4 * block + lane / 8) ^ (lane % 8)) * 16);
-        multiply(sums[n], weights[block][0], x[0], x[1]);
-        multiply(sums[n], weights[block][1], x[2], x[3]);
-      }
-    }
+    commit_warpgroup();
+    wait_for_warpgroup<0>();
   }
 }
 
@@ -116,7 +103,7 @@ OUTRIDER_DEVICE int2 find_place(const PromptProduct& p) {
 
 template <WeightType Type, int Rows, bool Warpgroups>
 __global__ void __launch_bounds__(kThreads, Warpgroups || Rows == 64 ? 2 : 1)
-    product_kernel(const __grid_constant__ PromptProduct p) {
+    prompt_product_kernel(const __grid_constant__ PromptProduct p) {
   constexpr int kSlabs = chunk_columns(Type) / kSlab;
   constexpr int kUnrolled = is_coded(Type) ? 1 : kSlabs;  // they are many, and the products set the pace
   constexpr int kChunksAhead = 8 / kSlabs;
@@ -188,10 +175,10 @@ void launch_product(Context& context, const PromptProduct& product, int run_rows
   with_type<true>(product.weights.type, [&](auto tag) {
     constexpr WeightType kType = decltype(tag)::kType;
     if (!context.card.has_warpgroups) {
-      context.launch(run_rows == 64 ? product_kernel<kType, 64, false> : product_kernel<kType, 128, false>, grid,
+      context.launch(run_rows == 64 ? prompt_product_kernel<kType, 64, false> : prompt_product_kernel<kType, 128, false>, grid,
                      product);
     } else {
-      context.launch(run_rows == 64 ? product_kernel<kType, 64, true> : product_kernel<kType, 128, true>, grid,
+      context.launch(run_rows == 64 ? prompt_product_kernel<kType, 64, true> : prompt_product_kernel<kType, 128, true>, grid,
                      product);
     }
   });

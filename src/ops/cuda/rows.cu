@@ -174,15 +174,10 @@ void join(Context& context, const Join& op) {
                  {context.step, op, Tiles(op.table), context.is_prompt()});
 }
 
-Operand normalise_draws(Context& context, const Score& op) {
-  const Operand normed = context.scratch_operand(Scratch::HeadInput, context.size.draws, op.head.columns);
-  context.launch(final_norm_kernel, {dim3(context.size.rows), kThreads}, {context.step, op, normed});
-  return normed;
-}
-
 void score(Context& context, const Score& op) {
   const int draws = context.size.draws;
-  const Operand normed = normalise_draws(context, op);
+  const Operand normed = context.scratch_operand(Scratch::HeadInput, draws, op.head.columns);
+  context.launch(final_norm_kernel, {dim3(context.size.rows), kThreads}, {context.step, op, normed});
   if (draws > 0) project_tree(context, Project{.in = normed, .matrices = {op.head}, .out = op.logits}, draws);
 }
 
