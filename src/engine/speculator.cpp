@@ -6,7 +6,6 @@
 #include <algorithm>
 
 #include "spec/lookup_drafter.h"
-#include "spec/mtp_drafter.h"
 
 namespace outrider {
 
@@ -47,7 +46,11 @@ void check_speculation(const SpeculationOptions& options, bool has_mtp, bool has
 Speculator::Speculator(Model& model, ops::Device& device, SpeculationOptions options, EngineStats& stats,
                        std::unique_ptr<spec::Drafter> block_drafter)
     : device_(device), options_(std::move(options)), stats_(stats) {
-  if (model.has_mtp()) drafters_[kStepwise] = std::make_unique<spec::MtpDrafter>(model, device);
+  if (model.has_mtp()) {
+    auto mtp = std::make_unique<spec::MtpDrafter>(model, device);
+    mtp_ = mtp.get();
+    drafters_[kStepwise] = std::move(mtp);
+  }
   drafters_[kInstant] = std::make_unique<spec::LookupDrafter>();
   drafters_[kBlock] = std::move(block_drafter);
   for (int source = 0; source < spec::kSources; ++source) {
@@ -120,26 +123,24 @@ void Speculator::prepare(Sequence& sequence) {
   prospects_.push_back(&prospect);
 }
 
-void Speculator::add_job(Sequence& sequence, int source) {
-  jobs_.push_back({&sequence.text, sequence.drafter_states[source].get(), &sequence.prospect->sources[source].chain,
-                   sequence.prospect->limit});
+spec::Drafter::Job Speculator::job_of(Sequence& sequence, int source) {
+  return {&sequence.text, sequence.drafter_states[source].get(), &sequence.prospect->sources[source].chain,
+          sequence.prospect->limit};
 }
 
 void Speculator::gather_jobs(std::span<Sequence* const> sequences, int source) {
   jobs_.clear();
   for (Sequence* sequence : sequences) {
-    if (sequence->drafter_states[source]) add_job(*sequence, source);
+    if (sequence->drafter_states[source]) jobs_.push_back(job_of(*sequence, source));
   }
 }
 
 // A run's price includes the planning that it brings after it, which is known only from the run before.
-std::span<const int> Speculator::run_drafter(std::span<Sequence* const> sequences, std::span<const int> drafting,
-                                             int source) {
+template <typename Run>
+std::span<const int> Speculator::time_drafter(int source, Run run) {
   Stopwatch watch;
-  jobs_.clear();
-  for (const int index : drafting) add_job(*sequences[index], source);
   const int recordings = device_.recordings();
-  const int rows = drafters_[source]->extend(jobs_);
+  const int rows = run();
   const double seconds = watch.lap() + planning_seconds_[source];
   planner_.drafted(rows, device_.recordings() == recordings ? std::optional(seconds) : std::nullopt);
   const std::span<const int> next = planner_.next_drafters();
@@ -147,16 +148,60 @@ std::span<const int> Speculator::run_drafter(std::span<Sequence* const> sequence
   return next;
 }
 
+std::span<const int> Speculator::run_drafter(std::span<Sequence* const> sequences, std::span<const int> drafting,
+                                             int source) {
+  jobs_.clear();
+  for (const int index : drafting) jobs_.push_back(job_of(*sequences[index], source));
+  return time_drafter(source, [&] { return drafters_[source]->extend(jobs_); });
+}
+
+void Speculator::begin_plan(std::span<Sequence* const> sequences) {
+  gather_jobs(sequences, kInstant);
+  drafters_[kInstant]->extend(jobs_);
+  planner_.begin(prospects_, orders_);
+}
+
+std::span<const int> Speculator::plan_then_draft(std::span<Sequence* const> sequences) {
+  const Stopwatch watch;
+  begin_plan(sequences);
+  if (const auto passing = planner_.block_drafters(); !passing.empty()) return run_drafter(sequences, passing, kBlock);
+  const std::span<const int> stepping = planner_.next_drafters();
+  opening_seconds_ = watch.seconds();
+  return stepping;
+}
+
+std::span<const int> Speculator::plan_while_drafting(std::span<Sequence* const> sequences) {
+  return time_drafter(kStepwise, [&] {
+    const int rows = mtp_->start_step(early_jobs_);
+    const Stopwatch watch;
+    begin_plan(sequences);
+    planner_.step_all();
+    opening_seconds_ = watch.seconds();
+    mtp_->finish_step(early_jobs_);
+    return rows;
+  });
+}
+
+// A step for all is started unplanned where what it wastes is less than the planning that it hides.
+bool Speculator::gather_early_jobs(std::span<Sequence* const> sequences) {
+  early_jobs_.clear();
+  if (!device_.is_gpu() || orders_.fixed() || uses(kBlock) || planner_.verify_costs().empty() ||
+      planner_.needless_step_seconds() >= opening_seconds_) {
+    return false;
+  }
+  for (Sequence* sequence : sequences) {
+    if (sequence->prospect->can_step && sequence->prospect->limit > 0)
+      early_jobs_.push_back(job_of(*sequence, kStepwise));
+  }
+  return !early_jobs_.empty();
+}
+
 void Speculator::plan(std::span<Sequence* const> sequences) {
   prospects_.clear();
   for (Sequence* sequence : sequences) prepare(*sequence);
-  gather_jobs(sequences, kInstant);
-  drafters_[kInstant]->extend(jobs_);
   orders_ = orders(static_cast<int>(sequences.size()));
-  planner_.begin(prospects_, orders_);
-
-  std::span<const int> drafting = planner_.block_drafters();
-  drafting = drafting.empty() ? planner_.next_drafters() : run_drafter(sequences, drafting, kBlock);
+  std::span<const int> drafting =
+      gather_early_jobs(sequences) ? plan_while_drafting(sequences) : plan_then_draft(sequences);
   while (!drafting.empty()) drafting = run_drafter(sequences, drafting, kStepwise);
   planner_.choose();
 

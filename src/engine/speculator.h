@@ -10,6 +10,7 @@
 #include "engine/options.h"
 #include "engine/sequence.h"
 #include "model/model.h"
+#include "spec/mtp_drafter.h"
 #include "spec/planner.h"
 
 namespace outrider {
@@ -46,9 +47,15 @@ class Speculator {
   [[nodiscard]] spec::Orders orders(int requests) const;
   [[nodiscard]] PlainCause plain_cause(const Sequence& sequence) const;
   void prepare(Sequence& sequence);
-  void add_job(Sequence& sequence, int source);
+  static spec::Drafter::Job job_of(Sequence& sequence, int source);
   void gather_jobs(std::span<Sequence* const> sequences, int source);
-  // Gives those who take the next stepwise step.
+  bool gather_early_jobs(std::span<Sequence* const> sequences);
+  void begin_plan(std::span<Sequence* const> sequences);
+  // Each gives those who take the next stepwise step.
+  std::span<const int> plan_then_draft(std::span<Sequence* const> sequences);
+  std::span<const int> plan_while_drafting(std::span<Sequence* const> sequences);
+  template <typename Run>
+  std::span<const int> time_drafter(int source, Run run);
   std::span<const int> run_drafter(std::span<Sequence* const> sequences, std::span<const int> drafting, int source);
   void watch_acceptance(const Sequence& sequence, int source, TokenId emitted);
 
@@ -56,13 +63,16 @@ class Speculator {
   SpeculationOptions options_;
   EngineStats& stats_;
   std::array<std::unique_ptr<spec::Drafter>, spec::kSources> drafters_;
+  spec::MtpDrafter* mtp_ = nullptr;  // the stepwise one
   std::array<std::string, spec::kSources> names_;
   std::array<int, spec::kSources> places_{};  // in EngineStats::by_drafter
   spec::Planner planner_;
   spec::Orders orders_;
   std::array<double, spec::kSources> planning_seconds_{};
+  double opening_seconds_ = 0;  // of the planning before a round's first step
   std::vector<spec::Prospect*> prospects_;
   std::vector<spec::Drafter::Job> jobs_;
+  std::vector<spec::Drafter::Job> early_jobs_;
   std::array<DraftCounts, spec::kSources> first_drafts_{};  // verified or not
 };
 

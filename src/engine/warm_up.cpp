@@ -154,13 +154,13 @@ double best_seconds(const ops::Device& device, Run run) {
 void settle_scratch(Model& model, ops::Device& device, const SlotLayout& layout) {
   if (!device.is_gpu()) return;
   const int prompt_rows = model.options().max_prompt_rows;
-  Rehearsal rehearsal(model, device, layout, 1, std::max(kMostSequences, pages_for(prompt_rows)));
+  Rehearsal rehearsal(model, device, layout, 1, std::max(ops::kMaxStepSequences, pages_for(prompt_rows)));
   rehearsal.run_prompt(prompt_rows);
   const int rows = model.options().max_tree_rows;
   const spec::StepShape largest{rows, rows / ops::kMaxTreeRows};
   rehearsal.verify(largest, {.temperature = 1, .top_p = 0.9F, .top_logprobs = ops::kMaxTopLogprobs});
   if (model.has_mtp()) rehearsal.draft(largest);
-  if (model.block_draft() != nullptr) rehearsal.draft_blocks(block_shape(model, kMostSequences));
+  if (model.block_draft() != nullptr) rehearsal.draft_blocks(block_shape(model, ops::kMaxStepSequences));
 }
 
 void warm_up(Model& model, ops::Device& device, const SlotLayout& layout, std::size_t room, int max_requests,

@@ -42,6 +42,7 @@ void describe_engine(const EngineStats& engine, Registry& registry) {
   total("rounds", "Decoding rounds", engine.rounds);
   total("draft_seconds", "Time spent drafting", engine.draft_seconds);
   total("verify_seconds", "Time spent verifying", engine.verify_seconds);
+  total("pauses", "Requests moved to host memory because the cache was full", engine.pauses);
   total("expert_hits", "Experts of host memory that decoding found on the GPU", engine.expert_hits);
   total("expert_misses", "Experts of host memory that decoding did not find there", engine.expert_misses);
   total("experts_on_cpu", "Of those, the ones that the CPU computed", engine.experts_on_cpu);
@@ -55,6 +56,16 @@ void describe_engine(const EngineStats& engine, Registry& registry) {
   auto& choices = counters(registry, "planner_choices", "How often a request verified this many drafts in a round");
   for (std::size_t drafts = 0; drafts < engine.rounds_by_depth.size(); ++drafts) {
     choices.Add({{"drafts", std::to_string(drafts)}}).Increment(engine.rounds_by_depth[drafts]);
+  }
+  auto& rated =
+      counters(registry, "rated_drafts", "Drafts whose fate is known, by the decile of their predicted chance");
+  auto& expected = counters(registry, "rated_drafts_expected", "The sum of their chances");
+  auto& right = counters(registry, "rated_drafts_right", "Those that were right");
+  for (std::size_t i = 0; i < engine.calibration.size(); ++i) {
+    const prometheus::Labels labels{{"decile", std::to_string(i)}};
+    rated.Add(labels).Increment(engine.calibration[i].drafts);
+    expected.Add(labels).Increment(engine.calibration[i].predicted);
+    right.Add(labels).Increment(engine.calibration[i].accepted);
   }
 }
 

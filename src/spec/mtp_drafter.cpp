@@ -95,6 +95,12 @@ void MtpDrafter::flush(std::span<const Job> jobs, int keep) {
 }
 
 int MtpDrafter::extend(std::span<const Job> jobs) {
+  const int rows = start_step(jobs);
+  finish_step(jobs);
+  return rows;
+}
+
+int MtpDrafter::start_step(std::span<const Job> jobs) {
   while (!fits_one_step(jobs, model_.options().max_tree_rows)) flush(jobs, 1);
   clear_step(*jobs[0].text);
   for (const Job& job : jobs) {
@@ -112,9 +118,12 @@ int MtpDrafter::extend(std::span<const Job> jobs) {
     step_.draws.back().runners_up = true;
   }
   model_.run_mtp(step_);
+  return static_cast<int>(step_.rows.size());
+}
+
+void MtpDrafter::finish_step(std::span<const Job> jobs) {
   const std::span<const ops::Drawn> drawn = device_.wait();
   for (std::size_t i = 0; i < jobs.size(); ++i) push_drawn(*jobs[i].chain, drawn[i]);
-  return static_cast<int>(step_.rows.size());
 }
 
 int MtpDrafter::rows_behind(const Text& text, const State& state) const {

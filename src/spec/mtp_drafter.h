@@ -22,6 +22,10 @@ class MtpDrafter final : public Drafter {
   [[nodiscard]] int rows_behind(const Text& text, const State& state) const override;
   void keep_up(std::span<const Job> jobs) override;
 
+  // The two halves of extend(). The device works between them.
+  int start_step(std::span<const Job> jobs);
+  void finish_step(std::span<const Job> jobs);
+
  private:
   [[nodiscard]] float* prompt_hidden(std::size_t row) const;
   void clear_step(const Text& text);

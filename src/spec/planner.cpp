@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <functional>
+#include <utility>
 
 namespace outrider::spec {
 namespace {
@@ -67,7 +68,7 @@ void Planner::begin(std::span<Prospect* const> prospects, const Orders& orders) 
   orders_ = verify_costs_.empty() && !orders.fixed() ? Orders{.depth = 0} : orders;
   context_ = 0;
   draft_cost_ = probe_cost_ = probe_seconds_ = 0;
-  extra_steps_ = trying_steps_ = false;
+  stepped_ = extra_steps_ = trying_steps_ = false;
   probe_ = orders_.fixed() || probe_debt_ > 0 ? Probe::None : (probes_ % 2 == 0 ? Probe::Deeper : Probe::Shallower);
   floors_ = {.best = orders_.fixed() ? 0 : kLeastSurvival, .runner_up = orders_.nodes > 0 ? 0 : kNoBranches};
   for (Prospect* prospect : prospects_) {
@@ -136,6 +137,28 @@ std::span<const int> Planner::block_drafters() {
   return drafters_;
 }
 
+void Planner::plan_step() {
+  forecast_.choose_for_step(drafters_);
+  if (std::exchange(stepped_, true)) return;
+  enlist(
+      [](const Prospect& p) { return p.steps_taken < kTrialSteps || (p.always && p.sources[kBlock].chain.size == 0); });
+  if (!drafters_.empty()) {
+    // A backlog that may fill up in this round would need a step of its own.
+    enlist([](const Prospect& p) { return p.backlog + p.sources[kInstant].chain.size >= kMaxDepth; });
+  }
+  const RunPrice seconds{&draft_costs_, 1, 1, context_ / request_count()};
+  const auto able = static_cast<int>(std::ranges::count_if(prospects_, &Prospect::can_step));
+  needless_step_seconds_ +=
+      (seconds(able) - seconds(static_cast<int>(drafters_.size())) - needless_step_seconds_) / kRateMemory;
+}
+
+void Planner::step_all() {
+  drafting_ = kStepwise;
+  drafters_.clear();
+  plan_step();
+  enlist([](const Prospect&) { return true; });
+}
+
 std::span<const int> Planner::next_drafters() {
   drafting_ = kStepwise;
   drafters_.clear();
@@ -146,12 +169,7 @@ std::span<const int> Planner::next_drafters() {
     });
     return drafters_;
   }
-  if (!extra_steps_) {
-    forecast_.choose_for_step(drafters_);
-    enlist([](const Prospect& p) {
-      return p.steps() == 0 && (p.steps_taken < kTrialSteps || (p.always && p.sources[kBlock].chain.size == 0));
-    });
-  }
+  if (!extra_steps_) plan_step();
   if (!drafters_.empty()) return drafters_;
   if (trying_steps_) {
     // It takes two steps to see what a longer chain would be worth.

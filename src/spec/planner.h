@@ -42,6 +42,11 @@ class Planner {
   // Indices into the prospects.
   std::span<const int> block_drafters();
   std::span<const int> next_drafters();
+  // For a caller that starts the round's first step, for all who can take it, before begin(): it calls this in place of
+  // both, and gives no fixed orders. That hides the planning, and of late would have cost needless_step_seconds() a
+  // round.
+  void step_all();
+  [[nodiscard]] double needless_step_seconds() const { return needless_step_seconds_; }
   // No seconds are given for a step that was not typical of its kind.
   void drafted(int rows, std::optional<double> seconds);
   void choose();
@@ -87,6 +92,7 @@ class Planner {
   template <typename Wanted>
   void enlist(Wanted wanted);
   void add_trials();
+  void plan_step();
   void take_in_pass(Prospect& prospect);
   void take_in_step(Prospect& prospect);
   void note(const Timing& timing);
@@ -107,6 +113,7 @@ class Planner {
   double trial_credit_ = 0;  // seconds that may go to running a drafter that is not expected to pay
   int passes_ = 0;           // counted until the block drafter is known
   int pass_rows_ = 1;        // of a request
+  double needless_step_seconds_ = 0;
 
   // Of the round.
   std::span<Prospect* const> prospects_;
@@ -120,6 +127,7 @@ class Planner {
   double probe_cost_ = 0;
   double probe_seconds_ = 0;  // expected of a deeper probe's verification
   Probe probe_ = Probe::None;
+  bool stepped_ = false;
   bool trying_steps_ = false;  // for requests that use the block drafter
   bool extra_steps_ = false;   // those that pay are over, and the rest are a probe or a trial
   int drafting_ = kStepwise;   // the source that `drafters_` were named for

@@ -203,6 +203,7 @@ def test_metrics_agree_with_replies(url):
     }
     after = read()
     assert {name: after(name) - before(name) for name in expected} == expected
+    assert after("rated_drafts_total") > after("rated_drafts_right_total") > before("rated_drafts_right_total")
 
 
 def rules(name, count):

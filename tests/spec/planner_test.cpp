@@ -292,6 +292,41 @@ TEST_F(PlannerRound, CountsTheBacklogInThePriceOfAStep) {
   EXPECT_LE(rounds_with_steps(14), 2);
 }
 
+TEST_F(PlannerRound, KnowsWhatStepsForAllWouldWaste) {
+  price_rows(0.05);
+  const auto waste_after_rounds = [&](float lookup_confidence) {
+    for (int round = 0; round < 100; ++round) {
+      for (spec::RatedChain& rated : prospect_.sources) rated.chain.size = 0;
+      for (int i = 0; i < spec::kMaxDepth; ++i) prospect_.sources[spec::kInstant].chain.push(1, lookup_confidence);
+      planner_.begin(batch_);
+      planner_.step_all();
+      prospect_.sources[spec::kStepwise].chain.push(1, 0.9F);
+      planner_.drafted(1, 0.1);
+      EXPECT_EQ(prospect_.sources[spec::kStepwise].ranking.nodes().size(), 1);
+    }
+    return planner_.needless_step_seconds();
+  };
+  EXPECT_NEAR(waste_after_rounds(0.999F), 0.1, 0.01);
+  EXPECT_NEAR(waste_after_rounds(0.05F), 0, 0.01);
+}
+
+TEST_F(PlannerRound, LetsABacklogThatMayFillUpRideAlongWithAStep) {
+  price_rows(0.02);
+  spec::Prospect copying = prospect_;
+  const std::array both{&prospect_, &copying};
+  const auto steppers = [&](int backlog) {
+    copying.steps_taken = 10;
+    copying.backlog = backlog;
+    copying.limit = 6;
+    copying.sources[spec::kInstant].chain.size = 0;
+    for (int i = 0; i < copying.limit; ++i) copying.sources[spec::kInstant].chain.push(1, 0.999F);
+    planner_.begin(both);
+    return planner_.next_drafters().size();
+  };
+  EXPECT_EQ(steppers(2), 1);
+  EXPECT_EQ(steppers(10), 2);
+}
+
 TEST_F(PlannerRound, PrefersALongSureLookupToSteps) {
   price_rows(0.05);
   for (int i = 0; i < spec::kMaxDepth; ++i) prospect_.sources[spec::kInstant].chain.push(1, 0.99F);
