@@ -5,6 +5,8 @@
 namespace outrider::spec {
 namespace {
 
+constexpr int kRowsWorthALaunch = 48;
+
 struct Progress final : Drafter::State {
   int cached = 0;  // positions whose rows were made from the model's own states
 };
@@ -12,6 +14,12 @@ struct Progress final : Drafter::State {
 int& cached(const Drafter::Job& job) { return static_cast<Progress*>(job.state)->cached; }
 
 int backlog(const Drafter::Job& job) { return job.chain->size == 0 ? job.text->size() - cached(job) : 0; }
+
+int rows_before_drafting(std::span<const Drafter::Job> jobs) {
+  int rows = 0;
+  for (const Drafter::Job& job : jobs) rows += std::max(0, backlog(job) - 1);
+  return rows;
+}
 
 bool fits_one_step(std::span<const Drafter::Job> jobs, int max_rows) {
   int rows = 0;
@@ -101,6 +109,9 @@ int MtpDrafter::extend(std::span<const Job> jobs) {
 }
 
 int MtpDrafter::start_step(std::span<const Job> jobs) {
+  const int behind = rows_before_drafting(jobs);
+  // In a step of their own, the rows of a backlog skip most of the layer.
+  if (behind >= (device_.is_gpu() ? kRowsWorthALaunch : 1)) flush(jobs, 1);
   while (!fits_one_step(jobs, model_.options().max_tree_rows)) flush(jobs, 1);
   clear_step(*jobs[0].text);
   for (const Job& job : jobs) {
@@ -118,7 +129,7 @@ int MtpDrafter::start_step(std::span<const Job> jobs) {
     step_.draws.back().runners_up = true;
   }
   model_.run_mtp(step_);
-  return static_cast<int>(step_.rows.size());
+  return behind + static_cast<int>(jobs.size());
 }
 
 void MtpDrafter::finish_step(std::span<const Job> jobs) {

@@ -49,6 +49,7 @@ TEST_P(SameText, AtEveryDepthAndWithEveryDrafter) {
                                                  {.tree_nodes = 15},
                                                  {.draft_tokens = 2, .tree_nodes = 6},
                                                  {}};
+  std::map<const SpeculationOptions*, std::vector<Reply>> fixed;
   for (const Request& request :
        {greedy(cases()[6].prompt, 72), sampled(cases()[4].prompt, 72, 5), penalised(cases()[7].prompt, 72, 7)}) {
     const Reply expected = generate(plain, request);
@@ -59,9 +60,10 @@ TEST_P(SameText, AtEveryDepthAndWithEveryDrafter) {
       engine.set_speculation(setting);
       const Reply reply = generate(engine, request);
       EXPECT_EQ(reply.bits(), expected.bits());
-      if (setting.draft_tokens || setting.tree_nodes) expect_accepted_and_rejected({reply});
+      if (setting.draft_tokens || setting.tree_nodes) fixed[&setting].push_back(reply);
     }
   }
+  for (const auto& [setting, replies] : fixed) expect_accepted_and_rejected(replies);
 }
 
 TEST_P(SameText, WithAnEightBitCache) {
