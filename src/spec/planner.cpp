@@ -16,8 +16,8 @@ constexpr double kLeastSpeedup = 1.08;
 constexpr double kRateMemory = 16;    // rounds
 constexpr float kRequestMemory = 16;  // steps
 constexpr float kSharedMemory = 128;
-constexpr float kPriorSteps = 4;  // what other requests' steps count for with a new one
-constexpr int kTrialSteps = 2;    // that a new request takes in any case, since it may be unlike the others
+constexpr float kPriorSteps = 4;       // what other requests' steps count for with a new one
+constexpr int kTrialSteps = 2;         // that a new request takes in any case, since it may be unlike the others
 constexpr double kCatchUpShare = 0.4;  // of the smallest step, for one that only catches up
 
 constexpr int kFirstPasses = 12;      // taken in any case, to learn the block drafter's cost and calibration
@@ -147,7 +147,8 @@ void Planner::plan_step() {
   // A backlog that may fill up in this round would need a step of its own, unless it rides along.
   if (const int chosen = static_cast<int>(drafters_.size()); chosen > 0) {
     enlist([](const Prospect& p) { return p.backlog + p.sources[kInstant].chain.size >= kMaxDepth; });
-    if (seconds(static_cast<int>(drafters_.size())) - seconds(chosen) > kCatchUpShare * seconds(1)) drafters_.resize(chosen);
+    if (seconds(static_cast<int>(drafters_.size())) - seconds(chosen) > kCatchUpShare * seconds(1))
+      drafters_.resize(chosen);
   }
   const auto able = static_cast<int>(std::ranges::count_if(prospects_, &Prospect::can_step));
   needless_step_seconds_ +=

@@ -61,16 +61,16 @@ void BlockModel::tap(int layer, const float* residual) {
 void BlockModel::cache_context() {
   ops::Residual fused = residual(weights_.context_norm);
   fused.normed.epsilon *= ops::kTapScale * ops::kTapScale;  // so that the norm undoes the taps' scale exactly
-    device_.apply(ops::ProjectResidual{.in = taps_, .matrix = weights_.fuse, .residual = fused, .overwrite = true});
-    device_.apply(ops::Project{.in = fused.normed, .matrices = {weights_.context_in}, .out = projected_});
+  device_.apply(ops::ProjectResidual{.in = taps_, .matrix = weights_.fuse, .residual = fused, .overwrite = true});
+  device_.apply(ops::Project{.in = fused.normed, .matrices = {weights_.context_in}, .out = projected_});
   drafting_.apply(weights_.context);
 }
 
 void BlockModel::draft(const Head& head, float* logits) {
-    run_layers();
-    if (weights_.features)
-      device_.apply(ops::Project{.in = normed_, .matrices = {*weights_.features}, .out = projected_});
-    device_.apply(ops::Score{residual_, weights_.final_norm, config_.epsilon, head.matrix, logits});
+  run_layers();
+  if (weights_.features)
+    device_.apply(ops::Project{.in = normed_, .matrices = {*weights_.features}, .out = projected_});
+  device_.apply(ops::Score{residual_, weights_.final_norm, config_.epsilon, head.matrix, logits});
   choose({.logits = logits, .stride = head.matrix.rows, .columns = head.columns, .tokens = head.tokens});
 }
 

@@ -277,8 +277,7 @@ void launch_narrow(Context& context, const NarrowPlan& plan) {
   if (grid.footprint == Footprint::Half) return context.launch(narrow_kernel<1, true>, grid, arguments);
   const bool two_groups = arguments.block_rows > kGroupRows;
   if (has_coded_type(arguments.work)) {
-    return context.launch(two_groups ? narrow_kernel<2, false, true> : narrow_kernel<1, false, true>, grid,
-                          arguments);
+    return context.launch(two_groups ? narrow_kernel<2, false, true> : narrow_kernel<1, false, true>, grid, arguments);
   }
   context.launch(two_groups ? narrow_kernel<2, false> : narrow_kernel<1, false>, grid, arguments);
 }

@@ -175,11 +175,12 @@ void launch_product(Context& context, const PromptProduct& product, int run_rows
   with_type<true>(product.weights.type, [&](auto tag) {
     constexpr WeightType kType = decltype(tag)::kType;
     if (!context.card.has_warpgroups) {
-      context.launch(run_rows == 64 ? prompt_product_kernel<kType, 64, false> : prompt_product_kernel<kType, 128, false>, grid,
-                     product);
+      context.launch(
+          run_rows == 64 ? prompt_product_kernel<kType, 64, false> : prompt_product_kernel<kType, 128, false>, grid,
+          product);
     } else {
-      context.launch(run_rows == 64 ? prompt_product_kernel<kType, 64, true> : prompt_product_kernel<kType, 128, true>, grid,
-                     product);
+      context.launch(run_rows == 64 ? prompt_product_kernel<kType, 64, true> : prompt_product_kernel<kType, 128, true>,
+                     grid, product);
     }
   });
 }

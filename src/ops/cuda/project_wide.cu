@@ -1,6 +1,6 @@
 // A block takes one part of the columns, one tile for each of its warps, and 8 * `Groups` rows. Each warp streams its
-// own tile, and all share a ring of the rows. A small kernel before it lays the rows
-// out, and one after it adds the parts.
+// own tile, and all share a ring of the rows. A small kernel before it lays the rows out, and one after it adds the
+// parts.
 #include "ops/cuda/project_wide.h"
 
 #include "ops/cuda/chunk_stream.cuh"

@@ -11,7 +11,8 @@ constexpr int kMostParts = 4;
 constexpr int kLeastRowStages = 3;
 constexpr int kUsualRowStages = 4;
 constexpr int kUsualChunks = 3;  // in a warp's ring
-// Of the weights that the narrow schedule would unpack again, for each multiprocessor. Fewer do not pay for the launches.
+// Of the weights that the narrow schedule would unpack again, for each multiprocessor. Fewer do not pay for the
+// launches.
 constexpr std::int64_t kLeastSaving = 180'000;
 
 struct BlockShape {
@@ -21,7 +22,9 @@ struct BlockShape {
   [[nodiscard]] int rows() const { return groups * kGroupRows; }
   [[nodiscard]] int warps() const { return warpgroups * kGroupWarps; }
   [[nodiscard]] int sums_bytes() const { return warps() * groups * kGroupSumBytes; }
-  [[nodiscard]] int stage_bytes(const Card& card) const { return stage_slabs(groups, card.has_warpgroups) * rows() * kSlab * 2; }
+  [[nodiscard]] int stage_bytes(const Card& card) const {
+    return stage_slabs(groups, card.has_warpgroups) * rows() * kSlab * 2;
+  }
 };
 
 int tiles_of(const Product& product) { return product.weights.tiles * matrices_of(product); }
@@ -103,18 +106,20 @@ bool suits_wide(const Card& card, const TreeProducts& work) {
       work.all(), [](const Product& p) { return p.output == Output::Gated && p.up.type != p.weights.type; });
   const int repeats = (work.rows - 1) / (2 * kGroupRows);
   if (mixed || work.rounding.levels != nullptr || repeats == 0) return false;
-  return card.always_wide || std::int64_t{tiles_of(work)} * kTileRows * work.in.width * repeats >= kLeastSaving * card.multiprocessors;
+  return card.always_wide ||
+         std::int64_t{tiles_of(work)} * kTileRows * work.in.width * repeats >= kLeastSaving * card.multiprocessors;
 }
 
 WidePlan plan_wide(Context& context, const TreeProducts& work, const SumOrders& orders) {
   const Card& card = context.card;
   const BlockShape shape = choose_shape(card, work, orders);
   const int stage = shape.stage_bytes(card);
-  WideArguments a{.work = work,
-                  .block_rows = shape.rows(),
-                  .row_blocks = ceil_div(work.rows, shape.rows()),
-                  .row_ring_bytes = std::min(kUsualRowStages, kLeastRowStages + spare_bytes(card, work, shape) / stage) * stage,
-                  .inverse_width = 1.0F / static_cast<float>(work.in.width)};
+  WideArguments a{
+      .work = work,
+      .block_rows = shape.rows(),
+      .row_blocks = ceil_div(work.rows, shape.rows()),
+      .row_ring_bytes = std::min(kUsualRowStages, kLeastRowStages + spare_bytes(card, work, shape) / stage) * stage,
+      .inverse_width = 1.0F / static_cast<float>(work.in.width)};
   const int rings_offset = kRowRingOffset + a.row_ring_bytes + shape.sums_bytes();
   int blocks = 0;
   int bytes = 0;
@@ -124,7 +129,8 @@ WidePlan plan_wide(Context& context, const TreeProducts& work, const SumOrders& 
     const int chunk = product.weights.chunk_size;
     // Where few warps stream, each needs more in flight.
     const int chunks = warps < shape.warps() ? kMaxStages : kUsualChunks;
-    a.shares[i] = {blocks, orders[i], a.part_stride, fit_rings(card, rings_offset, warps, chunk, chunks * chunk, false)};
+    a.shares[i] = {blocks, orders[i], a.part_stride,
+                   fit_rings(card, rings_offset, warps, chunk, chunks * chunk, false)};
     blocks += blocks_of(product, orders[i], shape);
     a.part_stride += tiles_of(product) * kTileRows;
     bytes = std::max(bytes, rings_offset + warps * a.shares[i].ring.bytes);

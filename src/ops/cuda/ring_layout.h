@@ -24,7 +24,8 @@ struct RingLayout {
 inline RingLayout fit_rings(const Card& card, int offset, int warps, int least, int wanted, bool half) {
   const int room = (card.shared_bytes - offset) / warps;
   if (room < least)
-    throw std::runtime_error("this GPU has too little shared memory for this many rows of such wide weights; lower --max-requests");
+    throw std::runtime_error(
+        "this GPU has too little shared memory for this many rows of such wide weights; lower --max-requests");
   const int half_room = std::max(least, (card.half_shared_bytes() - offset) / warps);
   const int bytes = std::min(wanted, half && card.overlaps_kernels ? half_room : room);
   return {offset, bytes / 16 * 16, card.has_bulk_copies};
