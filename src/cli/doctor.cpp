@@ -103,7 +103,7 @@ double speed_limit(const Engine& engine, const Rates& rates) {
   const double bytes = static_cast<double>(plan.token_reads.dense) + experts;
   if (!engine.on_gpu()) return rates.host / bytes;
   const double misses_rate = plan.experts.cpu_threads > 0 ? rates.bus + rates.host : rates.bus;
-  return 1 / (bytes / rates.gpu + experts * (1 - plan.experts.kept_share()) / misses_rate);
+  return 1 / std::max(bytes / rates.gpu, experts * (1 - plan.experts.kept_share()) / misses_rate);
 }
 
 std::string try_decoding(Engine& engine, std::vector<TokenId> prompt, double limit) {

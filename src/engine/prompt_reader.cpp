@@ -20,7 +20,8 @@ PromptReader::PromptReader(Model& model, ops::Device& device, Residency& residen
       masks_(masks),
       stats_(stats),
       pace_(device.is_gpu() ? Pace{0.06, 3, 256, 256} : Pace{0.25, 2, ops::kPageTokens, ops::kPageTokens}),
-      rows_per_second_(device.is_gpu() ? 8000 : 64) {
+      rows_per_second_(device.is_gpu() ? 8000 : 64),
+      midway_(device, residency.layout()) {
   // Most experts cross the bus for a chunk of any length, so short chunks would hardly shorten the stall.
   if (model.options().offload) pace_.least_rows = 1024;
 }
@@ -114,14 +115,17 @@ void PromptReader::read(Sequence& sequence, std::span<const std::unique_ptr<Sequ
   const int usual_rows = rows_in(others_decode ? pace_.stall_seconds : pace_.alone_seconds);
   int rows = std::min(usual_rows, sequence.unread());
   if (sequence.request.score_prompt) rows = std::min(rows, whole_pages(model_.options().max_draws));
-  if (!cuts.empty() && residency_.prefixes().needs_snapshots())
-    rows = std::min(rows, cuts.back().position - sequence.read);
+  const bool snapshots = residency_.prefixes().needs_snapshots();
+  const std::size_t passed = snapshots && model_.options().offload ? midway_.plan(sequence, rows) : 0;
+  if (snapshots && cuts.size() > passed) rows = std::min(rows, cuts[cuts.size() - 1 - passed].position - sequence.read);
 
   const Stopwatch watch;
   build_step(sequence, rows);
   speculator_.before_prompt(step_);
+  midway_.before_step();
   model_.run(step_);
   take_draws(sequence, device_.wait());
+  midway_.after_step(step_);
   speculator_.after_prompt(step_, sequence.text);
   device_.wait();
   // A short chunk is mostly fixed cost, so it can only show that more rows would have been in time.
@@ -129,8 +133,8 @@ void PromptReader::read(Sequence& sequence, std::span<const std::unique_ptr<Sequ
   if (2 * rows >= usual_rows || rate > rows_per_second_) rows_per_second_ = rate;
 
   sequence.read += rows;
-  for (; !cuts.empty() && cuts.back().position <= sequence.read; cuts.pop_back()) {
-    residency_.remember(sequence, cuts.back());
+  for (std::size_t i = 0; !cuts.empty() && cuts.back().position <= sequence.read; cuts.pop_back(), ++i) {
+    residency_.remember(sequence, cuts.back(), i < passed ? midway_.snapshot(i) : nullptr);
   }
   if (sequence.unread() > 0) return;
   sequence.summary.prompt_seconds = sequence.phase.lap();

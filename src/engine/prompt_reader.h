@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "engine/masks.h"
+#include "engine/midway_snapshots.h"
 #include "engine/residency.h"
 #include "engine/speculator.h"
 
@@ -45,6 +46,7 @@ class PromptReader {
   EngineStats& stats_;
   Pace pace_;
   double rows_per_second_;
+  MidwaySnapshots midway_;
   ops::Step step_;
 };
 

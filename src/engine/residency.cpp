@@ -130,9 +130,9 @@ void Residency::release(Sequence& sequence) {
   if (sequence.slot != nullptr) free_slots_.push_back(std::exchange(sequence.slot, nullptr));
 }
 
-void Residency::remember(const Sequence& sequence, const Cut& cut) {
+void Residency::remember(const Sequence& sequence, const Cut& cut, const std::byte* snapshot) {
   prefixes_.store(std::span(sequence.text.tokens).first(cut.position), sequence.pages,
-                  sequence.slot + layout_.snapshot(), cut.fork);
+                  snapshot != nullptr ? snapshot : sequence.slot + layout_.snapshot(), cut.fork);
 }
 
 }  // namespace outrider

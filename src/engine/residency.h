@@ -24,9 +24,10 @@ class Residency {
   // Moves it to host memory, from which admit() brings back the same bits.
   void pause(Sequence& sequence);
   void release(Sequence& sequence);
-  // Offers the first tokens of its prompt to the prefix cache. Its state, if any, must be at the cut.
-  void remember(const Sequence& sequence, const Cut& cut);
+  // Offers the first tokens of its prompt to the prefix cache. Without a snapshot its state must be at the cut.
+  void remember(const Sequence& sequence, const Cut& cut, const std::byte* snapshot = nullptr);
 
+  [[nodiscard]] const SlotLayout& layout() const { return layout_; }
   PrefixCache& prefixes() { return prefixes_; }
   [[nodiscard]] int tokens_in_use() const { return pool_.in_requests() * ops::kPageTokens; }
 

@@ -67,13 +67,6 @@ class Loader {
     return result;
   }
 
-  ops::FeedForward routed_experts() {
-    const ops::FeedForward routed{matrix(Tensor::ExpertGate, true), matrix(Tensor::ExpertUp, true),
-                                  matrix(Tensor::ExpertDown, true)};
-    if (options_.offload && !arena_.is_counting()) arena_.device().offload()->add_experts(routed);
-    return routed;
-  }
-
   LayerWeights layer(Mixer mixer) {
     LayerWeights result{.mixer_norm = values(Tensor::MixerNorm), .feed_forward_norm = values(Tensor::FeedForwardNorm)};
     if (mixer == Mixer::Attention) {
@@ -95,12 +88,14 @@ class Loader {
   }
 
   ops::Experts experts(const float* norm) {
-    ops::Experts op{.in_norm = norm,
-                    .router = matrix(Tensor::Router),
-                    .active = config_.active_experts,
-                    .routed = routed_experts(),
-                    .shared_gate = matrix(Tensor::SharedWeight),
-                    .shared = {matrix(Tensor::SharedGate), matrix(Tensor::SharedUp), matrix(Tensor::SharedDown)}};
+    ops::Experts op{
+        .in_norm = norm,
+        .router = matrix(Tensor::Router),
+        .active = config_.active_experts,
+        .routed = {matrix(Tensor::ExpertGate, true), matrix(Tensor::ExpertUp, true), matrix(Tensor::ExpertDown, true)},
+        .shared_gate = matrix(Tensor::SharedWeight),
+        .shared = {matrix(Tensor::SharedGate), matrix(Tensor::SharedUp), matrix(Tensor::SharedDown)}};
+    if (options_.offload && !arena_.is_counting()) arena_.device().offload()->add_experts(op.router, op.routed);
     for (const auto& [type, crossovers] : options_.tuning) {
       if (type == op.routed.gate.type) op.crossovers.gate_up_rows = crossovers.gate_up_rows;
       if (type == op.routed.down.type) op.crossovers.down_rows = crossovers.down_rows;

@@ -3,7 +3,7 @@
 // A layer has `kept` slots of its own. The slots numbered from there on are for guests, which stay for one step.
 // An expert's score is the share of recent rows that chose it. One that had to be fetched takes the slot of the
 // lowest-scoring expert that the step does not need, if its own score is higher. The CPU may take a share of the
-// misses, the lowest-scoring ones, and these are not fetched.
+// misses, and these are not fetched: first those that it was told to expect, then the lowest-scoring ones.
 #pragma once
 
 #include <array>
@@ -22,20 +22,49 @@ struct ExpertState {
   int slot;  // one of the layer's own, or kNoSlot
 };
 
-// How many of a layer's misses cross the bus. One always does, so that the GPU goes on following the traffic.
-OUTRIDER_PORTABLE int fetched_among(int misses, float cpu_share) {
-  const int fetched = misses - static_cast<int>(static_cast<float>(misses + 1) * cpu_share);
-  return fetched > 0 ? fetched : (misses > 0 ? 1 : 0);
+// Who has begun to read a missing expert, on a guess. The later ones here are the first to be fetched.
+enum class HeadStart : std::uint8_t { Cpu, None, Bus, MostlyStaged };
+
+// The experts that a layer will probably miss. While the GPU works on what comes before them, the bus stages some in
+// the GPU's memory and the CPU warms its caches with others.
+struct Guesses {
+  static constexpr int kMostStaged = 3;
+  static constexpr int kMostWarmed = 5;
+
+  int layer;
+  int staged_count;
+  int warmed_count;
+  std::array<int, kMostStaged> staged;
+  std::array<int, kMostWarmed> warmed;
+
+  // The likeliest first. Neither side gets far down its list, so both must have some of the best.
+  OUTRIDER_PORTABLE bool add(int expert, bool cpu_helps) {
+    if (staged_count < kMostStaged && (!cpu_helps || warmed_count >= 2 * staged_count)) {
+      staged[staged_count++] = expert;
+    } else if (cpu_helps && warmed_count < kMostWarmed) {
+      warmed[warmed_count++] = expert;
+    } else {
+      return false;
+    }
+    return true;
+  }
+};
+
+// How many of a layer's misses cross the bus, given that `staged` experts' worth of them is across already.
+OUTRIDER_PORTABLE int fetched_among(int misses, float cpu_share, float staged, int least) {
+  const int fetched = misses - static_cast<int>((static_cast<float>(misses + 1) - staged) * cpu_share);
+  return fetched > least ? fetched : (misses > least ? least : misses);
 }
 
 inline constexpr float kFirstCpuShare = 0.5F;
 inline constexpr float kCpuShareStep = 1.0F / 512;
 
-// The share settles where the GPU waits for the CPU about half the time. `polls` is how often it looked in vain.
+// The share settles where the GPU waits for the CPU about two times in three: the bus has guesses to stage
+// meanwhile. `polls` is how often it looked in vain.
 OUTRIDER_PORTABLE float share_after_errand(float cpu_share, int polls) {
   constexpr int kLongWait = 32;
   constexpr int kMostSteps = 64;
-  const int steps = polls == 0 ? 1 : -(polls < kLongWait * kMostSteps ? 1 + polls / kLongWait : kMostSteps);
+  const int steps = polls == 0 ? 2 : -(polls < kLongWait * kMostSteps ? 1 + polls / kLongWait : kMostSteps);
   const float share = cpu_share + static_cast<float>(steps) * kCpuShareStep;
   return share < 0 ? 0 : (share < 1 ? share : 1);
 }
@@ -53,7 +82,7 @@ struct ExpertTurn {
   std::array<int, kMaxExperts> slots;    // where each chosen expert is for this step; kNoSlot if it is left to the CPU
 
   // Returns whether it is a miss.
-  OUTRIDER_PORTABLE bool rate(int expert, int rows) {
+  OUTRIDER_PORTABLE bool rate(int expert, int rows, HeadStart start = HeadStart::None) {
     constexpr int kRememberedRows = 64;
     // A long prompt counts for no more than this, so that it cannot wipe out what decoding has shown.
     constexpr int kMostRows = kRememberedRows / 2;
@@ -62,10 +91,11 @@ struct ExpertTurn {
     ExpertState& state = states[expert];
     state.score += weight * (share - state.score);
     const bool chosen = choices[expert] > 0;
-    const Key standing = state.slot == kNoSlot ? (chosen ? kMissing : kOther) : (chosen ? kOther : kIdle);
-    keys_[expert] = standing | (std::bit_cast<Key>(state.score) & kScoreBits) | expert;
+    const Key missing = kMissing + static_cast<Key>(start) * kOther;
+    const Key standing = state.slot == kNoSlot ? (chosen ? missing : kOther) : (chosen ? kOther : kIdle);
+    keys_[expert] = standing | (std::bit_cast<Key>(state.score) >> 1 & kScoreBits) | expert;
     slots[expert] = state.slot;
-    return standing == kMissing;
+    return standing >= kMissing;
   }
 
   OUTRIDER_PORTABLE void sort(int expert, int experts) {
@@ -75,7 +105,7 @@ struct ExpertTurn {
     order_[rank] = own;
   }
 
-  // The best of the missing meets the worst of the idle, the second best the second worst, and so on.
+  // The first of the missing meets the worst of the idle, the second the second worst, and so on.
   OUTRIDER_PORTABLE void place(int rank, int experts, int kept) {
     const Key own = order_[rank];
     const int expert = ranked(rank);
@@ -92,15 +122,15 @@ struct ExpertTurn {
   [[nodiscard]] OUTRIDER_PORTABLE int ranked(int rank) const { return static_cast<int>(order_[rank] & kIndexBits); }
 
  private:
-  // Two bits of standing, a score from 0 to 1 without its last bits, and the expert's index.
+  // Three bits of standing, a score from 0 to 1 without its last bits, and the expert's index.
   using Key = std::uint32_t;
   static constexpr Key kIdle = 0;
-  static constexpr Key kOther = 1U << 30;
-  static constexpr Key kMissing = 2U << 30;
+  static constexpr Key kOther = 1U << 29;
+  static constexpr Key kMissing = 2U << 29;
   static constexpr Key kIndexBits = kMaxExperts - 1;
   static constexpr Key kScoreBits = kOther - kMaxExperts;
 
-  std::array<Key, kMaxExperts> keys_;
+  alignas(16) std::array<Key, kMaxExperts> keys_;
   std::array<Key, kMaxExperts> order_;  // the keys, highest first
 };
 

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <vector>
 
 #include "ops/device.h"
 
@@ -21,6 +22,12 @@ struct KeptExperts {
   int cpu_layers = 0;  // whose weights the CPU can take
 };
 
+// A place in a prompt step at which the sequence's recurrent state is wanted.
+struct Midway {
+  int rows = 0;                // before it; a multiple of kPageTokens, and fewer than the step has
+  std::byte* state = nullptr;  // from allocate_host()
+};
+
 // Routed experts stay in host memory. The GPU keeps copies of the most used ones, and fetches the others when a step
 // chooses them, or has the CPU compute them meanwhile. Where an expert is changes no bit of any result.
 class Offload {
@@ -30,13 +37,17 @@ class Offload {
   Offload& operator=(const Offload&) = delete;
   virtual ~Offload() = default;
 
-  // Locked host memory, not zeroed, for Embed::table, Join::table and Experts::routed. Throws OutOfMemory.
+  // Locked host memory, not zeroed, for Embed::table, Join::table, Experts::routed and Midway::state. Device::copy()
+  // and download() can read it. Throws OutOfMemory.
   virtual Buffer allocate_host(std::size_t bytes) = 0;
-  // Once for each layer whose experts have been written to such memory. keep_experts() must follow.
-  virtual void add_experts(const FeedForward& routed) = 0;
+  // Once for each layer whose experts have been written to such memory, in the order in which the layers run.
+  // keep_experts() must follow.
+  virtual void add_experts(const Matrix& router, const FeedForward& routed) = 0;
   // Keeps as many experts as fit in `bytes`. Whatever the limit, it takes room for one whole layer.
   // With no `cpu_threads` every miss crosses the bus. Programs are recorded anew afterwards.
   virtual KeptExperts keep_experts(std::size_t bytes, int cpu_threads) = 0;
+  // For the next step, which must be a prompt; by rising rows. Ending it there would fetch most experts once more.
+  virtual void copy_states(std::vector<Midway> places) = 0;
   // Totals since keep_experts(). A step that is still running may be counted in part.
   [[nodiscard]] virtual ExpertTraffic traffic() const = 0;
 };

@@ -25,13 +25,20 @@ class SimulatedLayer {
     for (int expert = 0; expert < experts; ++expert) turn_.states[expert] = {0, expert < kept ? expert : ops::kNoSlot};
   }
 
-  // `chosen` has each row's experts.
-  void step(const std::vector<int>& chosen, int rows) {
+  // `chosen` has each row's experts, and `guessed` those that were expected, the likeliest first.
+  void step(const std::vector<int>& chosen, int rows, const std::vector<int>& guessed = {}) {
     turn_.choices = {};
     for (const int expert : chosen) ++turn_.choices[expert];
+    const std::vector<ops::HeadStart> starts = head_starts(guessed);
     int misses = 0;
-    for (int i = 0; i < experts_; ++i) misses += turn_.rate(i, rows) ? 1 : 0;
-    const int fetched = ops::fetched_among(misses, cpu_share_);
+    int staged = 0;
+    for (int i = 0; i < experts_; ++i) {
+      if (!turn_.rate(i, rows, starts[i])) continue;
+      ++misses;
+      staged += starts[i] == ops::HeadStart::MostlyStaged ? 1 : 0;
+    }
+    const int fetched =
+        ops::fetched_among(misses, cpu_share_, static_cast<float>(staged), guessed.empty() ? 1 : staged);
     for (int i = 0; i < experts_; ++i) turn_.sort(i, experts_);
     for (int i = 0; i < fetched; ++i) turn_.place(i, experts_, kept_);
     std::fill(contents_.begin() + kept_, contents_.end(), -1);
@@ -40,6 +47,7 @@ class SimulatedLayer {
     for (const int expert : std::set(chosen.begin(), chosen.end())) {
       const int slot = turn_.slots[expert];
       ASSERT_TRUE(slot == ops::kNoSlot || contents_.at(slot) == expert);
+      ASSERT_FALSE(slot == ops::kNoSlot && starts[expert] == ops::HeadStart::MostlyStaged);
       on_cpu += slot == ops::kNoSlot ? 1 : 0;
       ++needed_;
     }
@@ -51,6 +59,18 @@ class SimulatedLayer {
   double hit_rate() { return 1 - std::exchange(misses_, 0) / std::exchange(needed_, 0); }
 
  private:
+  // The bus has time for one.
+  [[nodiscard]] std::vector<ops::HeadStart> head_starts(const std::vector<int>& guessed) const {
+    ops::Guesses guesses{};
+    for (const int expert : guessed) {
+      if (turn_.states[expert].slot == ops::kNoSlot) guesses.add(expert, true);
+    }
+    std::vector starts(experts_, ops::HeadStart::None);
+    for (int i = 0; i < guesses.warmed_count; ++i) starts[guesses.warmed[i]] = ops::HeadStart::Cpu;
+    if (guesses.staged_count > 0) starts[guesses.staged[0]] = ops::HeadStart::MostlyStaged;
+    return starts;
+  }
+
   int experts_;
   int kept_;
   float cpu_share_;
@@ -70,7 +90,7 @@ class Router {
     pick_ = {weights.begin(), weights.end()};
   }
 
-  double run(SimulatedLayer& layer, int steps, int rows = 1) {
+  double run(SimulatedLayer& layer, int steps, int rows = 1, bool guessing = false) {
     for (int step = 0; step < steps; ++step) {
       std::vector<int> chosen;
       for (int row = 0; row < rows; ++row) {
@@ -78,7 +98,9 @@ class Router {
         while (own.size() < 8) own.insert(pick_(random_));
         chosen.insert(chosen.end(), own.begin(), own.end());
       }
-      layer.step(chosen, rows);
+      std::vector<int> guessed = guessing ? chosen : std::vector<int>();
+      std::ranges::shuffle(guessed, random_);
+      layer.step(chosen, rows, guessed);
     }
     return layer.hit_rate();
   }
@@ -107,7 +129,19 @@ TEST(ExpertPolicy, FollowsSkewedTrafficAndOutlastsAPrompt) {
   }
 }
 
-// Times are in experts that the bus could have fetched, each about 16 polls.
+TEST(ExpertPolicy, FollowsSkewedTrafficWhenOnlyStagedGuessesCrossTheBus) {
+  SimulatedLayer layer(256, 64, 1);
+  for (const int topic : {1, 2}) {
+    Router router(1, topic);
+    router.run(layer, 200, 1, true);
+    const double hit_rate = router.run(layer, 300, 1, true);
+    RecordProperty("hit_percent", static_cast<int>(100 * hit_rate));
+    EXPECT_GT(hit_rate, 0.6);
+  }
+}
+
+// Times are in experts that the bus could have fetched, each about 16 polls. Here waiting for the CPU is a plain
+// loss, which the policy leans towards because a real bus stages guesses meanwhile.
 TEST(ExpertPolicy, SharesMissesAlmostAsWellAsOneWhoKnowsTheSpeeds) {
   std::mt19937 random(1);
   float share = ops::kFirstCpuShare;
@@ -117,7 +151,7 @@ TEST(ExpertPolicy, SharesMissesAlmostAsWellAsOneWhoKnowsTheSpeeds) {
     for (int layer = 0; layer < 20'000; ++layer) {
       const int misses = std::binomial_distribution(8, 0.67)(random);
       const auto time = [&](int fetched) { return std::max<double>(fetched, (misses - fetched) * cpu_time); };
-      const int fetched = ops::fetched_among(misses, share);
+      const int fetched = ops::fetched_among(misses, share, 0, 1);
       const int polls = static_cast<int>(std::ceil(16 * (time(fetched) - fetched)));
       share = fetched < misses ? ops::share_after_errand(share, polls) : ops::share_after_no_errand(share);
       taken += time(fetched);
@@ -125,7 +159,7 @@ TEST(ExpertPolicy, SharesMissesAlmostAsWellAsOneWhoKnowsTheSpeeds) {
       for (int other = 1; other < misses; ++other) least = std::min(least, time(other));
       best += least;
     }
-    EXPECT_LT(taken, 1.07 * best) << cpu_time;
+    EXPECT_LT(taken, 1.1 * best) << cpu_time;
   }
 }
 
@@ -138,17 +172,37 @@ class WatchedDevice : public FaultyDevice {
 
   using FaultyDevice::apply;
   void apply(const ops::Experts& op) override {
-    std::vector<float> logits(op.router.rows);
-    apply(ops::Project{.in = op.residual.normed, .matrices = {op.router}, .out = logits.data()});
-    std::vector<int> chosen(logits.size());
-    std::iota(chosen.begin(), chosen.end(), 0);
-    std::ranges::sort(chosen, std::greater(), [&](int expert) { return logits[expert]; });
-    chosen.resize(op.active);
-    layers.try_emplace(op.router.data, op.router.rows, kKept).first->second.step(chosen, 1);
+    const std::vector<int> chosen = choices(op.router, op);
+    const std::vector<int> guessed = op.router.data == guessed_router_ ? guessed_ : std::vector<int>();
+    layers.try_emplace(op.router.data, op.router.rows, kKept).first->second.step(chosen, 1, guessed);
+    guesses += static_cast<double>(guessed.size());
+    for (const int expert : guessed) right_guesses += static_cast<double>(std::ranges::count(chosen, expert));
+
+    auto next = std::ranges::find(routers_, op.router.data, &ops::Matrix::data);
+    if (next == routers_.end()) next = routers_.insert(next, op.router);
+    guessed_router_ = ++next != routers_.end() ? next->data : nullptr;
+    if (guessed_router_ != nullptr) guessed_ = choices(*next, op);
     FaultyDevice::apply(op);
   }
 
   std::map<const std::byte*, SimulatedLayer> layers;
+  double guesses = 0;
+  double right_guesses = 0;
+
+ private:
+  std::vector<int> choices(const ops::Matrix& router, const ops::Experts& op) {
+    std::vector<float> logits(router.rows);
+    apply(ops::Project{.in = op.residual.normed, .matrices = {router}, .out = logits.data()});
+    std::vector<int> chosen(logits.size());
+    std::iota(chosen.begin(), chosen.end(), 0);
+    std::ranges::sort(chosen, std::greater(), [&](int expert) { return logits[expert]; });
+    chosen.resize(op.active);
+    return chosen;
+  }
+
+  std::vector<ops::Matrix> routers_;
+  const std::byte* guessed_router_ = nullptr;
+  std::vector<int> guessed_;
 };
 
 TEST(ExpertPolicy, BeatsItsShareOnATrainedRouter) {
@@ -169,6 +223,9 @@ TEST(ExpertPolicy, BeatsItsShareOnATrainedRouter) {
   for (auto& [router, layer] : device.layers) hit_rate += layer.hit_rate() / static_cast<double>(device.layers.size());
   RecordProperty("hit_percent", static_cast<int>(100 * hit_rate));
   EXPECT_GT(hit_rate, 1.1 * WatchedDevice::kKept / model.config().experts);
+  const double right = device.right_guesses / device.guesses;
+  RecordProperty("right_guess_percent", static_cast<int>(100 * right));
+  EXPECT_GT(right, 1.5 * model.config().active_experts / model.config().experts);
 }
 
 TEST(ExpertSlots, FillTheBudgetAndNeverOverlap) {
@@ -247,6 +304,63 @@ TEST_P(Offload, GivesTheSameTextWithAnyCache) {
     }
   }
   EXPECT_EQ(shares.size(), 4);
+}
+
+TEST_P(Offload, BlockDraftsLeaveTheTextAsItIs) {
+  const std::vector<Request> requests{greedy(cases()[6].prompt, 48), sampled(cases()[4].prompt, 48, 5),
+                                      greedy(cases()[12].prompt, 30)};
+  Engine whole(kPocket, options());
+  const std::vector<Reply> expected = generate_together(whole, requests);
+  for (const std::string kind : {"dflash", "dspark", "dflash2"}) {
+    SCOPED_TRACE(kind);
+    EngineOptions limited = options();
+    limited.expert_cache_bytes = std::size_t{3} << 20;
+    limited.draft = "tests/data/drafts/pocket-" + kind;
+    limited.speculation = {DrafterChoice::Draft, 7};
+    Engine engine(kPocket, limited);
+    EXPECT_THAT(engine.drafters(), testing::ElementsAre(kind));
+    const std::vector<Reply> replies = generate_together(engine, requests);
+    for (std::size_t i = 0; i < requests.size(); ++i) EXPECT_EQ(replies[i].bits(), expected[i].bits());
+    const DraftCounts& drafts = replies[0].summary.speculation.total;
+    EXPECT_GT(drafts.accepted, 0);
+    EXPECT_LT(drafts.accepted, drafts.drafted);
+    EXPECT_GT(engine.stats().expert_misses, 0);
+    const Reply again = generate(engine, requests[2]);
+    EXPECT_GT(again.summary.cached_tokens, 0);
+    EXPECT_EQ(again.bits(), expected[2].bits());
+  }
+}
+
+TEST_P(Offload, SnapshotsFromTheMiddleOfAChunkGiveTheBitsAndDraftsOfAColdRun) {
+  EngineOptions cold_options = options();
+  cold_options.speculation.draft_tokens = 3;
+  EngineOptions limited = cold_options;
+  cold_options.prefix_device_bytes = cold_options.prefix_host_bytes = 0;
+  Engine cold(kPocket, cold_options);
+  limited.expert_cache_bytes = std::size_t{3} << 20;
+  const std::vector<TokenId> text = random_tokens(600, 1);
+  const std::vector<int> few{260, 330};
+  const std::vector<int> more_than_a_chunk_passes{260, 330, 390, 450};
+  for (const std::size_t device_mebibytes : {0, 64}) {
+    limited.prefix_device_bytes = device_mebibytes << 20;
+    Engine engine(kPocket, limited);
+    for (const auto& [points, shared] : {std::pair{few, 256},
+                                         {few, 320},
+                                         {few, 576},
+                                         {more_than_a_chunk_passes, 448},
+                                         {more_than_a_chunk_passes, 576}}) {
+      engine.clear_prefix_cache();
+      Request first = greedy(text, 4);
+      first.branch_points = points;
+      EXPECT_EQ(generate(engine, first).bits(), generate(cold, first).bits());
+      const Request next = greedy(std::vector(text.begin(), text.begin() + shared) + cases()[0].prompt, 24);
+      const Reply reply = generate(engine, next);
+      const Reply expected = generate(cold, next);
+      EXPECT_EQ(reply.summary.cached_tokens, shared);
+      EXPECT_EQ(reply.bits(), expected.bits());
+      EXPECT_EQ(reply.summary.speculation.total.accepted, expected.summary.speculation.total.accepted);
+    }
+  }
 }
 
 }  // namespace

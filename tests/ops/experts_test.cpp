@@ -235,13 +235,19 @@ TEST_P(ExpertsTest, ExpertsInHostMemoryGiveTheSameBits) {
   for (const Shape& shape : std::vector<Shape>{{64, 8, 256, 256, {Q4_K, Q4_K, Q5_K}},
                                                {64, 8, 256, 512, {Q5_K, Q6_K, Q4_K}},
                                                {300, 10, 256, 96, {Q8_0, BF16, Q8_0}},
+                                               {16, 4, 256, 96, {IQ3_S, FP8, NVFP4}},
+                                               {16, 4, 256, 256, {IQ4_XS, Q2_K, Q3_K}},
+                                               {16, 4, 256, 96, {IQ2_XXS, IQ2_XS, MXFP4}},
+                                               {16, 4, 256, 96, {IQ2_S, IQ3_XXS, IQ4_NL}},
+                                               {16, 4, 256, 96, {Q4_0, Q4_1, Q5_0}},
+                                               {16, 4, 256, 96, {Q5_1, F16, MXFP8}},
                                                {64, 3, 256, 256, {Q8_0, Q4_K, Q6_K}},
                                                {16, 3, 256, 1280, {Q6_K, Q5_K, Q8_0}}}) {
     const Layer layer(bench().random, shape);
     Experts op = layers[0].emplace_back(layer.on(bench(), source));
     op.routed = {on_host(op.routed.gate, layer.routed.gate), on_host(op.routed.up, layer.routed.up),
                  on_host(op.routed.down, layer.routed.down)};
-    offload->add_experts(layers[1].emplace_back(op).routed);
+    offload->add_experts(op.router, layers[1].emplace_back(op).routed);
   }
   const std::array programs{bench().new_program(), bench().new_program()};
   const auto run = [&](const Step& step, int place) {

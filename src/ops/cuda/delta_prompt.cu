@@ -303,11 +303,13 @@ __global__ void __launch_bounds__(2 * kWalkWarps * kWarp) walk_kernel(const __gr
 
 }  // namespace
 
-void delta_rule_prompt(Context& context, const DeltaRule& op) {
+void delta_rule_prompt(Context& context, const DeltaRule& op, int first_row, int end_row) {
   const int heads = op.shape.value_heads;
-  const int count = ceil_div(context.size.rows, kRows);
-  const DeltaArguments arguments{context.step, op, context.size.rows,
-                                 context.scratch<Chunk>(Scratch::DeltaChunks, static_cast<std::size_t>(heads) * count)};
+  const int count = ceil_div(end_row - first_row, kRows);
+  DeltaArguments arguments{context.step, op, end_row - first_row,
+                           context.scratch<Chunk>(Scratch::DeltaChunks, static_cast<std::size_t>(heads) * count)};
+  arguments.op.projected += first_row * DeltaColumns{op.shape}.width();
+  arguments.op.out.data += sizeof(half) * first_row * operand_stride(op.out.width);
   context.launch(chunk_kernel, {dim3(heads, count), kHeadChannels}, arguments);
   context.launch(walk_kernel, {dim3(heads), 2 * kWalkWarps * kWarp, kStages * sizeof(Chunk)}, arguments);
 }

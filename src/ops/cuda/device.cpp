@@ -8,6 +8,7 @@
 #include <stdexcept>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "ops/cuda/built_features.h"
 #include "ops/cuda/context.h"
@@ -103,13 +104,15 @@ class CudaDevice final : public Device, public Offload {
     return allocate_locked(bytes);
   }
 
-  void add_experts(const FeedForward& routed) override { experts_.add(routed); }
+  void add_experts(const Matrix& router, const FeedForward& routed) override { experts_.add(router, routed); }
 
   KeptExperts keep_experts(std::size_t bytes, int cpu_threads) override {
     check(cudaStreamSynchronize(stream()));
     recordings_.clear();
-    return experts_.keep(stream(), bytes, cpu_threads);
+    return experts_.keep(context_, bytes, cpu_threads);
   }
+
+  void copy_states(std::vector<Midway> places) override { next_midways_ = std::move(places); }
 
   [[nodiscard]] ExpertTraffic traffic() const override { return experts_.traffic(); }
 
@@ -123,12 +126,12 @@ class CudaDevice final : public Device, public Offload {
   }
 
   void download(std::span<std::byte> to, const std::byte* from) override {
-    check(cudaMemcpyAsync(to.data(), from, to.size(), cudaMemcpyDeviceToHost, stream()));
+    check(cudaMemcpyAsync(to.data(), from, to.size(), cudaMemcpyDefault, stream()));
     wait();
   }
 
   void copy(std::byte* to, const std::byte* from, std::size_t bytes) override {
-    check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, stream()));
+    check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream()));
   }
 
   void zero(std::byte* to, std::size_t bytes) override { check(cudaMemsetAsync(to, 0, bytes, stream())); }
@@ -164,8 +167,9 @@ class CudaDevice final : public Device, public Offload {
     select();
     if (running_) wait();  // it may not have fetched its description yet
     context_.size = describe_step(step, *host_step_);
+    midways_ = std::exchange(next_midways_, {});
     running_ = true;
-    experts_.expect_errands(!context_.is_prompt());
+    experts_.begin_step(context_);
     const std::function<void()> launch_all = [&] {
       fetch_step(context_, host_step_.get(), device_step());
       operators();
@@ -179,7 +183,7 @@ class CudaDevice final : public Device, public Offload {
 
   std::span<const Drawn> wait() override {
     const cudaError_t status = cudaStreamSynchronize(stream_.get());
-    experts_.expect_errands(false);
+    experts_.end_step();
     check(status);
     running_ = false;
     return {drawn_.get(), static_cast<std::size_t>(host_step_->counts.draws)};
@@ -204,7 +208,14 @@ class CudaDevice final : public Device, public Offload {
     context_.is_prompt() ? project_prompt(context_, op) : project_tree(context_, op);
   }
   void apply(const DeltaRule& op) override {
-    context_.is_prompt() ? delta_rule_prompt(context_, op) : delta_rule_tree(context_, op);
+    if (!context_.is_prompt()) return delta_rule_tree(context_, op);
+    int done = 0;
+    for (const auto& [rows, state] : midways_) {
+      delta_rule_prompt(context_, op, std::exchange(done, rows), rows);
+      copy(state + op.state_offset, host_step_->sequences[0].state + op.state_offset, delta_bytes(op.shape).state);
+      context_.separate();
+    }
+    delta_rule_prompt(context_, op, done, context_.size.rows);
   }
   void apply(const Experts& op) override {
     context_.is_prompt() ? experts_prompt(context_, op, experts_) : experts_tree(context_, op, experts_);
@@ -231,6 +242,8 @@ class CudaDevice final : public Device, public Offload {
   CudaDrafting drafting_{context_};
   Uploader uploader_;
   ExpertCache experts_;
+  std::vector<Midway> next_midways_;
+  std::vector<Midway> midways_;
   std::size_t context_bytes_ = 0;
   std::map<std::pair<int, StepSize>, Recording> recordings_;
   bool running_ = false;

@@ -5,10 +5,11 @@
 
 #include <algorithm>
 #include <atomic>
+#include <bit>
 #include <cstdlib>
 #include <stdexcept>
-#include <thread>
 
+#include "formats/load_threads.h"
 #include "ops/cuda/errand_runner.h"
 
 namespace outrider::ops::cuda {
@@ -16,6 +17,10 @@ namespace {
 
 constexpr std::size_t kPage = 4 << 10;
 constexpr std::size_t kHugePage = 2 << 20;
+// A prompt with so many choices for each expert needs nearly all, and the bus need not wait to learn which.
+constexpr int kStreamedChoices = 64;
+// The best share for the CPU changes with a step's rows, so each power of two has its own.
+constexpr int kCpuShares = std::bit_width(unsigned{kMostErrandRows});
 
 std::size_t expert_bytes(const Matrix& stack) {
   const Tiles tiles(stack);
@@ -26,18 +31,16 @@ std::array<const std::byte*, kExpertMatrices> stacks_of(const FeedForward& route
   return {routed.gate.data, routed.up.data, routed.down.data};
 }
 
+Event make_event() {
+  cudaEvent_t event = nullptr;
+  check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming));
+  return Event(event);
+}
+
 void touch_pages(std::byte* memory, std::size_t bytes) {
-  constexpr std::size_t kMostThreads = 16;
-  std::atomic<std::size_t> next = 0;
-  const auto touch = [&] {
-    for (std::size_t first = next.fetch_add(kHugePage); first < bytes; first = next.fetch_add(kHugePage)) {
-      for (std::size_t at = first; at < first + kHugePage; at += kPage) memory[at] = {};
-    }
-  };
-  const auto count = std::min<std::size_t>({std::thread::hardware_concurrency(), kMostThreads, bytes / kHugePage});
-  std::vector<std::jthread> threads;
-  while (threads.size() + 1 < count) threads.emplace_back(touch);
-  touch();
+  on_load_threads(bytes / kHugePage, [&](std::size_t huge_page) {
+    for (std::size_t at = 0; at < kHugePage; at += kPage) memory[huge_page * kHugePage + at] = {};
+  });
 }
 
 }  // namespace
@@ -66,9 +69,13 @@ Buffer allocate_locked(std::size_t bytes) {
 }
 
 ExpertCache::ExpertCache() = default;
-ExpertCache::~ExpertCache() = default;
 
-void ExpertCache::add(const FeedForward& routed) {
+ExpertCache::~ExpertCache() {
+  if (side_stream_) cudaStreamSynchronize(side_stream_.get());
+}
+
+void ExpertCache::add(const Matrix& router, const FeedForward& routed) {
+  routers_.push_back(router);
   homes_.push_back(routed);
   layers_.push_back(
       {routed.gate.count, {expert_bytes(routed.gate), expert_bytes(routed.up), expert_bytes(routed.down)}});
@@ -82,20 +89,56 @@ int ExpertCache::start_runner(int threads) {
   std::size_t width = 0;
   for (const FeedForward& home : homes_) width = std::max<std::size_t>(width, home.down.rows);
   record_ = allocate_zeroed(sizeof(ErrandRecord));
+  cpu_shares_ = allocate_zeroed(kCpuShares * sizeof(float));
   errand_ = allocate_pinned<Errand>(1);
   *errand_ = {};
-  errand_inputs_ = allocate_pinned<std::byte>(kMostErrandRows * width / kSlab * sizeof(HostLevelSlab));
+  const std::size_t input_words = kMostErrandRows * width / kSlab * kSlabWords;
+  errand_inputs_ = allocate_pinned<Ticketed<std::uint32_t>>(input_words);
+  std::fill_n(errand_inputs_.get(), input_words, Ticketed<std::uint32_t>{});
   errand_results_ = allocate_pinned<float>(kMostErrandItems * width);
   runner_ = std::make_unique<ErrandRunner>(homes_, threads, *errand_, errand_inputs_.get(), errand_results_.get());
   return layers;
 }
 
-void ExpertCache::expect_errands(bool expected) {
-  if (runner_) runner_->expect_errands(expected);
+void ExpertCache::set_up_courier(Card& card) {
+  if (!side_stream_) {
+    cudaStream_t stream = nullptr;
+    int urgent = 0;
+    check(cudaDeviceGetStreamPriorityRange(nullptr, &urgent));
+    check(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, urgent));
+    side_stream_.reset(stream);
+    std::ranges::generate(arrived_, make_event);
+    std::ranges::generate(used_, make_event);
+    card.set_aside = std::clamp(card.multiprocessors / 24, 1, 3);
+    card.multiprocessors -= card.set_aside;
+  }
+  check(cudaStreamSynchronize(side_stream_.get()));
+  for (std::size_t layer = 0; layer < layers_.size(); ++layer) {
+    const ExpertHome home = home_of(layer);
+    stage_bytes_ = std::max(stage_bytes_, std::size_t{Guesses::kMostStaged} * home.pieces * kStagePieceBytes);
+  }
+  stages_ = allocate_zeroed(2 * stage_bytes_);
+  courier_ = allocate_zeroed(sizeof(Courier));
+  next_logits_ = allocate_zeroed(sizeof(float) * kMostGuessedRows * kMaxExperts);
 }
 
-KeptExperts ExpertCache::keep(cudaStream_t stream, std::size_t bytes, int cpu_threads) {
+void ExpertCache::begin_step(const Context& context) {
+  if (runner_) runner_->expect_errands(!context.is_prompt());
+  if (!side_stream_ || context.is_prompt() || context.size.rows > kMostGuessedRows) return;
+  const cudaError_t status = cudaStreamQuery(side_stream_.get());
+  if (status == cudaErrorNotReady) return;
+  check(status);
+  launch_courier(context.card, side_stream_.get(), reinterpret_cast<Courier*>(courier_.get()));
+}
+
+void ExpertCache::end_step() {
+  if (runner_) runner_->expect_errands(false);
+}
+
+KeptExperts ExpertCache::keep(Context& context, std::size_t bytes, int cpu_threads) {
   if (layers_.empty()) return {};
+  cudaStream_t stream = context.stream;
+  set_up_courier(context.card);
   plan_ = {};
   slots_.reset();
   SlotPlan plan = fit_slots(layers_, bytes);
@@ -104,8 +147,9 @@ KeptExperts ExpertCache::keep(cudaStream_t stream, std::size_t bytes, int cpu_th
   if (!traffic_) traffic_ = allocate_pinned<ExpertTraffic>(1);
   *traffic_ = {};
   const int cpu_layers = start_runner(cpu_threads);
-  const ErrandRecord record{.cpu_share = kFirstCpuShare};
-  if (runner_) check(cudaMemcpyAsync(record_.get(), &record, sizeof record, cudaMemcpyHostToDevice, stream));
+  std::array<float, kCpuShares> shares;
+  shares.fill(kFirstCpuShare);
+  if (runner_) check(cudaMemcpyAsync(cpu_shares_.get(), &shares, sizeof shares, cudaMemcpyHostToDevice, stream));
 
   // With nothing known of the traffic, the first experts are as good as any.
   std::vector<ExpertState> states(layers_.size() * kMaxExperts, {.score = 0, .slot = kNoSlot});
@@ -132,15 +176,44 @@ ExpertTraffic ExpertCache::traffic() const {
           .on_cpu = std::atomic_ref(traffic_->on_cpu).load()};
 }
 
+// It is the number of layers if the experts are on the GPU.
+std::size_t ExpertCache::layer_of(const Experts& op) const {
+  return std::ranges::find(homes_, op.routed.gate.data, [](const FeedForward& own) { return own.gate.data; }) -
+         homes_.begin();
+}
+
+ExpertHome ExpertCache::home_of(std::size_t layer) const {
+  ExpertHome home{.stacks = stacks_of(homes_[layer]), .stage = stages_.get() + layer % 2 * stage_bytes_};
+  std::ranges::copy(layers_[layer].sizes, home.sizes.begin());
+  home.pieces = ceil_div(home.sizes[0] + home.sizes[1] + home.sizes[2], kStagePieceBytes);
+  return home;
+}
+
+ExpertState* ExpertCache::states_of(std::size_t layer) const {
+  return reinterpret_cast<ExpertState*>(states_.get()) + layer * kMaxExperts;
+}
+
+bool ExpertCache::cpu_helps(const Context& context, std::size_t layer) const {
+  return runner_ && !context.is_prompt() && context.size.rows <= kMostErrandRows &&
+         ErrandRunner::can_run(homes_[layer]);
+}
+
+Forecast ExpertCache::forecast(const Context& context, const Experts& op) const {
+  const std::size_t next = layer_of(op) + 1;
+  if (next >= homes_.size() || context.size.rows > kMostGuessedRows || routers_[next].rows < op.active) return {};
+  return {Tiles(routers_[next]), reinterpret_cast<float*>(next_logits_.get())};
+}
+
 RoutedTiles ExpertCache::bring(Context& context, const Experts& op, Choices choices) {
   RoutedTiles tiles{Tiles(op.routed.gate), Tiles(op.routed.up), Tiles(op.routed.down)};
-  const auto home = std::ranges::find(homes_, tiles.gate.data, [](const FeedForward& own) { return own.gate.data; });
-  if (home == homes_.end()) return tiles;
-  const std::size_t layer = home - homes_.begin();
+  const std::size_t layer = layer_of(op);
+  if (layer == homes_.size()) return tiles;
   const LayerSlots& slots = plan_.layers.at(layer);
   auto* orders = reinterpret_cast<TurnOrders*>(orders_.get());
-  if (runner_ && !context.is_prompt() && context.size.rows <= kMostErrandRows && ErrandRunner::can_run(*home)) {
-    tiles.errands = {reinterpret_cast<ErrandRecord*>(record_.get()), errand_.get(), errand_inputs_.get(),
+  if (cpu_helps(context, layer)) {
+    const auto size_class = std::bit_width(static_cast<unsigned>(context.size.rows - 1));
+    tiles.errands = {reinterpret_cast<ErrandRecord*>(record_.get()),
+                     reinterpret_cast<float*>(cpu_shares_.get()) + size_class, errand_.get(), errand_inputs_.get(),
                      errand_results_.get()};
   }
   TurnArguments arguments{.step = context.step,
@@ -151,19 +224,44 @@ RoutedTiles ExpertCache::bring(Context& context, const Experts& op, Choices choi
                           .width = op.router.columns,
                           .errands = tiles.errands,
                           .slots = slots,
-                          .states = reinterpret_cast<ExpertState*>(states_.get()) + layer * kMaxExperts,
+                          .states = states_of(layer),
                           .orders = orders,
+                          .courier = reinterpret_cast<Courier*>(courier_.get()),
                           .traffic = traffic_.get(),
-                          .from = stacks_of(*home),
-                          .sizes = layers_[layer].sizes};
+                          .home = home_of(layer)};
+  if (choices.next_logits != nullptr) {
+    arguments.next = {layers_[layer + 1].count, cpu_helps(context, layer + 1), states_of(layer + 1), errand_.get(),
+                      home_of(layer + 1)};
+  }
   const std::array stacks{&tiles.gate, &tiles.up, &tiles.down};
   for (int matrix = 0; matrix < kExpertMatrices; ++matrix) {
     stacks[matrix]->data = arguments.to[matrix] = slots_.get() + slots.starts[matrix];
     tiles.slots[matrix] = {orders->indices[matrix].data()};
   }
-  plan_turn(context, arguments);
-  fetch_experts(context, arguments);
+  tiles.offloaded = true;
+  tiles.streamed = context.is_prompt() && context.size.rows * op.active >= kStreamedChoices * op.router.rows;
+  if (!tiles.streamed) {
+    plan_turn(context, arguments);
+    fetch_experts(context, arguments);
+    return tiles;
+  }
+  rate_experts(context, arguments);
+  for (int matrix = 0; matrix < kExpertMatrices; ++matrix) {
+    check(cudaStreamWaitEvent(side_stream_.get(), used_[matrix].get()));
+    stream_matrix(side_stream_.get(), arguments, matrix);
+    check(cudaEventRecord(arrived_[matrix].get(), side_stream_.get()));
+  }
   return tiles;
+}
+
+void ExpertCache::multiply(Context& context, const RoutedTiles& tiles, int matrix,
+                           const std::function<void()>& product) {
+  if (tiles.streamed) {
+    check(cudaStreamWaitEvent(context.stream, arrived_[matrix].get()));
+    context.separate();
+  }
+  product();
+  if (tiles.offloaded) check(cudaEventRecord(used_[matrix].get(), context.stream));
 }
 
 }  // namespace outrider::ops::cuda

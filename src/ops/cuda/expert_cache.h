@@ -3,14 +3,11 @@
 
 #include <array>
 #include <cstddef>
+#include <functional>
 #include <memory>
 #include <vector>
 
-#include "ops/cuda/context.h"
-#include "ops/cuda/errand.h"
-#include "ops/expert_policy.h"
-#include "ops/expert_slots.h"
-#include "ops/offload.h"
+#include "ops/cuda/expert_turn.h"
 
 namespace outrider::ops::cuda {
 
@@ -19,39 +16,15 @@ struct RoutedTiles {
   Tiles gate, up, down;
   std::array<SlotTable, kExpertMatrices> slots;
   ErrandLink errands;
+  bool offloaded = false;
+  bool streamed = false;
 };
 
-// A tree step's router logits and rounded rows, or how many rows of a prompt step chose each expert.
-struct Choices {
-  const float* logits = nullptr;
-  const void* levels = nullptr;
-  const int* counts = nullptr;
+// A product to add to those of a layer's router; there is none if `logits` is null.
+struct Forecast {
+  Tiles router;
+  float* logits = nullptr;
 };
-
-// What planning a layer's turn leaves on the device.
-struct TurnOrders {
-  std::array<std::array<int, kMaxExperts>, kExpertMatrices> indices;  // of each chosen expert in the layer's stacks
-  std::array<int, kMaxExperts> fetches;
-  int fetch_count;
-  ExpertTraffic traffic;
-};
-
-struct TurnArguments {
-  const StepData* step;
-  Choices choices;
-  int layer, experts, active, width;
-  ErrandLink errands;
-  LayerSlots slots;
-  ExpertState* states;
-  TurnOrders* orders;
-  ExpertTraffic* traffic;  // on the host
-  std::array<const std::byte*, kExpertMatrices> from;
-  std::array<std::byte*, kExpertMatrices> to;
-  std::array<std::size_t, kExpertMatrices> sizes;
-};
-
-void plan_turn(Context& context, const TurnArguments& arguments);
-void fetch_experts(Context& context, const TurnArguments& arguments);
 
 class ErrandRunner;
 
@@ -62,20 +35,32 @@ class ExpertCache {
   ExpertCache& operator=(const ExpertCache&) = delete;
   ~ExpertCache();
 
-  void add(const FeedForward& routed);
-  // The stream must be idle.
-  KeptExperts keep(cudaStream_t stream, std::size_t bytes, int cpu_threads);
+  void add(const Matrix& router, const FeedForward& routed);
+  // The stream must be idle. Sets some of the card's multiprocessors aside.
+  KeptExperts keep(Context& context, std::size_t bytes, int cpu_threads);
   [[nodiscard]] ExpertTraffic traffic() const;
-  // To be true for as long as a tree step may be running.
-  void expect_errands(bool expected);
+  // These wake the helpers that a step of the context's size may need, and let them rest.
+  void begin_step(const Context& context);
+  void end_step();
+
+  // A layer changes the residual little, so the next layer's router makes good guesses from this one's input.
+  [[nodiscard]] Forecast forecast(const Context& context, const Experts& op) const;
 
   // If the layer is one of the cache's, launches the kernels that bring its chosen experts to the GPU. The next kernel
   // must wait for its inputs before it reads the tiles, or releases a kernel that does.
   RoutedTiles bring(Context& context, const Experts& op, Choices choices);
+  // A prompt step launches each of the three products with such tiles through this.
+  void multiply(Context& context, const RoutedTiles& tiles, int matrix, const std::function<void()>& product);
 
  private:
   int start_runner(int threads);
+  void set_up_courier(Card& card);
+  [[nodiscard]] std::size_t layer_of(const Experts& op) const;
+  [[nodiscard]] ExpertHome home_of(std::size_t layer) const;
+  [[nodiscard]] ExpertState* states_of(std::size_t layer) const;
+  [[nodiscard]] bool cpu_helps(const Context& context, std::size_t layer) const;
 
+  std::vector<Matrix> routers_;
   std::vector<FeedForward> homes_;
   std::vector<LayerExperts> layers_;
   SlotPlan plan_;
@@ -83,9 +68,17 @@ class ExpertCache {
   Buffer states_{nullptr, nullptr};
   Buffer orders_{nullptr, nullptr};
   Pinned<ExpertTraffic> traffic_;
+  Buffer next_logits_{nullptr, nullptr};
+  Buffer courier_{nullptr, nullptr};
+  Buffer stages_{nullptr, nullptr};
+  std::size_t stage_bytes_ = 0;
+  Stream side_stream_;  // for the courier, and for the matrices of long prompts
+  std::array<Event, kExpertMatrices> arrived_;
+  std::array<Event, kExpertMatrices> used_;
   Buffer record_{nullptr, nullptr};
+  Buffer cpu_shares_{nullptr, nullptr};
   Pinned<Errand> errand_;
-  Pinned<std::byte> errand_inputs_;
+  Pinned<Ticketed<std::uint32_t>> errand_inputs_;
   Pinned<float> errand_results_;
   std::unique_ptr<ErrandRunner> runner_;
 };

@@ -43,7 +43,7 @@ OUTRIDER_DEVICE void wait_for_errand(const ErrandLink& link) {
   int polls = 0;
   while (acquire_from_host(link.errand->done_ticket) != ticket) polls = min(polls + 1, INT_MAX - 1);
   asm volatile("st.release.gpu.u32 [%0], %1;" ::"l"(&record.done_ticket), "r"(ticket) : "memory");
-  record.cpu_share = share_after_errand(record.cpu_share, polls);
+  *link.cpu_share = share_after_errand(*link.cpu_share, polls);
 }
 
 // Waits for the experts that the CPU took, and puts its results in their places.

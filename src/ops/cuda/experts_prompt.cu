@@ -161,14 +161,16 @@ void experts_prompt(Context& context, const Experts& op, ExpertCache& cache) {
   context.launch(sort_kernel, {1, kSortThreads}, a);
   context.launch(place_kernel, {dim3(ceil_div(a.rows * (op.active + 1), kSumThreads)), kSumThreads}, a);
 
-  const auto by_expert = [&](const Tiles& weights, SlotTable slots, const Operand& from, const int* sources,
-                             Store store, void* out, int out_stride) {
-    launch_product(context, {weights, from, store, out, out_stride, 0, a.runs, sources, slots}, a.run_rows,
-                   a.run_count);
+  const auto by_expert = [&](const Tiles& weights, int matrix, const Operand& from, const int* sources, Store store,
+                             void* out, int out_stride) {
+    cache.multiply(context, routed, matrix, [&] {
+      launch_product(context, {weights, from, store, out, out_stride, 0, a.runs, sources, routed.slots[matrix]},
+                     a.run_rows, a.run_count);
+    });
   };
-  by_expert(routed.gate, routed.slots[0], in, a.sources, Store::Halves, hidden.data, operand_stride(hidden.width));
-  by_expert(routed.up, routed.slots[1], in, a.sources, Store::Gate, hidden.data, operand_stride(hidden.width));
-  by_expert(routed.down, routed.slots[2], hidden, nullptr, Store::Halves, results, in.width);
+  by_expert(routed.gate, 0, in, a.sources, Store::Halves, hidden.data, operand_stride(hidden.width));
+  by_expert(routed.up, 1, in, a.sources, Store::Gate, hidden.data, operand_stride(hidden.width));
+  by_expert(routed.down, 2, hidden, nullptr, Store::Halves, results, in.width);
   context.launch(sum_kernel, {dim3(a.rows), kSumThreads}, a);
 }
 

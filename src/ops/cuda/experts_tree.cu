@@ -25,18 +25,25 @@ void experts_tree(Context& context, const Experts& op, ExpertCache& cache) {
   const Operand shared_hidden = context.scratch_operand(Scratch::SharedHidden, rows, op.shared.gate.rows);
   const Rounding rounding{op.in_norm, scratch_levels(context, Scratch::InputLevels, rows, in.width),
                           context.scratch<float>(Scratch::InputScales, rows)};
-  launch_products(
-      context, {.in = in,
-                .rows = rows,
-                .count = 3,
-                .products = {Product{.weights = Tiles(op.router), .out = logits, .out_stride = stride},
-                             Product{.weights = Tiles(op.shared_gate), .out = logits + experts, .out_stride = stride},
-                             Product{Output::Gated, Tiles(op.shared.gate), Tiles(op.shared.up), shared_hidden.data,
-                                     operand_stride(shared_hidden.width)}},
-                .residual = op.residual,
-                .rounding = rounding});
+  TreeProducts work{
+      .in = in,
+      .rows = rows,
+      .count = 3,
+      .products = {Product{.weights = Tiles(op.router), .out = logits, .out_stride = stride},
+                   Product{.weights = Tiles(op.shared_gate), .out = logits + experts, .out_stride = stride},
+                   Product{Output::Gated, Tiles(op.shared.gate), Tiles(op.shared.up), shared_hidden.data,
+                           operand_stride(shared_hidden.width)}},
+      .residual = op.residual,
+      .rounding = rounding};
+  const Forecast forecast = cache.forecast(context, op);
+  if (forecast.logits != nullptr) {
+    work.products[work.count++] = {.weights = forecast.router, .out = forecast.logits, .out_stride = kMaxExperts};
+    work.ends_in_guess = true;
+  }
+  launch_products(context, work);
 
-  const RoutedTiles routed = cache.bring(context, op, {.logits = logits, .levels = rounding.levels});
+  const RoutedTiles routed =
+      cache.bring(context, op, {.logits = logits, .levels = rounding.levels, .next_logits = forecast.logits});
   const ExpertArguments arguments{.step = context.step,
                                   .routing = {rows, experts, op.active},
                                   .logits = logits,

@@ -10,13 +10,17 @@ namespace outrider::ops::cuda {
 namespace {
 
 // The narrow schedule has its way with the slices, and the wide one gets as many parts as it needs to fill the card.
-SumOrders sum_orders(const Card& card, const TreeProducts& work) {
+// Experts in host memory change neither.
+SumOrders sum_orders(Card card, TreeProducts work) {
+  card.multiprocessors += card.set_aside;
+  work.count -= work.ends_in_guess ? 1 : 0;
   SumOrders orders = narrow_slices(card, work);
   const int parts = wide_parts(card, work);
   for (int i = 0; i < work.count; ++i) {
     const auto chunks = static_cast<unsigned>(work.products[i].weights.chunks);
     orders[i].parts = std::min({parts, orders[i].slices, static_cast<int>(std::bit_floor(chunks))});
   }
+  if (work.ends_in_guess) orders[work.count].slices = orders[0].slices;
   return orders;
 }
 

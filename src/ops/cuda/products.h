@@ -41,6 +41,7 @@ struct TreeProducts {
   std::array<Product, kMaxProjections> products;
   Residual residual;  // written by Output::Residual, read by `rounding`
   Rounding rounding;
+  bool ends_in_guess = false;  // the last product is an extra one, which must change no bit of the others
 
   [[nodiscard]] std::span<const Product> all() const { return std::span(products).first(count); }
 };

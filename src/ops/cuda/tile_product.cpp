@@ -1,48 +1,22 @@
 // codecs.cuh gives the layouts. A vector holds the shares of two neighbouring lanes of a warp, and is then reduced to
-// one number for each of 8 rows. Memory is the limit, so wider vectors than AVX2's would gain nothing.
+// one number for each of 8 rows.
 #include "ops/cuda/tile_product.h"
 
 #include <immintrin.h>
 
 #include <algorithm>
-#include <cmath>
 
+#include "ops/cuda/tile_kernels.h"
 #include "ops/expert_arithmetic.h"
 
 #define OUTRIDER_AVX2 [[gnu::target("avx2,fma,f16c")]]
 #define OUTRIDER_AVX2_INLINE [[gnu::target("avx2,fma,f16c"), gnu::always_inline]] inline
-#define OUTRIDER_UNROLL _Pragma("GCC unroll 8")
 
 namespace outrider::ops::cuda {
 namespace {
 
 using enum WeightType;
-
-constexpr int kLine = 64;
-constexpr int kShareBytes = 16;
-constexpr int kScales = 2048;  // where they begin in a chunk, except in Q6_K
-constexpr int kFifthBits = 2304;
-constexpr int kTopBits = 2048;
-constexpr int kQ6Scales = 3072;
-constexpr int kQ6Factors = 3328;
-
-// Asks for some bytes in a number of equal steps. The processor's own prefetcher keeps too few lines in flight.
-class Prefetcher {
- public:
-  Prefetcher(std::span<const std::byte> bytes, int steps)
-      : start_(bytes.data()), size_(static_cast<int>(bytes.size())), stride_(ceil_div(size_, steps)) {}
-
-  void step() {
-    for (due_ = std::min(due_ + stride_, size_); done_ < due_; done_ += kLine) __builtin_prefetch(start_ + done_, 0, 2);
-  }
-
- private:
-  const std::byte* start_;
-  int size_;
-  int stride_;
-  int due_ = 0;
-  int done_ = 0;
-};
+using namespace tile_layout;
 
 // By block and half, or whatever the four words of a lane stand for.
 struct Four {
@@ -209,9 +183,8 @@ OUTRIDER_AVX2_INLINE void add_slab(const std::byte* chunk, int slab, const Heade
 
 template <WeightType Type>
 OUTRIDER_AVX2 void multiply(const Tiles& weights, const std::byte* tile, const HostLevelSlab* row, int partial_sums,
-                            float* out, std::span<const std::byte> next) {
+                            float* out, Prefetcher& ahead) {
   constexpr int kSlabs = chunk_columns(Type) / kSlab;
-  Prefetcher ahead(next, weights.chunks * kSlabs);
   Two sums[kExpertLanes] = {};
   for (int index = 0; index < weights.chunks; ++index) {
     const std::byte* chunk = tile + index * chunk_bytes(Type);
@@ -240,29 +213,36 @@ bool cpu_multiplies(const Matrix& matrix) {
          __builtin_cpu_supports("fma");
 }
 
-OUTRIDER_AVX2 void round_block(const float* values, int block, HostLevelSlab* row) {
-  float largest = 0;
-  for (int i = 0; i < kInputBlock; ++i) largest = std::max(largest, std::abs(values[i]));
-  HostLevelSlab& slab = row[block / 2];
-  int sum = 0;
-  for (int i = 0; i < kInputBlock; ++i) {
-    const auto level = static_cast<std::int8_t>(round_to_level(values[i], largest));
-    slab.levels[i / 8 * 16 + block % 2 * 8 + i % 4 * 2 + i % 8 / 4] = level;
-    sum += level;
+OUTRIDER_AVX2 RoundedBlock round_block(const float* values) {
+  __m256 most = _mm256_setzero_ps();
+  for (int i = 0; i < kInputBlock; i += 8) {
+    most = _mm256_max_ps(_mm256_andnot_ps(_mm256_set1_ps(-0.0F), _mm256_loadu_ps(values + i)), most);
   }
-  slab.blocks[block % 2] = {input_step(largest), static_cast<float>(sum)};
+  most = _mm256_max_ps(most, _mm256_permute2f128_ps(most, most, 1));
+  most = _mm256_max_ps(most, _mm256_permute_ps(most, 0x4e));
+  const float largest = _mm256_max_ps(most, _mm256_permute_ps(most, 0xb1))[0];
+  Four levels;
+  OUTRIDER_UNROLL
+  for (int t = 0; t < 4; ++t)
+    levels.words[t] = _mm256_cvtps_epi32(_mm256_loadu_ps(values + 8 * t) * (127.0F / std::max(largest, 1e-30F)));
+  const __m256i bytes = _mm256_packs_epi16(_mm256_packs_epi32(levels.words[0], levels.words[1]),
+                                           _mm256_packs_epi32(levels.words[2], levels.words[3]));
+  const __m128i early = _mm256_castsi256_si128(bytes);
+  const __m128i late = _mm256_extracti128_si256(bytes, 1);
+  RoundedBlock block;
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(block.levels.data()),
+                      _mm256_set_m128i(_mm_unpackhi_epi8(early, late), _mm_unpacklo_epi8(early, late)));
+  const __m256i sums = _mm256_sad_epu8(bytes ^ _mm256_set1_epi8(-128), _mm256_setzero_si256());
+  block.factors = {input_step(largest), static_cast<float>(sums[0] + sums[1] + sums[2] + sums[3] - 128L * kInputBlock)};
+  return block;
 }
 
-void multiply_tile(const Tiles& weights, const std::byte* tile, const HostLevelSlab* row, int partial_sums, float* out,
-                   std::span<const std::byte> next) {
-  const WeightType type = weights.type;
-  const auto kernel = type == Q4_K   ? multiply<Q4_K>
-                      : type == Q5_K ? multiply<Q5_K>
-                      : type == Q6_K ? multiply<Q6_K>
-                                     : multiply<Q8_0>;
-  kernel(weights, tile, row, partial_sums, out, next);
+TileProduct avx2_tile_product(WeightType type) {
+  return type == Q4_K ? multiply<Q4_K> : type == Q5_K ? multiply<Q5_K> : type == Q6_K ? multiply<Q6_K> : multiply<Q8_0>;
 }
 
-void prefetch_now(std::span<const std::byte> bytes) { Prefetcher(bytes, 1).step(); }
+TileProduct tile_product(WeightType type) {
+  return has_avx512_tile_products() ? avx512_tile_product(type) : avx2_tile_product(type);
+}
 
 }  // namespace outrider::ops::cuda

@@ -5,9 +5,10 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
-#include <span>
+#include <cstring>
 
 #include "ops/cuda/layout.h"
+#include "ops/cuda/prefetcher.h"
 
 namespace outrider::ops::cuda {
 
@@ -21,15 +22,28 @@ struct HostLevelSlab {
   std::array<Block, 2> blocks;
 };
 
+// One of a slab's two blocks.
+struct RoundedBlock {
+  std::array<std::int8_t, kSlab / 2> levels;
+  HostLevelSlab::Block factors;
+};
+
 // Whether this processor can take such a matrix.
 bool cpu_multiplies(const Matrix& matrix);
 
-// Rounds kInputBlock values into block `block` of a row.
-void round_block(const float* values, int block, HostLevelSlab* row);
+RoundedBlock round_block(const float* values);
 
-// Leaves kTileRows sums in `out`, each made of `partial_sums` parts. Meanwhile it prefetches `next`.
-void multiply_tile(const Tiles& weights, const std::byte* tile, const HostLevelSlab* row, int partial_sums, float* out,
-                   std::span<const std::byte> next);
-void prefetch_now(std::span<const std::byte> bytes);
+inline void place_block(const RoundedBlock& rounded, int block, HostLevelSlab* row) {
+  HostLevelSlab& slab = row[block / 2];
+  for (int t = 0; t < 4; ++t) std::memcpy(&slab.levels[16 * t + block % 2 * 8], &rounded.levels[8 * t], 8);
+  slab.blocks[block % 2] = rounded.factors;
+}
+
+// Leaves kTileRows sums in `out`, each made of `partial_sums` parts. `ahead` takes a step for each slab.
+using TileProduct = void (*)(const Tiles& weights, const std::byte* tile, const HostLevelSlab* row, int partial_sums,
+                             float* out, Prefetcher& ahead);
+
+// The fastest on this processor.
+TileProduct tile_product(WeightType type);
 
 }  // namespace outrider::ops::cuda

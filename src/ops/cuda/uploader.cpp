@@ -3,9 +3,8 @@
 #include <algorithm>
 #include <cstring>
 #include <span>
-#include <thread>
-#include <vector>
 
+#include "formats/load_threads.h"
 #include "ops/cuda/operators.h"
 
 namespace outrider::ops::cuda {
@@ -16,12 +15,10 @@ constexpr std::size_t kThreadBytes = std::size_t{4} << 20;
 
 // One thread cannot fault pages in as fast as the bus takes them.
 void copy_in_parallel(std::byte* to, std::span<const std::byte> from) {
-  const auto copy = [&](std::size_t at) {
+  on_load_threads((from.size() + kThreadBytes - 1) / kThreadBytes, [&](std::size_t piece) {
+    const std::size_t at = piece * kThreadBytes;
     std::memcpy(to + at, from.data() + at, std::min(kThreadBytes, from.size() - at));
-  };
-  std::vector<std::jthread> threads;
-  for (std::size_t at = kThreadBytes; at < from.size(); at += kThreadBytes) threads.emplace_back(copy, at);
-  copy(0);
+  });
 }
 
 bool is_on_host(const std::byte* memory) {
