@@ -20,6 +20,8 @@ class Scratch {
   T* take(std::size_t count) {
     if (count > capacity_) {
       const std::size_t capacity = std::max(count, capacity_ + capacity_ / 2);
+      data_.reset();
+      capacity_ = 0;
       data_.reset(static_cast<T*>(::operator new(capacity * sizeof(T), kAlignment)));
       capacity_ = capacity;
     }

@@ -188,8 +188,8 @@ const Kernels& kernels_for(InstructionSet wanted) {
   const bool best = wanted == InstructionSet::Best;
 #ifdef __x86_64__
   const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  const bool has_avx512 = has_avx2 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-                          __builtin_cpu_supports("avx512vl");
+  const bool has_avx512 = has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+                          __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
   const bool has_vnni = has_avx512 && __builtin_cpu_supports("avx512vnni");
   if (has_vnni && (best || wanted == InstructionSet::Avx512Vnni)) return avx512_vnni::kKernels;
   if (has_avx512 && (best || wanted == InstructionSet::Avx512)) return avx512::kKernels;

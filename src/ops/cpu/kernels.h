@@ -21,12 +21,11 @@ enum class InputBits : std::uint8_t { Sixteen, Eight };
 struct InputBlock {
   // Each four are stored in the order 0, 2, 1, 3, which is how the bytes of a word split into pairs.
   std::int16_t levels[kInputBlock];
-  std::int8_t bytes[kInputBlock];  // the levels in their own order, if they have 8 bits
   float step;
   float sum;  // of the levels
-  // Weights are multiplied as unsigned numbers. Starting a dot product from these takes their offset out again.
-  std::int32_t q8_start;
-  std::int32_t q6_starts[2];
+  // For each half. Starting a dot product from these takes an offset of 32 out of the weights.
+  std::int32_t offset_starts[2];
+  std::int8_t bytes[kInputBlock];  // the levels in their own order, if they have 8 bits
 };
 
 // A run of panels (see panels.h) times some rows.

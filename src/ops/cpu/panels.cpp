@@ -6,9 +6,11 @@
 #include <span>
 #include <stdexcept>
 #include <type_traits>
+#include <vector>
 
 #include "formats/codecs.h"
 #include "formats/coded_blocks.h"
+#include "ops/cpu/regrouped.h"
 
 namespace outrider::ops::cpu {
 namespace {
@@ -81,12 +83,18 @@ void pack(Context& context, const Matrix& to, int index, int first_row, const Ma
   const int height = context.kernels.panel_rows;
   context.pool.run(divide_up(from.rows, kTallestPanel), [&](int task) {
     const int end = std::min(from.rows, (task + 1) * kTallestPanel);
+    std::vector<std::byte> regrouped;
     for (int done = task * kTallestPanel; done < end;) {
       const int row = (first_row + done) % to.rows;
       const int first_lane = row % height;
       const int count = std::min({end - done, height - first_lane, to.rows - row});
       std::byte* panel = panel_of(context.kernels, to, index + (first_row + done) / to.rows, row);
       const std::byte* source = from.bytes.data() + done * bytes;
+      if (is_regrouped(to.type)) {
+        regrouped.assign(source, source + count * bytes);
+        regroup(to.type, regrouped);
+        source = regrouped.data();
+      }
       for_each_unit(to.type, bytes, [=](std::size_t at, auto size) {
         std::byte* lanes = panel + at * height + first_lane * size;
         for (int i = 0; i < count; ++i) std::memcpy(lanes + i * size, source + i * bytes + at, size);
@@ -107,6 +115,7 @@ void unpack_row(const Kernels& kernels, const Matrix& matrix, int row, float* ou
     const std::size_t bytes = row_bytes(matrix.type, columns);
     for_each_unit(matrix.type, bytes,
                   [&](std::size_t at, auto size) { std::memcpy(&piece[at], panel + at * height + lane * size, size); });
+    ungroup(matrix.type, std::span(piece).first(bytes));
     decode_weights(matrix.type, std::span(piece).first(bytes), std::span(out + first, columns));
     panel += bytes * height;
   }

@@ -1,5 +1,5 @@
 // The CPU's layout of a matrix. A panel is as many rows as a kernel multiplies at once, interleaved so that one vector
-// load gives the same word (or FP16 number) of each row. The bytes are the file's own.
+// load gives the same word (or FP16 number) of each row. The bits are the file's own, but see regrouped.h.
 #pragma once
 
 #include <cstddef>

@@ -14,7 +14,7 @@ constexpr int kTasksPerThread = 8;
 constexpr std::size_t kLeastTaskWork = 32 << 10;   // in bytes of weights; less is not worth handing over
 constexpr std::size_t kMostTaskBytes = 192 << 10;  // stays in the second-level cache while the rows pass
 constexpr int kMostGatedOutputs = 256;
-constexpr int kGatedRows = 24;  // a multiple of every tile's height
+constexpr int kGatedRows = 128;  // that share the unpacking of a panel
 
 struct Task {
   const Product* product;

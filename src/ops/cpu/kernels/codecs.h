@@ -1,12 +1,14 @@
-// How each quantised type is read from a panel, in which lane i holds the file's own words of row i.
+// How each quantised type is read from a panel, in which lane i holds the words of row i.
 //
 // A span is kExpertLaneColumns columns: one block of a K type, or up to eight of Q8_0. Within it, a block is
-// kInputBlock columns and a group is the four columns of one word. levels() gives a group as unsigned bytes.
+// kInputBlock columns and a group is the four columns of one word. levels() gives a group as unsigned bytes up to
+// kTopLevel, and pairs() gives its even or its odd columns in 16 bits. Both are offset() above the true levels.
 #pragma once
 
 #include <cstddef>
 
 #include "ops/cpu/kernels/simd.h"
+#include "ops/cpu/regrouped.h"
 
 namespace outrider::ops::cpu::OUTRIDER_ISA {
 
@@ -26,6 +28,10 @@ struct Span {
   }
 };
 
+OUTRIDER_INLINE Words even_or_odd(Words bytes, int odd) {
+  return odd == 0 ? bytes & 0x00ff00ff : as<Words>(as<Pairs>(bytes) >> 8);
+}
+
 class Q8 {
  public:
   static constexpr int kBlockBytes = 34 * kPanelRows;
@@ -33,10 +39,13 @@ class Q8 {
   static constexpr bool kHasMinimum = false;
 
   OUTRIDER_INLINE explicit Q8(Span span) : span_(span) {}
-  OUTRIDER_INLINE static int start(const InputBlock& input, int /*part*/) { return input.q8_start; }
+  OUTRIDER_INLINE static int offset() { return 0; }
+  OUTRIDER_INLINE static int start(const InputBlock& /*input*/, int /*part*/) { return 0; }
   [[nodiscard]] OUTRIDER_INLINE Floats scale(int block, int /*part*/) const { return span_.half(34L * block); }
-  [[nodiscard]] OUTRIDER_INLINE Words levels(int block, int group) const {
-    return span_.words(34L * block + 2 + 4L * group) ^ 0x80808080;
+  [[nodiscard]] OUTRIDER_INLINE Words pairs(int block, int group, int odd) const {
+    // Read from one byte earlier, the even columns are the upper halves too.
+    const Span shifted{span_.start + odd - 1, span_.vector};
+    return as<Words>(as<SignedPairs>(shifted.words(34L * block + 2 + 4L * group)) >> 8);
   }
 
  private:
@@ -44,13 +53,41 @@ class Q8 {
 };
 
 template <int kBits>
-class Q4OrQ5 {
+class Regrouped {
+ public:
+  static constexpr int kTopLevel = (1 << kBits) - 1;
+
+  OUTRIDER_INLINE explicit Regrouped(Span span) : span_(span) {}
+  [[nodiscard]] OUTRIDER_INLINE Words levels(int block, int group) const {
+    return regrouped_levels<kBits>([&](int index) { return word(block, index); }, group);
+  }
+  [[nodiscard]] OUTRIDER_INLINE Words pairs(int block, int group, int odd) const {
+    if constexpr (kBits != 4) return even_or_odd(levels(block, group), odd);
+    const int nibble = 2 * odd + group % 2;
+    const auto shifted = as<Words>(as<Pairs>(word(block, group / 2)) >> 4 * nibble);
+    return nibble == 3 ? shifted : shifted & 0x000f000f;
+  }
+
+ protected:
+  [[nodiscard]] OUTRIDER_INLINE const Span& span() const { return span_; }
+
+ private:
+  [[nodiscard]] OUTRIDER_INLINE Words word(int block, int index) const {
+    return span_.words(kFirstLevelByte<kBits> + 4L * kBits * block + 4L * index);
+  }
+
+  Span span_;
+};
+
+template <int kBits>
+class Q4OrQ5 : public Regrouped<kBits> {
  public:
   static constexpr int kBlockBytes = (2 + 4 * kBits) * kPanelRows;
   static constexpr int kParts = 1;
   static constexpr bool kHasMinimum = true;
 
-  OUTRIDER_INLINE explicit Q4OrQ5(Span span) : span_(span), scale_unit_(span.half(0)), minimum_unit_(-span.half(2)) {
+  OUTRIDER_INLINE explicit Q4OrQ5(Span span)
+      : Regrouped<kBits>(span), scale_unit_(span.half(0)), minimum_unit_(-span.half(2)) {
     const Words first = span.words(4);
     const Words second = span.words(8);
     const Words third = span.words(12);
@@ -59,6 +96,7 @@ class Q4OrQ5 {
     scales_[1] = (third & 0x0f0f0f0f) | (first >> 2 & 0x30303030);
     minima_[1] = (third >> 4 & 0x0f0f0f0f) | (second >> 2 & 0x30303030);
   }
+  OUTRIDER_INLINE static int offset() { return 0; }
   OUTRIDER_INLINE static int start(const InputBlock& /*input*/, int /*part*/) { return 0; }
   [[nodiscard]] OUTRIDER_INLINE Floats scale(int block, int /*part*/) const {
     return scale_unit_ * factor(scales_[block >> 2], block);
@@ -66,45 +104,33 @@ class Q4OrQ5 {
   [[nodiscard]] OUTRIDER_INLINE Floats negated_minimum(int block, int /*part*/) const {
     return minimum_unit_ * factor(minima_[block >> 2], block);
   }
-  [[nodiscard]] OUTRIDER_INLINE Words levels(int block, int group) const {
-    const Words nibbles = span_.words((kBits == 4 ? 16 : 48) + 32L * (block >> 1) + 4L * group);
-    const Words low = shift_right(nibbles, 4 * (block & 1)) & 0x0f0f0f0f;
-    if constexpr (kBits == 4) return low;
-    return low | (shift_right(span_.words(16 + 4L * group), block) << 4 & 0x10101010);
-  }
 
  private:
   OUTRIDER_INLINE static Floats factor(Words four, int block) {
     return to_floats(as<Ints>(shift_right(four, 8 * (block & 3)) & 0xff));
   }
 
-  Span span_;
   Floats scale_unit_;
   Floats minimum_unit_;
   Words scales_[2];
   Words minima_[2];
 };
 
-class Q6 {
+class Q6 : public Regrouped<6> {
  public:
   static constexpr int kBlockBytes = 210 * kPanelRows / kSpanBlocks;
   static constexpr int kParts = 2;
   static constexpr bool kHasMinimum = false;
 
-  OUTRIDER_INLINE explicit Q6(Span span) : span_(span), scale_unit_(span.half(208)) {}
-  OUTRIDER_INLINE static int start(const InputBlock& input, int part) { return input.q6_starts[part]; }
+  OUTRIDER_INLINE explicit Q6(Span span) : Regrouped(span), scale_unit_(span.half(208)) {}
+  OUTRIDER_INLINE static int offset() { return 32; }
+  OUTRIDER_INLINE static int start(const InputBlock& input, int part) { return input.offset_starts[part]; }
   [[nodiscard]] OUTRIDER_INLINE Floats scale(int block, int part) const {
-    const Words two = shift_right(span_.words(192 + 4L * (block >> 1)), 16 * (block & 1));
+    const Words two = shift_right(span().words(192 + 4L * (block >> 1)), 16 * (block & 1));
     return scale_unit_ * to_floats(as<Ints>(two << (24 - 8 * part)) >> 24);
-  }
-  [[nodiscard]] OUTRIDER_INLINE Words levels(int block, int group) const {
-    const Words low = span_.words(64L * (block >> 2) + 32L * (block & 1) + 4L * group);
-    const Words high = span_.words(128 + 32L * (block >> 2) + 4L * group);
-    return (shift_right(low, 2 * (block & 2)) & 0x0f0f0f0f) | (shift_right(high, 2 * (block & 3)) << 4 & 0x30303030);
   }
 
  private:
-  Span span_;
   Floats scale_unit_;
 };
 

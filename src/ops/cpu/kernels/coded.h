@@ -5,7 +5,6 @@
 
 #include "formats/coded_blocks.h"
 #include "ops/cpu/kernels/codecs.h"
-#include "ops/cpu/kernels/tiles.h"
 
 namespace outrider::ops::cpu::OUTRIDER_ISA {
 
@@ -64,11 +63,10 @@ OUTRIDER_INLINE Words offset_levels(Words codes) {
   }
 }
 
+// Not a function of its own: for some types GCC 12 overlooks its stores, and drops the call.
 template <class Code>
-void unpack_span(const std::byte* span, int blocks, UnpackedSpan* vectors) {
-  constexpr int kBlockBytes = block_size(Code::kType).bytes * kPanelRows / kBlocksOf<Code>;
+OUTRIDER_INLINE void unpack_span(const std::byte* span, int blocks, UnpackedSpan* vectors) {
   for (int block = 0; block < blocks; ++block) {
-    prefetch_ahead<kBlockBytes>(span + std::ptrdiff_t{block} * kBlockBytes);
     const int index = block & (kBlocksOf<Code> - 1);
     for (int v = 0; v < 2; ++v) {
       const PanelReader reader = reader_of<Code>(span, block, v);
@@ -92,16 +90,18 @@ void unpack_span(const std::byte* span, int blocks, UnpackedSpan* vectors) {
 }
 
 // A codec, like those of codecs.h, over an unpacked span.
-template <int Parts, bool HasMinimum>
+template <int Parts, bool HasMinimum, int TopLevel = 63>
 struct Unpacked {
   static constexpr int kParts = Parts;
   static constexpr bool kHasMinimum = HasMinimum;
+  static constexpr int kTopLevel = TopLevel;
   const UnpackedSpan* span;
   int offset_in_32s;
 
+  [[nodiscard]] OUTRIDER_INLINE int offset() const { return 32 * offset_in_32s; }
   [[nodiscard]] OUTRIDER_INLINE int start(const InputBlock& input, int part) const {
     if constexpr (kHasMinimum) return 0;
-    const auto of_half = [&](int half) { return as<unsigned>(input.q6_starts[half]); };
+    const auto of_half = [&](int half) { return as<unsigned>(input.offset_starts[half]); };
     const unsigned starts = kParts == 2 ? of_half(part) : of_half(0) + of_half(1);
     return as<int>(starts * offset_in_32s);
   }
@@ -110,6 +110,9 @@ struct Unpacked {
     return span->negated_minima[block][part];
   }
   [[nodiscard]] OUTRIDER_INLINE Words levels(int block, int group) const { return span->levels[block][group]; }
+  [[nodiscard]] OUTRIDER_INLINE Words pairs(int block, int group, int odd) const {
+    return even_or_odd(levels(block, group), odd);
+  }
 };
 
 }  // namespace outrider::ops::cpu::OUTRIDER_ISA

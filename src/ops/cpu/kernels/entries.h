@@ -7,6 +7,7 @@ namespace outrider::ops::cpu::OUTRIDER_ISA {
 
 void multiply_floats(const PanelProduct& product);
 void multiply_quantised(const PanelProduct& product);
+void multiply_staged(const PanelProduct& product);
 void quantise(const float* values, int count, InputBits bits, InputBlock* blocks);
 void attend_page(const PageAttention& page);
 void update_strip(const StripUpdate& update);

@@ -22,6 +22,7 @@ using Floats = float __attribute__((vector_size(kVectorBytes)));
 using Ints = std::int32_t __attribute__((vector_size(kVectorBytes)));
 using Words = std::uint32_t __attribute__((vector_size(kVectorBytes)));
 using Pairs = std::uint16_t __attribute__((vector_size(kVectorBytes)));
+using SignedPairs = std::int16_t __attribute__((vector_size(kVectorBytes)));
 using Bytes = std::uint8_t __attribute__((vector_size(kVectorBytes / 4)));
 using Halves = std::uint16_t __attribute__((vector_size(kVectorBytes / 2)));
 
@@ -56,8 +57,8 @@ inline constexpr bool kMultipliesWholeBytes = false;
 
 // fused() rounds once. multiply_add() does so only where that is quick.
 // add_pair_products() adds the two products of the signed 16-bit halves of each lane.
-// add_byte_products() adds the eight products of two words of weights with two words of signed bytes. The weights
-// are below 64, unless kMultipliesWholeBytes.
+// add_byte_products() adds the four products of a word of unsigned weights with a word of signed bytes. Unless
+// kMultipliesWholeBytes, a lane holds two 16-bit sums of two products each, which must not overflow.
 // look_up() replaces each byte, which is below 16, by that byte of the table.
 // A lane of larger() or smaller() is b's if either is NaN.
 #if OUTRIDER_LANES == 16
@@ -87,19 +88,16 @@ inline constexpr const char* kName = "AVX-512 VNNI";
 OUTRIDER_INLINE Ints add_pair_products(Ints sum, Words a, Ints b) {
   return as<Ints>(_mm512_dpwssd_epi32(as<__m512i>(sum), as<__m512i>(a), as<__m512i>(b)));
 }
-OUTRIDER_INLINE Ints add_byte_products(Ints sum, Words a0, Ints b0, Words a1, Ints b1) {
-  const __m512i first = _mm512_dpbusd_epi32(as<__m512i>(sum), as<__m512i>(a0), as<__m512i>(b0));
-  return as<Ints>(_mm512_dpbusd_epi32(first, as<__m512i>(a1), as<__m512i>(b1)));
+OUTRIDER_INLINE Ints add_byte_products(Ints sum, Words a, Ints b) {
+  return as<Ints>(_mm512_dpbusd_epi32(as<__m512i>(sum), as<__m512i>(a), as<__m512i>(b)));
 }
 #else
 inline constexpr const char* kName = "AVX-512";
 OUTRIDER_INLINE Ints add_pair_products(Ints sum, Words a, Ints b) {
   return sum + as<Ints>(_mm512_madd_epi16(as<__m512i>(a), as<__m512i>(b)));
 }
-OUTRIDER_INLINE Ints add_byte_products(Ints sum, Words a0, Ints b0, Words a1, Ints b1) {
-  const Pairs pairs = as<Pairs>(_mm512_maddubs_epi16(as<__m512i>(a0), as<__m512i>(b0))) +
-                      as<Pairs>(_mm512_maddubs_epi16(as<__m512i>(a1), as<__m512i>(b1)));
-  return add_pair_products(sum, as<Words>(pairs), splat(0x00010001));
+OUTRIDER_INLINE Ints add_byte_products(Ints sum, Words a, Ints b) {
+  return as<Ints>(as<Pairs>(sum) + as<Pairs>(_mm512_maddubs_epi16(as<__m512i>(a), as<__m512i>(b))));
 }
 #endif
 
@@ -127,10 +125,8 @@ OUTRIDER_INLINE Words gather(const std::uint32_t* table, Words index) {
 OUTRIDER_INLINE Ints add_pair_products(Ints sum, Words a, Ints b) {
   return sum + as<Ints>(_mm256_madd_epi16(as<__m256i>(a), as<__m256i>(b)));
 }
-OUTRIDER_INLINE Ints add_byte_products(Ints sum, Words a0, Ints b0, Words a1, Ints b1) {
-  const Pairs pairs = as<Pairs>(_mm256_maddubs_epi16(as<__m256i>(a0), as<__m256i>(b0))) +
-                      as<Pairs>(_mm256_maddubs_epi16(as<__m256i>(a1), as<__m256i>(b1)));
-  return add_pair_products(sum, as<Words>(pairs), splat(0x00010001));
+OUTRIDER_INLINE Ints add_byte_products(Ints sum, Words a, Ints b) {
+  return as<Ints>(as<Pairs>(sum) + as<Pairs>(_mm256_maddubs_epi16(as<__m256i>(a), as<__m256i>(b))));
 }
 
 #else
@@ -170,18 +166,13 @@ OUTRIDER_INLINE Words gather(const std::uint32_t* table, Words index) {
 }
 // Products of a byte and 16 bits are exact in FP32, which every vector unit multiplies.
 OUTRIDER_INLINE Ints add_pair_products(Ints sum, Words a, Ints b) {
-  const Floats low = to_floats(as<Ints>(a & 0xffff)) * to_floats(as<Ints>(as<Words>(b) << 16) >> 16);
-  const Floats high = to_floats(as<Ints>(a >> 16)) * to_floats(b >> 16);
+  const Floats low = to_floats(as<Ints>(a << 16) >> 16) * to_floats(as<Ints>(as<Words>(b) << 16) >> 16);
+  const Floats high = to_floats(as<Ints>(a) >> 16) * to_floats(b >> 16);
   return sum + to_ints(low + high);
 }
-OUTRIDER_INLINE Ints add_byte_products(Ints sum, Words a0, Ints b0, Words a1, Ints b1) {
-  using SignedPairs = std::int16_t __attribute__((vector_size(kVectorBytes)));
-  const auto products = [](Words a, Ints b) {
-    return as<SignedPairs>(a & 0x00ff00ff) * (as<SignedPairs>(as<Pairs>(b) << 8) >> 8) +
-           as<SignedPairs>(as<Pairs>(a) >> 8) * (as<SignedPairs>(b) >> 8);
-  };
-  const auto pairs = as<Words>(products(a0, b0) + products(a1, b1));
-  return sum + (as<Ints>(pairs << 16) >> 16) + (as<Ints>(pairs) >> 16);
+OUTRIDER_INLINE Ints add_byte_products(Ints sum, Words a, Ints b) {
+  const Pairs low = as<Pairs>(a & 0x00ff00ff) * as<Pairs>(as<SignedPairs>(as<Pairs>(b) << 8) >> 8);
+  return as<Ints>(as<Pairs>(sum) + low + (as<Pairs>(a) >> 8) * as<Pairs>(as<SignedPairs>(b) >> 8));
 }
 
 #endif

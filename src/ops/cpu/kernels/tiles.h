@@ -10,7 +10,7 @@ namespace outrider::ops::cpu::OUTRIDER_ISA {
 
 // As many as the registers hold.
 inline constexpr int kFloatTileRows = kLanes == 16 ? 8 : kLanes == 8 ? 6 : 4;
-inline constexpr int kQuantisedTileRows = kLanes == 16 ? 8 : kLanes == 8 ? 4 : 2;
+inline constexpr int kQuantisedTileRows = kLanes == 16 ? 8 : kLanes == 8 ? 5 : 2;
 
 template <int kRows, class Tile>
 OUTRIDER_INLINE void run_tile(int first, int rows, const Tile& tile) {
@@ -31,12 +31,17 @@ OUTRIDER_INLINE void for_each_tile(int rows, const Tile& tile) {
   }
 }
 
+template <int kBytes>
+OUTRIDER_INLINE void prefetch(const std::byte* from) {
+  OUTRIDER_UNROLL
+  for (int line = 0; line < kBytes; line += 64) __builtin_prefetch(from + line, 0, 2);
+}
+
 // The processor's own prefetcher stops at each 4 KiB page and keeps too few lines in flight.
 template <int kBytes>
 OUTRIDER_INLINE void prefetch_ahead(const std::byte* weights) {
-  constexpr int kDistance = 4096;
-  OUTRIDER_UNROLL
-  for (int line = 0; line < kBytes; line += 64) __builtin_prefetch(weights + kDistance + line, 0, 2);
+  constexpr int kDistance = 64 * kVectorBytes;
+  prefetch<kBytes>(weights + kDistance);
 }
 
 OUTRIDER_INLINE std::size_t source_row(const PanelProduct& product, int row) {
