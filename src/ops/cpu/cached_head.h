@@ -13,7 +13,6 @@
 
 namespace outrider::ops::cpu {
 
-inline constexpr int kLargestHead = 256;
 using HeadHalves = std::array<Half, std::size_t{kPageTokens} * kLargestHead>;
 
 class CachedHead {

@@ -75,6 +75,11 @@ class DeltaRun {
       return entry < 0 ? history[kHistory + entry] : input_of(sequence, entry) + column;
     };
 
+    // These have left the cache since the last step, and would be waited for one after the other.
+    for (int entry = -kHistory; entry < sequence.replay_count; ++entry) {
+      for (int i = 0; i < kDeltaHeadSize; i += 16) __builtin_prefetch(input(entry) + i);
+    }
+
     alignas(64) std::array<float, std::size_t{kConvolutionWidth} * kDeltaHeadSize> taps;
     const ConstRows weights{op_.convolution, kConvolutionWidth};
     for (int i = 0; i < kDeltaHeadSize; ++i) {

@@ -28,6 +28,11 @@ struct InputBlock {
   std::int8_t bytes[kInputBlock];  // the levels in their own order, if they have 8 bits
 };
 
+// A quantised product with this many rows or more is fastest for this many outputs at a time. With fewer rows, all
+// their inputs stay in the cache and the panels are read in order.
+inline constexpr int kLeastPatchedRows = 24;
+inline constexpr int kPatchOutputs = 256;
+
 // A run of panels (see panels.h) times some rows.
 struct PanelProduct {
   const std::byte* panels = nullptr;
@@ -44,6 +49,8 @@ struct PanelProduct {
   std::size_t out_stride = 0;
   bool accumulate = false;
 };
+
+inline constexpr int kLargestHead = 256;
 
 // Takes one page of keys and values into the running softmax of some queries.
 struct PageAttention {

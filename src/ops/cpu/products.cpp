@@ -13,8 +13,8 @@ namespace {
 constexpr int kTasksPerThread = 8;
 constexpr std::size_t kLeastTaskWork = 32 << 10;   // in bytes of weights; less is not worth handing over
 constexpr std::size_t kMostTaskBytes = 192 << 10;  // stays in the second-level cache while the rows pass
-constexpr int kMostGatedOutputs = 256;
-constexpr int kGatedRows = 128;  // that share the unpacking of a panel
+constexpr int kGatedRows = 80;                     // that share the unpacking of a panel
+constexpr int kGatedValues = kGatedRows * kPatchOutputs;
 
 struct Task {
   const Product* product;
@@ -32,6 +32,14 @@ std::size_t bytes_per_output(const Product& product) {
 // Reading the weights costs about as much as multiplying four rows.
 std::size_t work_per_output(const Product& product) { return bytes_per_output(product) * divide_up(product.rows, 4); }
 
+std::size_t most_outputs(const Product& product) {
+  const bool patched = product.rows >= kLeastPatchedRows && is_quantised(product.matrix->type);
+  if (patched) return kPatchOutputs;
+  // Few rows pass over the weights once, and a long run of them keeps the prefetcher ahead.
+  const std::size_t most = (product.rows <= 4 ? 8 : 1) * kMostTaskBytes / bytes_per_output(product);
+  return product.up != nullptr ? std::min<std::size_t>(most, kGatedValues / std::min(product.rows, kGatedRows)) : most;
+}
+
 // Tasks shrink as the work runs out, so that the threads end together.
 std::vector<Task> split(std::span<const Product> products, int threads) {
   std::size_t work_left = 0;
@@ -41,8 +49,7 @@ std::vector<Task> split(std::span<const Product> products, int threads) {
   for (const Product& product : products) {
     if (product.rows == 0) continue;
     const std::size_t work = work_per_output(product);
-    std::size_t most = kMostTaskBytes / bytes_per_output(product);
-    if (product.up != nullptr) most = std::min<std::size_t>(most, kMostGatedOutputs);
+    const std::size_t most = most_outputs(product);
     for (int first = 0; first < product.matrix->rows;) {
       const auto wanted = static_cast<int>(std::min(most, std::max(least_work, work_left / threads / 2) / work));
       const int outputs = std::min(std::max(1, wanted / kTallestPanel) * kTallestPanel, product.matrix->rows - first);
@@ -79,7 +86,7 @@ void multiply_rows(const Kernels& kernels, const Task& task, const Matrix& matri
 
 void run_gated(const Kernels& kernels, const Task& task) {
   const Product& product = *task.product;
-  alignas(64) std::array<float, std::size_t{kGatedRows} * kMostGatedOutputs> gate_values;
+  alignas(64) std::array<float, kGatedValues> gate_values;
   const Rows gate{gate_values.data(), task.outputs};
   for (int first = 0; first < product.rows; first += kGatedRows) {
     const int rows = std::min(kGatedRows, product.rows - first);

@@ -14,6 +14,7 @@ namespace outrider::ops::cpu {
 namespace {
 
 constexpr float kDropped = -std::numeric_limits<float>::infinity();
+constexpr int kRunColumns = 256;
 
 // The k-th best score, or kDropped if there are fewer.
 float kth_best(std::span<const float> scores, std::size_t k) {
@@ -100,7 +101,7 @@ class Sampler {
 
     const float best = kernels_.largest(scores_, padded_);
     const float total = kernels_.exponentials(scores_, best, padded_, weights_);
-    int winner = static_cast<int>(std::find(scores_, scores_ + op_.columns, best) - scores_) % op_.columns;
+    int winner = column_of(best);
     drawn.confidence = total > 0 ? 1 / total : 1;
     if (draw_.temperature > 0 && std::isfinite(best)) winner = race(filter(best, total), winner, drawn.confidence);
     if (draw_.runners_up && std::isfinite(best)) list_runners_up(drawn);
@@ -112,6 +113,17 @@ class Sampler {
  private:
   [[nodiscard]] int token_of(int column) const { return op_.tokens != nullptr ? op_.tokens[column] : column; }
   [[nodiscard]] std::span<float> scores() const { return {scores_, static_cast<std::size_t>(op_.columns)}; }
+
+  // Most runs of columns are passed over by their best score, which vectors find quickly.
+  [[nodiscard]] float best_of_run(int first) const {
+    return kernels_.largest(scores_ + first, std::min(kRunColumns, padded_ - first));
+  }
+
+  [[nodiscard]] int column_of(float best) const {
+    int first = 0;
+    while (first + kRunColumns < op_.columns && best_of_run(first) < best) first += kRunColumns;
+    return static_cast<int>(std::find(scores_ + first, scores_ + op_.columns, best) - scores_) % op_.columns;
+  }
 
   // Fills in the best tokens, and gives the logarithm of the softmax's divisor.
   float list_best(Drawn& drawn) const {
@@ -135,8 +147,11 @@ class Sampler {
   }
 
   void list_runners_up(Drawn& drawn) {
-    for (int column = 0; draw_.temperature == 0 && column < op_.columns; ++column) {
-      if (scores_[column] > leaders_.last()) leaders_.add(scores_[column], column);
+    for (int first = 0; draw_.temperature == 0 && first < op_.columns; first += kRunColumns) {
+      if (best_of_run(first) <= leaders_.last()) continue;
+      for (int column = first; column < std::min(first + kRunColumns, op_.columns); ++column) {
+        if (scores_[column] > leaders_.last()) leaders_.add(scores_[column], column);
+      }
     }
     for (int place = 1; place <= kRunnersUp && leaders_[place].score > kDropped; ++place) {
       drawn.runners_up[place - 1] = {token_of(leaders_[place].column),

@@ -8,7 +8,6 @@
 namespace outrider::ops::cpu::OUTRIDER_ISA {
 namespace {
 
-constexpr int kLargestHead = 256;
 constexpr int kTileColumns = 2 * kLanes;
 
 // Keys as [key / kTileColumns][dimension][key % kTileColumns], so that each lane scores one key.

@@ -1,5 +1,5 @@
 #include "ops/cpu/kernels/entries.h"
-#include "ops/cpu/kernels/simd.h"
+#include "ops/cpu/kernels/tiles.h"
 
 namespace outrider::ops::cpu::OUTRIDER_ISA {
 namespace {
@@ -42,6 +42,9 @@ void update_with(const StripUpdate update) {
     OUTRIDER_UNROLL
     for (int chain = 0; chain < kChains; ++chain) {
       const Floats key = splat(update.key[i + chain]);
+      // A replay is the first to touch a strip in its step, and the next strip follows in memory.
+      if constexpr (!kAnswer)
+        prefetch<kStripColumns * sizeof(float)>(update.after + kStripValues + (i + chain) * kStripColumns);
       const Floats query = kAnswer ? splat(update.query[i + chain]) : Floats{};
       OUTRIDER_UNROLL
       for (int v = 0; v < kStripVectors; ++v) {

@@ -63,10 +63,11 @@ OUTRIDER_INLINE Halves pair_order(Ints levels) {
 }  // namespace
 
 void multiply_quantised(const PanelProduct& product) {
-  if (product.type == WeightType::Q8_0) {
-    multiply<Dot::Pairs, Q8>(product);  // products of two whole bytes would overflow their 16-bit sums
-  } else if (product.type >= WeightType::Q4_0 || product.rows >= kLeastWidenedRows) {
+  const bool is_q8 = product.type == WeightType::Q8_0;  // which has little to unpack
+  if (product.type > WeightType::Q6_K || product.rows >= (is_q8 ? kLeastPatchedRows : kLeastWidenedRows)) {
     multiply_staged(product);
+  } else if (is_q8) {
+    multiply<Dot::Pairs, Q8>(product);  // products of two whole bytes would overflow their 16-bit sums
   } else if (product.type == WeightType::Q4_K) {
     multiply_by_bits<Q4OrQ5<4>>(product);
   } else if (product.type == WeightType::Q5_K) {

@@ -1,5 +1,5 @@
 // Quantised products that unpack a span of a panel once, into the first-level cache, and then pass the rows over it.
-// They serve the coded types, and the K types when there are many rows.
+// They serve the coded types, and the others when there are many rows.
 #include <cstddef>
 #include <cstdint>
 
@@ -11,11 +11,9 @@
 namespace outrider::ops::cpu::OUTRIDER_ISA {
 namespace {
 
-// A span of this many rows' inputs, and their sums for this many outputs, stay in the second-level cache.
-constexpr int kPatchRows = 128;
-constexpr int kPatchPanels = 128 / kPanelRows;
-// With fewer rows all their inputs do, and the panels are read in order.
-constexpr int kLeastPatchedRows = 17;
+// A span of this many rows' inputs, and their sums for kPatchOutputs outputs, stay in the second-level cache.
+constexpr int kPatchRows = 80;
+constexpr int kPatchPanels = kPatchOutputs / kPanelRows;
 
 struct SpanProduct {
   const std::byte* weights;
@@ -146,7 +144,9 @@ struct Staging {
 template <WeightType kType, class Codec>
 Staging staging_of(bool bytes) {
   constexpr BlockSize kStored = block_size(kType);
-  if constexpr (is_coded(kType)) {
+  if constexpr (kType == WeightType::Q8_0) {
+    return {add_pair_span<Codec>, kStored};
+  } else if constexpr (is_coded(kType)) {
     return {add_coded_span<Codec>, kStored};
   } else {
     return {bytes ? add_byte_span<Codec> : add_pair_span<Codec>, kStored};
@@ -156,6 +156,7 @@ Staging staging_of(bool bytes) {
 Staging staging_of(const PanelProduct& product) {
   using enum WeightType;
   const bool bytes = product.bits == InputBits::Eight;
+  if (product.type == Q8_0) return staging_of<Q8_0, Q8>(bytes);
   if (product.type == Q4_K) return staging_of<Q4_K, Q4OrQ5<4>>(bytes);
   if (product.type == Q5_K) return staging_of<Q5_K, Q4OrQ5<5>>(bytes);
   if (product.type == Q6_K) return staging_of<Q6_K, Q6>(bytes);

@@ -32,9 +32,9 @@ OUTRIDER_INLINE void for_each_tile(int rows, const Tile& tile) {
 }
 
 template <int kBytes>
-OUTRIDER_INLINE void prefetch(const std::byte* from) {
+OUTRIDER_INLINE void prefetch(const void* from) {
   OUTRIDER_UNROLL
-  for (int line = 0; line < kBytes; line += 64) __builtin_prefetch(from + line, 0, 2);
+  for (int line = 0; line < kBytes; line += 64) __builtin_prefetch(static_cast<const std::byte*>(from) + line, 0, 2);
 }
 
 // The processor's own prefetcher stops at each 4 KiB page and keeps too few lines in flight.
