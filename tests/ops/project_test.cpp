@@ -149,6 +149,35 @@ TEST_P(ProjectTest, MatricesThatFillACard) {
   check_project(bench(), joined(bench(), 8704), {{Q5_K, 1100}});
 }
 
+// The other tests spare a CPU their long steps, which it cuts into patches of rows, outputs and columns.
+TEST_P(ProjectTest, ManyRowsOutputsAndColumnsAtOnce) {
+  if (bench().device.is_gpu()) GTEST_SKIP() << "the other tests give a GPU these sizes";
+  const Source source = embedded(bench(), 512);
+  for (const auto& [gate_type, up_type] : {std::pair{Q4_K, Q8_0}, {Q6_K, Q4_1}}) {
+    const Weights gate = random_weights(bench().random, gate_type, 1568, 512);
+    const Weights up = random_weights(bench().random, up_type, 1568, 512);
+    const Observer observer = bench().observer(kMostRows, gate.rows);
+    const ProjectGated op{source.operand, bench().matrix(gate), bench().matrix(up), observer.operand};
+    const Grid expected = observer.seen(gated(gate.times(source.values), up.times(source.values)));
+    const auto run = [&](int rows) {
+      Step step = tree_step(bench().random, rows);
+      std::vector<int> tokens(rows);
+      for (int row = 0; row < rows; ++row) step.rows[row].token = tokens[row] = row % kTokens;
+      bench().device.run(step, Device::kUnrecorded, [&] {
+        source.make();
+        bench().device.apply(op);
+        bench().device.apply(observer.project);
+      });
+      return std::pair{bench().read(observer.project.out, rows, expected.columns), tokens};
+    };
+    const auto [many, tokens] = run(171);
+    EXPECT_EQ(difference(many, expected.pick(tokens), bench().tolerance(2.5)), "");
+    EXPECT_EQ(bit_difference(many, many.pick(tokens)), "");
+    for (const int rows : {1, 5, 10, 11, 24})
+      EXPECT_EQ(bit_difference(run(rows).first, many.slice(0, rows)), "") << rows;
+  }
+}
+
 TEST_P(ProjectTest, HugeActivationsInAFewChannels) {
   // Weights that ignore those channels show whether their neighbours survive.
   constexpr int kWidth = 512;
