@@ -179,6 +179,7 @@ class StagedProduct {
 
   void multiply(int first_row, int rows) {
     rows_ = rows;
+    out_ = product_.out + first_row * product_.out_stride;
     for (int r = 0; r < rows; ++r) inputs_[r] = product_.blocks + source_row(product_, first_row + r) * blocks_;
     const int panels = (product_.outputs + kPanelRows - 1) / kPanelRows;
     const int most = rows < kLeastPatchedRows ? 1 : kPatchPanels;
@@ -215,6 +216,11 @@ class StagedProduct {
       if (next_span >= spans_) next_span = partial + 1 < product_.partial_sums ? partial + 1 : spans_;
       const std::byte* after = patch + (next_span < spans_ ? next_span * span_bytes_ : panels * panel_bytes_);
       for (int panel = 0; panel < panels; ++panel) {
+        // Left to the end, the writing of the outputs would wait for memory.
+        for (int r = span; r < rows_; r += spans_) {
+          prefetch<kPanelRows * sizeof(float)>(out_ + r * product_.out_stride +
+                                               std::ptrdiff_t{first_panel + panel} * kPanelRows);
+        }
         const std::byte* weights = patch + panel * panel_bytes_ + span * span_bytes_;
         staging_.add({.weights = weights,
                       .next_weights = panel + 1 < panels ? weights + panel_bytes_ : after,
@@ -232,6 +238,7 @@ class StagedProduct {
   Floats sums_[kPatchPanels * kPatchRows][2];  // by panel, then row
   Floats more_sums_[kPatchPanels * kPatchRows][2];
   const InputBlock* inputs_[kPatchRows];
+  const float* out_ = nullptr;
   const PanelProduct& product_;
   Staging staging_;
   int blocks_;
