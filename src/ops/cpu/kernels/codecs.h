@@ -35,7 +35,8 @@ OUTRIDER_INLINE Words even_or_odd(Words bytes, int odd) {
 class Q8 {
  public:
   static constexpr int kBlockBytes = 34 * kPanelRows;
-  static constexpr int kParts = 1;  // of a block, each with its own scale
+  static constexpr int kScalesAhead = 0;  // of the levels, in bytes
+  static constexpr int kParts = 1;        // of a block, each with its own scale
   static constexpr bool kHasMinimum = false;
 
   OUTRIDER_INLINE explicit Q8(Span span) : span_(span) {}
@@ -83,6 +84,7 @@ template <int kBits>
 class Q4OrQ5 : public Regrouped<kBits> {
  public:
   static constexpr int kBlockBytes = (2 + 4 * kBits) * kPanelRows;
+  static constexpr int kScalesAhead = 0;
   static constexpr int kParts = 1;
   static constexpr bool kHasMinimum = true;
 
@@ -119,6 +121,7 @@ class Q4OrQ5 : public Regrouped<kBits> {
 class Q6 : public Regrouped<6> {
  public:
   static constexpr int kBlockBytes = 210 * kPanelRows / kSpanBlocks;
+  static constexpr int kScalesAhead = 192 * kPanelRows;
   static constexpr int kParts = 2;
   static constexpr bool kHasMinimum = false;
 

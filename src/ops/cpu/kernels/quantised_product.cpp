@@ -27,7 +27,7 @@ void multiply_tile(const PanelProduct& product, int first_row) {
       const Codec codecs[2] = {Codec({weights, 0}), Codec({weights, 1})};
       const int count = smaller(kSpanBlocks, blocks - span * kSpanBlocks);
       for (int block = 0; block < count; ++block, weights += Codec::kBlockBytes) {
-        prefetch_ahead<Codec::kBlockBytes>(weights);
+        prefetch_ahead<Codec::kBlockBytes>(weights + Codec::kScalesAhead);
         add_block<kDot>(codecs, block, inputs, sums[span & (partial_sums - 1)]);
         OUTRIDER_UNROLL
         for (const InputBlock*& input : inputs) ++input;
