@@ -150,24 +150,28 @@ std::optional<double> Forecast::bid_step(RowMarket& market) {
 
 // A step is taken if some number of further steps beats stopping. Looking past the next one matters where a row is
 // dear but the rows after it are cheap.
-void Forecast::choose_for_step(std::vector<int>& chosen) {
+double Forecast::choose_for_step(std::vector<int>& chosen) {
   chosen.clear();
   futures_.clear();
   Field field;
   for (int i = 0; i < std::ssize(prospects_); ++i) enter(i, field);
-  if (futures_.empty()) return;
+  if (futures_.empty()) return 0;
   const double stopping = field.market.settle(row_costs_).gain + field.forgone;
-  double cost = 0;
+  double first_cost = 0;
+  double later_cost = 0;
+  double worth = 0;
   for (std::size_t rows = 0; rows < kRowsLookedAhead; rows += futures_.size()) {
     const std::optional<double> step = bid_step(field.market);
     if (!step) break;
+    (chosen.empty() ? first_cost : later_cost) += *step;
     if (chosen.empty()) {
       for (const Future& future : futures_) chosen.push_back(future.index);
     }
-    cost += *step;
-    if (field.market.settle(row_costs_).gain - cost > stopping) return;
+    worth = std::max(worth, field.market.settle(row_costs_).gain - later_cost - stopping);
+    if (worth > first_cost) return worth;
   }
   chosen.clear();
+  return worth;
 }
 
 // Of the whole round, if these requests (in rising order) take a pass and the others step for as long as that pays.

@@ -37,7 +37,8 @@ class Forecast {
 
   // Each fills `chosen` with indices into the prospects.
   void choose_for_pass(std::vector<int>& chosen);
-  void choose_for_step(std::vector<int>& chosen);
+  // It gives the tokens that the step is expected to bring, whether or not that is worth its cost.
+  double choose_for_step(std::vector<int>& chosen);
   // Of the chains that a request has by now, the one that promises most.
   [[nodiscard]] int best_source(const Prospect& prospect) const;
 

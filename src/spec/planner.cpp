@@ -139,7 +139,7 @@ std::span<const int> Planner::block_drafters() {
 }
 
 void Planner::plan_step() {
-  forecast_.choose_for_step(drafters_);
+  const double worth = forecast_.choose_for_step(drafters_);
   if (std::exchange(stepped_, true)) return;
   enlist(
       [](const Prospect& p) { return p.steps_taken < kTrialSteps || (p.always && p.sources[kBlock].chain.size == 0); });
@@ -151,8 +151,8 @@ void Planner::plan_step() {
       drafters_.resize(chosen);
   }
   const auto able = static_cast<int>(std::ranges::count_if(prospects_, &Prospect::can_step));
-  needless_step_seconds_ +=
-      (seconds(able) - seconds(static_cast<int>(drafters_.size())) - needless_step_seconds_) / kRateMemory;
+  const double repaid = drafters_.empty() ? worth / token_rate_ : seconds(static_cast<int>(drafters_.size()));
+  needless_step_seconds_ += (std::max(0.0, seconds(able) - repaid) - needless_step_seconds_) / kRateMemory;
 }
 
 void Planner::step_all() {
