@@ -141,8 +141,9 @@ OUTRIDER_DEVICE void multiply_items(Stream& stream, Slice slice, int count, cons
 #pragma unroll
         for (int i = 0; i < Stream::kHeight; ++i) {
           std::array<Sums, 1> one{sums[i]};
-          multiply_halves<kType>(one, weights + i * chunk_bytes(kType),
-                                 [&](int /*group*/, int block) { return load_block<kType>(inputs, chunk, block); });
+          multiply_halves<kType, Chains::Two>(one, weights + i * chunk_bytes(kType), [&](int /*group*/, int block) {
+            return load_block<kType>(inputs, chunk, block);
+          });
           sums[i] = one[0];
         }
       }

@@ -27,8 +27,12 @@ OUTRIDER_DEVICE HalfInputs<Type> load_halves(const uint4* part, int chunk) {
   return inputs;
 }
 
-template <WeightType Type, class Codec, std::size_t Groups>
+// With two chains a product need not wait for the one before, but the wide schedule could not give the same bits.
+enum class Chains : std::uint8_t { One, Two };
+
+template <WeightType Type, Chains Count, class Codec, std::size_t Groups>
 OUTRIDER_DEVICE void add_chunk(std::array<Sums, Groups>& sums, const std::byte* chunk, auto&& input) {
+  std::array<Sums, Groups> other{};
 #pragma unroll
   for (int block = 0; block < chunk_columns(Type) / 32; ++block) {
     const auto [first, second] = fragments(Codec(chunk, block / 2, lane_index()), block % 2);
@@ -36,8 +40,12 @@ OUTRIDER_DEVICE void add_chunk(std::array<Sums, Groups>& sums, const std::byte* 
     for (std::size_t n = 0; n < Groups; ++n) {
       const uint4 x = input(n, block);
       multiply(sums[n], first, x.x, x.y);
-      multiply(sums[n], second, x.z, x.w);
+      multiply(Count == Chains::Two ? other[n] : sums[n], second, x.z, x.w);
     }
+  }
+  if constexpr (Count == Chains::Two) {
+#pragma unroll
+    for (std::size_t i = 0; i < 4 * Groups; ++i) sums[i / 4][i % 4] += other[i / 4][i % 4];
   }
 }
 
@@ -51,14 +59,14 @@ OUTRIDER_DEVICE void add_with_factor(std::array<Sums, Groups>& sums, const std::
 }
 
 // input(n, block) gives this lane's part of group n.
-template <WeightType Type, std::size_t Groups>
+template <WeightType Type, Chains Count, std::size_t Groups>
 OUTRIDER_DEVICE void multiply_halves(std::array<Sums, Groups>& sums, const std::byte* chunk, auto&& input) {
   if constexpr (has_chunk_factor(Type)) {
     std::array<Sums, Groups> own{};
-    add_chunk<Type, SlabBeforeFactor<Type>>(own, chunk, input);
+    add_chunk<Type, Count, SlabBeforeFactor<Type>>(own, chunk, input);
     add_with_factor(sums, own, SlabBeforeFactor<Type>(chunk, 0, lane_index()));
   } else {
-    add_chunk<Type, Slab<Type>>(sums, chunk, input);
+    add_chunk<Type, Count, Slab<Type>>(sums, chunk, input);
   }
 }
 

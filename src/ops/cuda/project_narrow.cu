@@ -2,6 +2,8 @@
 // the columns of its tiles in slices.
 #include "ops/cuda/project_narrow.h"
 
+#include <utility>
+
 #include "ops/cuda/chunk_stream.cuh"
 #include "ops/cuda/half_product.cuh"
 #include "ops/cuda/level_product.cuh"
@@ -137,7 +139,7 @@ OUTRIDER_DEVICE void multiply_slice(Stream& stream, Slice slice, const std::arra
       for (std::size_t n = 0; n < Groups; ++n) {
         if (holds_rows) sums[n] = to_sums(total(n));
       }
-      multiply_halves<kType>(sums, stream.wait(), [&](int n, int block) {
+      multiply_halves<kType, Chains::One>(sums, stream.wait(), [&](int n, int block) {
         return kHolds ? inputs[n][block] : load_block<kType>(rows[n], chunk, block);
       });
       stream.release();
@@ -152,7 +154,7 @@ OUTRIDER_DEVICE void finish(const NarrowArguments& a) {
   const Range range = at<Range>(dynamic_shared() + kRangeOffset);
   const Product& product = a.work.products[range.product];
   const int slices = a.shares[range.product].order.slices;
-  const int part_mask = (slices >> log2_of(a.shares[range.product].order.parts)) - 1;
+  const int run = a.shares[range.product].run;
   const int slice_floats = not_hoisted(a.block_rows * kTileRows);
   const int thread = not_hoisted(thread_index());
 #pragma unroll 1
@@ -167,13 +169,12 @@ OUTRIDER_DEVICE void finish(const NarrowArguments& a) {
       float part = 0;
 #pragma unroll 1
       for (int i = 0; i < slices && e.real; i += 4, kept += 4 * slice_floats) {
-#pragma unroll
-        for (int k = 0; k < 4; ++k) {
-          part += k < slices ? kept[k * slice_floats] : 0;
-          if (((i + k + 1) & part_mask) != 0) continue;
-          sum += part;
-          part = 0;
-        }
+        const float2 first{kept[0], slices > 1 ? kept[slice_floats] : 0};
+        const float2 second = slices > 2 ? float2{kept[2 * slice_floats], kept[3 * slice_floats]} : float2{};
+        part = part + first.x + first.y;
+        if (run == 2) sum += std::exchange(part, 0);
+        part = part + second.x + second.y;
+        if (((i + 4) & (run - 1)) == 0) sum += std::exchange(part, 0);
       }
       return sum * scale;
     };

@@ -26,6 +26,7 @@ struct Share {
   int tiles = 0;
   int longer_blocks = 0;  // the first blocks have one tile more
   SumOrder order;
+  int run = 0;  // of slices that are added up apart; parts of one slice add as one part of all would
   int teams = 0;
 };
 

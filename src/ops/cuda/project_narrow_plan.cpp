@@ -99,7 +99,8 @@ int share_tiles(std::span<const Product> products, const SumOrders& orders, int 
     const int count = std::min(weights.tiles, counts[i] * ceil_div(weights.tiles, counts[i] * most));
     const int own_tiles = ceil_div(weights.tiles, count);
     a.list_length = std::max(a.list_length, steps * ceil_div(own_tiles, teams) + 1);
-    a.shares[i] = {blocks, weights.tiles / count, weights.tiles % count, orders[i], teams};
+    const int run = orders[i].parts < slices ? slices / orders[i].parts : std::max(slices, 4);
+    a.shares[i] = {blocks, weights.tiles / count, weights.tiles % count, orders[i], run, teams};
     blocks += count;
     partial_bytes = std::max(partial_bytes, own_tiles * tile_bytes);
   }
