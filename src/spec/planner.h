@@ -42,10 +42,10 @@ class Planner {
   // Indices into the prospects.
   std::span<const int> block_drafters();
   std::span<const int> next_drafters();
-  // For a caller that starts the round's first step, for all who can take it, before begin(): it calls this in place of
-  // both, and gives no fixed orders. That hides the planning, and of late would have cost needless_step_seconds() a
-  // round.
+  // Replaces block_drafters() and the first next_drafters(), for a caller that has already started a step for all who
+  // can take one. The round must have no fixed orders.
   void step_all();
+  // What such a step would have wasted, as a mean over recent rounds.
   [[nodiscard]] double needless_step_seconds() const { return needless_step_seconds_; }
   // No seconds are given for a step that was not typical of its kind.
   void drafted(int rows, std::optional<double> seconds);
