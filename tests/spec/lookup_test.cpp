@@ -41,6 +41,21 @@ TEST_F(Lookup, PrefersTheLongestMatchToManyLaterShortOnes) {
 
 TEST_F(Lookup, ContinuesALoopPastTheEndOfTheText) { EXPECT_THAT(after({7, 8, 7, 8}, 5), ElementsAre(7, 8, 7, 8, 7)); }
 
+TEST_F(Lookup, IsSurerWhereOtherMatchesAgreeAndLessSureWhereTheyDoNot) {
+  const auto confidence_after = [&](const std::vector<TokenId>& other_passage) {
+    text_.tokens = other_passage;
+    state_.reset();
+    EXPECT_THAT(after({90, 1, 2, 3, 4, 5, 6, 7, 91, 1, 2, 3}), ElementsAre(4, 5, 6, 7));
+    return chain_.confidence;
+  };
+  const auto alone = confidence_after({});
+  const auto parting = confidence_after({1, 2, 3, 4, 5, 80, 7});
+  EXPECT_GT(parting[0], alone[0] + 0.1);
+  EXPECT_GT(parting[1], alone[1] + 0.1);
+  EXPECT_LT(parting[2], alone[2] - 0.1);
+  EXPECT_EQ(parting[3], alone[3]) << "a passage that has parted has no more say";
+}
+
 TEST_F(Lookup, GrowsSurerAsItCopiesAndKeepsItsIndexAsTheTextGrows) {
   after({0});
   std::vector<TokenId> file(5000);
