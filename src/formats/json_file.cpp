@@ -4,6 +4,8 @@
 
 #include <nlohmann/json.hpp>
 
+#include <vector>
+
 #include "formats/mapped_file.h"
 
 namespace outrider {

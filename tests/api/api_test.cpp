@@ -1,7 +1,11 @@
 #include <gmock/gmock.h>
 #include <outrider/outrider.h>
 
+#include <array>
+#include <stdexcept>
 #include <thread>
+#include <tuple>
+#include <vector>
 
 namespace outrider {
 namespace {

@@ -2,6 +2,8 @@
 #include <rapidcheck.h>
 #include <rapidcheck/detail/TestListenerAdapter.h>
 
+#include <algorithm>
+#include <array>
 #include <sstream>
 
 #include "chat/jinja/parse_json.h"

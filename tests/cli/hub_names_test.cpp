@@ -1,5 +1,7 @@
 #include <gmock/gmock.h>
 
+#include <stdexcept>
+
 #include "formats/hub/file_choice.h"
 #include "formats/hub/hub_name.h"
 #include "formats/hub/resolve.h"

@@ -2,6 +2,7 @@
 
 #include <fstream>
 #include <sstream>
+#include <stdexcept>
 
 #include "cli/tune/crossovers.h"
 #include "engine/tuning_file.h"

@@ -1,6 +1,7 @@
 // A wrong drafter leaves the text right, so these tests count rounds.
 #include <gmock/gmock.h>
 
+#include <algorithm>
 #include <cmath>
 #include <filesystem>
 #include <iostream>

@@ -2,6 +2,8 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include <algorithm>
+
 #include "formats/gguf.h"
 #include "formats/json_object.h"
 #include "formats/safetensors.h"

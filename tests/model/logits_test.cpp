@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 #include <random>
+#include <tuple>
 
 #include "formats/coded_row.h"
 #include "model/faulty_device.h"

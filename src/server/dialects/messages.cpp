@@ -1,6 +1,8 @@
 // Anthropic's Messages: POST /v1/messages and /v1/messages/count_tokens.
 #include <fmt/format.h>
 
+#include <algorithm>
+
 #include "server/dialects/reply_json.h"
 #include "server/dialects/request_fields.h"
 

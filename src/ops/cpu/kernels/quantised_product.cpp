@@ -53,12 +53,7 @@ void multiply_by_bits(const PanelProduct& product) {
   product.bits == InputBits::Eight ? multiply<Dot::Bytes, Codec>(product) : multiply<Dot::Pairs, Codec>(product);
 }
 
-OUTRIDER_INLINE Halves pair_order(Ints levels) {
-  Ints ordered{};
-  OUTRIDER_UNROLL
-  for (int i = 0; i < kLanes; ++i) ordered[i] = levels[(i & ~3) | (i & 1) << 1 | (i & 2) >> 1];
-  return __builtin_convertvector(ordered, Halves);
-}
+constexpr int pair_order(int lane) { return (lane & ~3) | (lane & 1) << 1 | (lane & 2) >> 1; }
 
 }  // namespace
 
@@ -92,7 +87,7 @@ void quantise(const float* values, int count, InputBits bits, InputBlock* blocks
     for (int i = 0; i < kInputBlock; i += kLanes) {
       const Ints levels = to_ints(rounded(load(values + i) * levels_per_unit));
       halves[2 * i / kInputBlock] += as<Words>(levels);
-      store(block->levels + i, pair_order(levels));
+      store(block->levels + i, __builtin_convertvector(rearrange<pair_order>(levels), Halves));
       if (bits == InputBits::Eight) store(block->bytes + i, __builtin_convertvector(levels, Bytes));
     }
     // Unsigned, so that inputs that are not finite give nonsense rather than an overflow.

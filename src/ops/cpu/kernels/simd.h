@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <utility>
 
 #include "ops/cpu/kernels.h"
 
@@ -184,26 +185,30 @@ OUTRIDER_INLINE Ints lane_numbers() {
   return numbers;
 }
 
-// Lane i takes lane i ^ kDistance.
-template <int kDistance, class Vector>
-OUTRIDER_INLINE Vector exchange(Vector x) {
-  Vector result{};
-  OUTRIDER_UNROLL
-  for (int i = 0; i < kLanes; ++i) result[i] = x[i ^ kDistance];
-  return result;
+// Lane i takes lane kSource(i).
+template <auto kSource, class Vector>
+OUTRIDER_INLINE Vector rearrange(Vector x) {
+  return [&]<int... kLane>(std::integer_sequence<int, kLane...>) {
+    return __builtin_shufflevector(x, x, kSource(kLane)...);
+  }(std::make_integer_sequence<int, kLanes>());
+}
+
+template <int kDistance>
+constexpr int partner_lane(int lane) {
+  return lane ^ kDistance;
 }
 
 // These leave the result in every lane.
 template <int kDistance = kLanes / 2, class Vector>
 OUTRIDER_INLINE Vector sum_of_lanes(Vector x) {
-  x += exchange<kDistance>(x);
+  x += rearrange<partner_lane<kDistance>>(x);
   if constexpr (kDistance > 1) return sum_of_lanes<kDistance / 2>(x);
   return x;
 }
 
 template <int kDistance = kLanes / 2>
 OUTRIDER_INLINE Floats largest_lane(Floats x) {
-  x = larger(x, exchange<kDistance>(x));
+  x = larger(x, rearrange<partner_lane<kDistance>>(x));
   if constexpr (kDistance > 1) return largest_lane<kDistance / 2>(x);
   return x;
 }
