@@ -65,15 +65,16 @@ class FlagGroup {
   // `take` may throw std::invalid_argument. A flag that is given again is taken again.
   CLI::Option* value(const std::string& name, const std::string& placeholder, const std::string& help,
                      const std::function<void(const std::string&)>& take) {
-    const auto take_all = [name, take](const CLI::results_t& values) {
+    const auto take_one = [name, take](const std::string& given) {
       try {
-        std::ranges::for_each(values, take);
+        take(given);
       } catch (const std::invalid_argument& error) {
         throw UsageError(fmt::format("{}: {}", name.substr(name.find("--")), error.what()));
       }
-      return true;
     };
-    return command_.add_option(name, take_all, help)->take_all()->type_name(placeholder)->group(heading_);
+    // each() sees the values as typed. A callback of CLI11 2.4 gets "%%" after a "{}".
+    CLI::Option* option = command_.add_option(name, CLI::callback_t(), help)->each(take_one);
+    return option->take_all()->type_name(placeholder)->group(heading_);
   }
 
   template <typename Target>
