@@ -341,7 +341,7 @@ def test_each_listed_name_leads_to_its_model_offline(hub, user):
 
 def test_an_unfinished_download_is_listed_as_such(hub, user):
     process, release = start_stalled(hub, user)
-    process.send_signal(signal.SIGINT)
+    process.terminate()
     process.communicate()
     release.set()
     assert user.listed() == [[REPO, "100.0 kB", "unfinished; pull it again to resume"]]
