@@ -94,8 +94,9 @@ TEST_P(BlockDraft, StaysCloseWithEightBitWeightsAndCache) {
 INSTANTIATE_TEST_SUITE_P(, BlockDraft,
                          testing::Combine(testing::Values("cpu", "cuda"),
                                           testing::Values("dflash", "dflash2", "dspark", "speculators-dspark",
-                                                          "speculators-dflash2", "dflash.gguf", "dflash2.gguf",
-                                                          "dspark.gguf", "speculators-dspark.gguf")),
+                                                          "speculators-dflash2", "deepspec-dflash", "deepspec-dspark",
+                                                          "dflash.gguf", "dflash2.gguf", "dspark.gguf",
+                                                          "speculators-dspark.gguf")),
                          [](const auto& test) {
                            std::string name = std::get<1>(test.param) + "_" + std::get<0>(test.param);
                            std::ranges::replace_if(name, [](char c) { return c == '-' || c == '.'; }, '_');

@@ -1,6 +1,7 @@
 """Writes random/: a tiny target, random drafts of each kind and layout, and the blocks that their authors' code gives.
 
-Needs torch, transformers 5.17, gguf, dflash 0.1.0, speculators 0.9.0 and specforge 0.2.0.
+Needs torch, transformers 5.17, gguf, dflash 0.1.0, speculators 0.9.0 and specforge 0.2.0, and a clone of
+github.com/deepseek-ai/DeepSpec (commit afdfa7c) on PYTHONPATH.
 """
 
 import json
@@ -14,10 +15,14 @@ import dflash.model
 import gguf
 import reference
 import torch
+from deepspec.eval.dspark import draft_ops
+from deepspec.modeling.dspark.qwen3 import Qwen3DSparkModel
+from deepspec.modeling.dspark.qwen3.config import build_draft_config
+from deepspec.utils.config import ConfigNode
 from safetensors.torch import load_file, save_file
 from specforge.modeling.draft.dspark import DSparkDraftModel
 from torch import Tensor
-from transformers import LlamaConfig, LlamaForCausalLM, Qwen3Config
+from transformers import DynamicCache, LlamaConfig, LlamaForCausalLM, Qwen3Config
 
 FOLDER = Path(__file__).parent / "random"
 VOCABULARY, WIDTH, MASK, TAPS = 200, 64, 199, [0, 2]
@@ -102,6 +107,34 @@ def propose_specforge(draft: Any, target: Any, taps: Tensor, tokens: Tensor) -> 
     return reference.Block(logits[0], path[0].tolist(), confidence[0].sigmoid().tolist())
 
 
+def propose_deepspec(draft: Any, taps: Tensor, tokens: Tensor) -> reference.Block:
+    block = {"draft_input_ids": torch.tensor([[tokens[-1], *[MASK] * (draft.block_size - 1)]])}
+    states = draft_ops.forward_dspark_draft_block(
+        draft,
+        **block,
+        position_ids=torch.arange(len(taps) + draft.block_size)[None],
+        past_key_values_draft=DynamicCache(),
+        target_hidden_states=taps[None],
+        start=len(taps),
+        block_size=draft.block_size,
+    )
+    proposal = draft_ops.build_dspark_proposal(
+        draft, **block, block_hidden=states, block_size=draft.block_size, temperature=0, confidence_threshold=0
+    )
+    logits, rated = draft.compute_logits(states)[0], proposal.confidence_logits
+    confidences = logits.softmax(-1).amax(-1) if rated is None else rated[0].sigmoid()
+    return reference.Block(logits, proposal.verify_input_ids[0, 1:].tolist(), confidences.tolist())
+
+
+def deepspec_draft(target: Any, **settings: Any) -> Any:
+    settings |= {"num_draft_layers": 1, "target_layer_ids": TAPS, "mask_token_id": MASK, "block_size": 7}
+    config = build_draft_config(Qwen3Config(**backbone(1, 64, *[FULL] * 4)), ConfigNode(settings, num_anchors=1))
+    config._attn_implementation = "sdpa"
+    draft = randomised(Qwen3DSparkModel(config))
+    draft.initialize_embeddings_and_head(embed_tokens=target.model.embed_tokens, lm_head=target.lm_head)
+    return draft
+
+
 def speculators_draft(kind: str, target: Any, layers: dict[str, Any], head_rows: int, **settings: Any) -> Any:
     settings |= {"aux_hidden_state_layer_ids": [tap + 1 for tap in TAPS], "mask_token_id": MASK, "block_size": 8}
     draft = randomised(reference.build(kind, layers, draft_vocab_size=head_rows, **settings))
@@ -177,6 +210,12 @@ def make_drafts(target: Any) -> dict[str, tuple[Any, Callable[[Tensor, Tensor], 
     ):
         model = speculators_draft(kind, target, layers, head_rows, **settings)
         drafts[f"speculators-{kind}"] = model, partial(reference.propose, model)
+    for kind, settings in (
+        ("dspark", markov | {"markov_head_type": "vanilla", "confidence_head_alpha": 1}),
+        ("dflash", {"markov_rank": 0, "confidence_head_alpha": 0}),
+    ):
+        model = deepspec_draft(target, **settings)
+        drafts[f"deepspec-{kind}"] = model, partial(propose_deepspec, model)
     return drafts
 
 
