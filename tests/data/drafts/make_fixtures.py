@@ -210,11 +210,10 @@ def make_drafts(target: Any) -> dict[str, tuple[Any, Callable[[Tensor, Tensor], 
     ):
         model = speculators_draft(kind, target, layers, head_rows, **settings)
         drafts[f"speculators-{kind}"] = model, partial(reference.propose, model)
-    for kind, settings in (
-        ("dspark", markov | {"markov_head_type": "vanilla", "confidence_head_alpha": 1}),
-        ("dflash", {"markov_rank": 0, "confidence_head_alpha": 0}),
+    for kind, model in (
+        ("dspark", deepspec_draft(target, **markov, markov_head_type="vanilla", confidence_head_alpha=1)),
+        ("dflash", deepspec_draft(target, markov_rank=0, confidence_head_alpha=0)),
     ):
-        model = deepspec_draft(target, **settings)
         drafts[f"deepspec-{kind}"] = model, partial(propose_deepspec, model)
     return drafts
 
