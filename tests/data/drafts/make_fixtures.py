@@ -82,9 +82,14 @@ def randomised(model: Any) -> Any:
     return model.eval()
 
 
-def block_states(draft: Any, target: Any, taps: Tensor, tokens: Tensor) -> Tensor:
+def block_input(draft: Any, tokens: Tensor) -> tuple[Tensor, Tensor]:
+    """The anchor with its masks, and the positions up to the block's end."""
     block = torch.tensor([[tokens[-1], *[MASK] * (draft.block_size - 1)]])
-    positions = torch.arange(len(taps) + draft.block_size)[None]
+    return block, torch.arange(len(tokens) - 1 + draft.block_size)[None]
+
+
+def block_states(draft: Any, target: Any, taps: Tensor, tokens: Tensor) -> Tensor:
+    block, positions = block_input(draft, tokens)
     return draft(positions, noise_embedding=target.model.embed_tokens(block), target_hidden=taps[None])
 
 
@@ -108,18 +113,23 @@ def propose_specforge(draft: Any, target: Any, taps: Tensor, tokens: Tensor) -> 
 
 
 def propose_deepspec(draft: Any, taps: Tensor, tokens: Tensor) -> reference.Block:
-    block = {"draft_input_ids": torch.tensor([[tokens[-1], *[MASK] * (draft.block_size - 1)]])}
+    block, positions = block_input(draft, tokens)
     states = draft_ops.forward_dspark_draft_block(
         draft,
-        **block,
-        position_ids=torch.arange(len(taps) + draft.block_size)[None],
+        draft_input_ids=block,
+        position_ids=positions,
         past_key_values_draft=DynamicCache(),
         target_hidden_states=taps[None],
         start=len(taps),
         block_size=draft.block_size,
     )
     proposal = draft_ops.build_dspark_proposal(
-        draft, **block, block_hidden=states, block_size=draft.block_size, temperature=0, confidence_threshold=0
+        draft,
+        draft_input_ids=block,
+        block_hidden=states,
+        block_size=draft.block_size,
+        temperature=0,
+        confidence_threshold=0,
     )
     logits, rated = draft.compute_logits(states)[0], proposal.confidence_logits
     confidences = logits.softmax(-1).amax(-1) if rated is None else rated[0].sigmoid()
