@@ -7,12 +7,12 @@ namespace outrider::spec {
 namespace {
 
 // The first feature is the drafter's log-odds. The last ones bend that line at evenly spaced knots.
-constexpr int kPlainFeatures = 8;
+constexpr int kPlainFeatures = 10;
 constexpr int kKnots = 7;
 constexpr double kFirstKnot = -2;
 constexpr double kKnotSpacing = 1.25;
-constexpr std::array<double, kPlainFeatures> kPriorWeights{1, 0, 0, 0, 0, 0, 2, -2.5};
-constexpr std::array<double, kPlainFeatures> kPriorVariances{0.06, 0.5, 0.15, 0.03, 0.15, 0.03, 1, 1};
+constexpr std::array<double, kPlainFeatures> kPriorWeights{1, 0, 0, 0, 0, 0, 2, -2.5, 0, 0};
+constexpr std::array<double, kPlainFeatures> kPriorVariances{0.06, 0.5, 0.15, 0.03, 0.15, 0.03, 1, 1, 0.5, 0.06};
 constexpr double kKnotVariance = 0.15;
 constexpr double kForgetting = 1e-4;  // the share of the prior's doubt that returns with each draft
 constexpr double kLeaningDrift = 0.002;
@@ -25,7 +25,8 @@ struct Features {
     const double sampled = evidence.sampled ? 1 : 0;
     const double agreement = std::max(0.0F, evidence.rival);
     const double dissent = std::max(0.0F, -evidence.rival);
-    plain = {odds, 1, later, later * odds, sampled, sampled * odds, agreement, dissent};
+    const double youth = evidence.youth;
+    plain = {odds, 1, later, later * odds, sampled, sampled * odds, agreement, dissent, youth, youth * odds};
     const double place = std::clamp((odds - kFirstKnot) * (1 / kKnotSpacing), 0.0, kKnots - 1.0);
     const int below = std::min(static_cast<int>(place), kKnots - 2);
     knot = kPlainFeatures + below;

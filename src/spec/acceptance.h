@@ -17,6 +17,7 @@ struct Evidence {
   bool later = false;    // not the first of its chain, or of its position's runners-up
   bool sampled = false;  // its request is not greedy
   float rival = 0;       // the other drafter's confidence at this place; negative if it names another token
+  float youth = 0;       // of the reply: 1 at its start, and falling towards 0
 };
 
 // How far one request's drafts do better than the calibrator expects, in log-odds.

@@ -1,6 +1,7 @@
 #include "spec/forecast.h"
 
 #include <algorithm>
+#include <cmath>
 
 namespace outrider::spec {
 namespace {
@@ -9,6 +10,8 @@ constexpr int kRowsLookedAhead = 48;  // more than a tile of any device
 constexpr int kRoundsAtOnePrice = 4;
 constexpr int kUsualStepRows = 4;     // of a request with a backlog
 constexpr float kFewDrafts = 0.004F;  // of a step
+// Taken in full, a copied token's worth is so near a row's price that a small error in the price stops all copying.
+constexpr float kCopyDiscountTaken = 0.7F;
 
 void bid_made(RowMarket& market, const RatedChain& rated) {
   for (const Ranking::Node& node : rated.ranking.nodes()) {
@@ -90,6 +93,16 @@ int Forecast::best_source(const Prospect& prospect) const {
     if (leader.chain.size == 0 || rated.ranking.surplus(row_price_) > leader.ranking.surplus(row_price_)) best = source;
   }
   return best;
+}
+
+// A later round could draft the token again, so it is worth what it would cost then: its row, its part of the rounds
+// that misses and the depth limit force, and the rows wasted after a miss in a chain of the best length.
+float Forecast::worth_of_copied_token(float chance, float round_share) const {
+  const float miss = 1 - chance;
+  const float restart = std::max(0.0F, round_share - row_price_);
+  const float later =
+      row_price_ + restart * std::max(miss, 1.0F / (kMaxDepth + 1)) + std::sqrt(2 * miss * restart * row_price_);
+  return 1 - kCopyDiscountTaken * (1 - later);
 }
 
 // The surplus of the stepwise chain, counting the steps that could still be taken.

@@ -41,6 +41,9 @@ class Forecast {
   double choose_for_step(std::vector<int>& chosen);
   // Of the chains that a request has by now, the one that promises most.
   [[nodiscard]] int best_source(const Prospect& prospect) const;
+  // What it saves, in average tokens, to get a token of an instant chain now. `chance` is that of its draft, and
+  // `round_share` is a request's part of a round without drafts.
+  [[nodiscard]] float worth_of_copied_token(float chance, float round_share) const;
 
  private:
   // A stepwise chain as it would be after further steps.

@@ -39,11 +39,18 @@ void age_idle_drafter(Prospect& prospect) {
 
 }  // namespace
 
-// Rounds with another number of requests say less about the next ones, and are forgotten sooner.
+double Planner::Speedup::likeness(int round_requests) const {
+  return static_cast<double>(std::min(requests, round_requests)) / std::max(requests, round_requests);
+}
+
+double Planner::Speedup::expected(int round_requests) const {
+  return std::max(kLeastSpeedup, std::lerp(1.0, tokens / plain_rounds, likeness(round_requests)));
+}
+
 void Planner::Speedup::add(int round_requests, double round_tokens, double round_plain_rounds) {
-  const double likeness = static_cast<double>(std::min(requests, round_requests)) / std::max(requests, round_requests);
+  const double kept = likeness(round_requests);
   requests = round_requests;
-  memory = std::min(memory * likeness * likeness + 1, kRateMemory);
+  memory = std::min(memory * kept * kept + 1, kRateMemory);
   tokens += (round_tokens - tokens) / memory;
   plain_rounds += (round_plain_rounds - plain_rounds) / memory;
 }
@@ -93,7 +100,7 @@ void Planner::set_prices() {
   for (const Prospect* prospect : prospects_) most_rows += 1 + prospect->node_limit;
   const std::span<double> table = std::span(cost_table_).first(std::min(most_rows, kMaxRows) + 1);
   verify_costs_.tabulate({requests, requests, context_}, table);
-  token_rate_ = std::max(kLeastSpeedup, recent_.tokens / recent_.plain_rounds) * requests / table[requests];
+  token_rate_ = recent_.expected(requests) * requests / table[requests];
   for (double& cost : table.subspan(requests)) cost *= token_rate_;
   row_costs_ = table.subspan(requests);
   forecast_.begin(prospects_, row_costs_, {&draft_costs_, token_rate_, 1, context_ / requests}, pass_price());
@@ -234,35 +241,43 @@ void Planner::choose() {
   if (!orders_.fixed()) choose_rows();
 }
 
-// Ranks the drafts of all requests by survival, and takes the prefix that gains most.
+// Ranks the drafts of all requests by worth, and takes the prefix that gains most.
 void Planner::choose_rows() {
   nodes_.clear();
   int forced = 0;
   double forced_tokens = 0;
+  const auto round_share = static_cast<float>((row_costs_[0] + draft_cost_) / request_count());
   for (int i = 0; i < request_count(); ++i) {
     Prospect& prospect = *prospects_[i];
-    for (const Ranking::Node& node : prospect.sources[prospect.source].ranking.nodes()) {
+    const RatedChain& rated = prospect.sources[prospect.source];
+    float token_worth = 1;  // it may only fall, so that no draft ranks above its parent
+    for (const Ranking::Node& node : rated.ranking.nodes()) {
       if (prospect.always && prospect.count == 0) {
         prospect.count = 1;
         ++forced;
         forced_tokens += node.survival;
       } else if (node.survival >= kLeastSurvival) {
-        nodes_.push_back({node.survival, i});
+        if (prospect.source == kInstant) {
+          const Rating& next = rated.positions[std::min(node.depth + 1, rated.chain.size - 1)].candidates[0];
+          token_worth = std::min(token_worth, forecast_.worth_of_copied_token(next.chance, round_share));
+        }
+        nodes_.push_back({node.survival * token_worth, node.survival, i});
       }
     }
   }
-  std::ranges::sort(nodes_, std::greater(), &Node::survival);
+  std::ranges::sort(nodes_, std::greater(), &Node::worth);
   const std::span<const double> costs = row_costs_.subspan(forced);
   const int most = static_cast<int>(std::min(nodes_.size(), costs.size() - 1));
   std::array<double, kMaxRows> gains;  // by the number of nodes taken
   gains[0] = forced_tokens - costs[0];
   int best = 0;
   for (int n = 1; n <= most; ++n) {
-    gains[n] = gains[n - 1] + nodes_[n - 1].survival - (costs[n] - costs[n - 1]);
+    gains[n] = gains[n - 1] + nodes_[n - 1].worth - (costs[n] - costs[n - 1]);
     if (gains[n] > gains[best]) best = n;
   }
-  recent_.add(request_count(), 1 + (gains[best] + costs[best]) / request_count(),
-              (costs[best] + draft_cost_) / row_costs_[0]);
+  double tokens = forced_tokens;
+  for (const Node& node : std::span(nodes_).first(best)) tokens += node.survival;
+  recent_.add(request_count(), 1 + tokens / request_count(), (costs[best] + draft_cost_) / row_costs_[0]);
 
   const int taken = depart_for_probe(std::span(gains).first(most + 1), costs, best);
   const double seconds = (costs[best] + draft_cost_) / token_rate_;

@@ -66,8 +66,11 @@ class Planner {
   // A probe departs from the best plan, to keep in view the costs and drafts that this plan would never show.
   enum class Probe : std::uint8_t { None, Deeper, Shallower };
 
-  // The gain over plain decoding is the ratio of two moving averages.
+  // The gain over plain decoding is the ratio of two moving averages. Rounds with another number of requests count
+  // for less, and are forgotten sooner.
   struct Speedup {
+    [[nodiscard]] double likeness(int round_requests) const;
+    [[nodiscard]] double expected(int round_requests) const;
     void add(int round_requests, double round_tokens, double round_plain_rounds);
 
     double tokens = 1.5;      // of a request in a round
@@ -81,6 +84,7 @@ class Planner {
     double seconds;
   };
   struct Node {
+    float worth;  // in average tokens
     float survival;
     int owner;
   };

@@ -56,6 +56,7 @@ struct Prospect {
 
   // The planner's own.
   int node_limit = 0;
+  int written = 0;  // tokens of the reply
   int steps_taken = 0;
   int passes_taken = 0;
   float survival = 1;               // of the stepwise chain's last draft

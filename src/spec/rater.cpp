@@ -7,6 +7,7 @@ namespace {
 
 constexpr std::array<double, kSources> kLeaningVariances{0.1, 0.5, 0.1};
 constexpr std::size_t kLessonsInARound = 24;
+constexpr float kHalfYouth = 24;  // tokens of a reply
 
 // Whether both chains have a token at this depth, and the same ones before it.
 bool meet_at(const Chain& a, const Chain& b, int depth) {
@@ -43,9 +44,11 @@ Rater::Chances Rater::rate_position(Prospect& prospect, int source, int depth, f
   const Chain& rival = prospect.sources[kInstant].chain;
   const bool has_rival = source != kInstant && meet_at(chain, rival, depth);
   RatedPosition& position = rated.positions[depth];
+  const float youth = kHalfYouth / (kHalfYouth + static_cast<float>(prospect.written));
   const auto rate = [&](int role, TokenId token, float confidence, bool later) {
     Rating& rating = position.candidates[position.count++];
-    rating.evidence = {log_odds(confidence), later, prospect.sampled, has_rival ? verdict(rival, depth, token) : 0};
+    const float rival_verdict = has_rival ? verdict(rival, depth, token) : 0;
+    rating.evidence = {log_odds(confidence), later, prospect.sampled, rival_verdict, youth};
     return rating.chance = calibrators_[source][role].chance(rating.evidence, rated.leanings[role]);
   };
   position.count = 0;
@@ -127,6 +130,7 @@ void Rater::digest() {
 }
 
 void Rater::judge(Prospect& prospect, std::span<const TokenId> emitted) {
+  prospect.written += static_cast<int>(emitted.size());
   for (int source = 0; source < kSources; ++source) {
     RatedChain& rated = prospect.sources[source];
     const int known = std::min(rated.chain.size, static_cast<int>(emitted.size()));
