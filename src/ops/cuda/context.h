@@ -29,6 +29,7 @@ enum class Scratch : std::uint8_t {
   SplitWeights,
   DeltaChunks,
   RouterLogits,
+  Chosen,
   InputLevels,
   InputScales,
   HiddenLevels,

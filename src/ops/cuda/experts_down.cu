@@ -87,7 +87,8 @@ __global__ void __launch_bounds__(kStreamWarps* kWarp, Lean ? 2 : 1)
 
   if (warp == kStreamWarps - 1) prefetch(a.shared_down.tile(tile), a.shared_down.tile_bytes());
   const Entry entry(Slice{a.down.chunks});
-  const int groups = routing.route(a.logits, rows);
+  const bool chooses = Lean || a.chosen == nullptr;
+  const int groups = chooses ? routing.route(a.logits, rows) : routing.adopt(a.chosen, rows, true);
 
   // The shared expert needs nothing from the kernel before, and the last warps are the likeliest to be idle.
   with_type<AllTypes>(a.shared_down.type, [&](auto tag) {
@@ -119,11 +120,11 @@ __global__ void __launch_bounds__(kStreamWarps* kWarp, Lean ? 2 : 1)
     // The old residual waits behind the results.
     const int late_thread = (kStreamWarps * kWarp - 1 - kWarp - thread_index()) & (kStreamWarps * kWarp - 1);
 #pragma unroll 1
-    for (int i = late_thread; i < rows * kTileRows; i += kStreamWarps * kWarp) {
-      results[routing.choice(rows, 0) * kTileRows + i] =
-          a.residual.values[i / kTileRows * a.down.rows + tile * kTileRows + i % kTileRows];
+    for (int i = 4 * late_thread; i < rows * kTileRows; i += 4 * kStreamWarps * kWarp) {
+      at<float4>(&results[routing.choice(rows, 0) * kTileRows + i]) =
+          at<float4>(&a.residual.values[i / kTileRows * a.down.rows + tile * kTileRows + i % kTileRows]);
     }
-    routing.weigh(a.logits, rows, (kStreamWarps - 3 - warp) & (kStreamWarps - 1));
+    if (chooses) routing.weigh(a.logits, rows, (kStreamWarps - 3 - warp) & (kStreamWarps - 1));
     wait_for_inputs();
     multiply_items<is_quantised(decltype(tag)::kType), Lean>(
         stream, slice, count, a.hidden,

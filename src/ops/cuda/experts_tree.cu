@@ -1,4 +1,5 @@
 // The experts of a tree step in three launches: router and shared gate/up; routed gate/up; down and the ordered sum.
+// With many rows, one more launch after the router chooses their experts.
 #include "ops/cuda/experts_tree.cuh"
 
 #include "ops/cuda/expert_cache.h"
@@ -7,6 +8,41 @@
 
 namespace outrider::ops::cuda {
 namespace {
+
+constexpr int kRowsChosenInPlace = 8;
+constexpr int kChooserWarps = 4;
+
+struct ChooseArguments {
+  const StepData* step;
+  const float* logits;
+  int experts;
+  int active;
+  Chosen* chosen;
+};
+
+// A warp takes one row.
+__global__ void __launch_bounds__(kChooserWarps* kWarp)
+    choose_experts_kernel(const __grid_constant__ ChooseArguments a) {
+  release_next_kernel();
+  const int row = block_index() * kChooserWarps + warp_index();
+  const bool real = row < a.step->counts.rows;
+  wait_for_inputs();
+  if (!real) return;
+  const float* logits = a.logits + row * logit_stride(a.experts);
+  const int expert = choose_experts(logits, a.experts, a.active);
+  const float weight = expert_weight(logits, a.experts, a.active, expert);
+  if (lane_index() <= a.active) a.chosen[row * (a.active + 1) + lane_index()] = {expert, weight};
+}
+
+const Chosen* choose_ahead(Context& context, const Experts& op, const float* logits) {
+  const int rows = context.size.rows;
+  if (rows <= kRowsChosenInPlace) return nullptr;
+  auto* chosen = context.scratch<Chosen>(Scratch::Chosen, static_cast<std::size_t>(rows) * (op.active + 1));
+  context.launch(choose_experts_kernel,
+                 {dim3(ceil_div(rows, kChooserWarps)), kChooserWarps * kWarp, 0, Footprint::Slight},
+                 {context.step, logits, op.router.rows, op.active, chosen});
+  return chosen;
+}
 
 LevelSlab* scratch_levels(Context& context, Scratch use, int rows, int width) {
   return context.scratch<LevelSlab>(use, static_cast<std::size_t>(rows) * level_stride(width));
@@ -41,12 +77,14 @@ void experts_tree(Context& context, const Experts& op, ExpertCache& cache) {
     work.ends_in_guess = true;
   }
   launch_products(context, work);
+  const Chosen* chosen = choose_ahead(context, op, logits);
 
   const RoutedTiles routed =
       cache.bring(context, op, {.logits = logits, .levels = rounding.levels, .next_logits = forecast.logits});
   const ExpertArguments arguments{.step = context.step,
                                   .routing = {rows, experts, op.active},
                                   .logits = logits,
+                                  .chosen = chosen,
                                   .gate = routed.gate,
                                   .up = routed.up,
                                   .down = routed.down,

@@ -34,6 +34,7 @@ struct ExpertArguments {
   const StepData* step;
   Routing::Layout routing;
   const float* logits;
+  const Chosen* chosen;  // by choice; null if each block chooses for itself
   Tiles gate, up, down, shared_down;
   SlotTable gate_slots, up_slots, down_slots;
   ErrandLink errands;
@@ -162,7 +163,7 @@ inline Grid lay_out(const Card& card, ExpertArguments& a, dim3 blocks, int warps
   return {blocks, warps * kWarp, a.ring.offset + warps * a.ring.bytes, lean ? Footprint::Half : Footprint::Any};
 }
 
-// Each takes the lean schedule up to `lean_rows`, if its lists fit.
+// Each takes the lean schedule up to `lean_rows`, if its lists fit. That one always chooses for itself.
 void launch_gate_up(Context& context, ExpertArguments a, int lean_rows);
 void launch_down(Context& context, ExpertArguments a, int lean_rows);
 

@@ -56,7 +56,13 @@ OUTRIDER_DEVICE float expert_weight(const float* logits, int experts, int active
   return routed ? share / total : sigmoid(logit);
 }
 
-// Every block of both expert kernels works the routing out for itself, which is quicker than one more launch.
+struct alignas(8) Chosen {
+  int expert;
+  float weight;
+};
+
+// Every block of both expert kernels sorts the choices for itself. With few rows it also makes them, which is quicker
+// than one more launch.
 // A choice is row * (active + 1) + rank; the last rank stands for the shared expert.
 class Routing {
  public:
@@ -65,6 +71,7 @@ class Routing {
   // Offsets into the block's shared memory.
   struct Layout {
     int experts, active, words, max_groups;
+    Word row_of_choice;  // 2^32 / (active + 1), rounded up
     int masks = kBarrierBytes;
     int members, chosen, offsets, owners, totals;
     int weights;  // last, since the gate/up kernel has no use for them and needs the room on a small card
@@ -75,6 +82,7 @@ class Routing {
           active(active_count),
           words(ceil_div(rows, kWarp)),
           max_groups(std::min(rows * active, experts + rows * active / kGroupRows)),
+          row_of_choice(kAllLanes / (active + 1) + 1),
           members(masks + 4 * words * experts),
           chosen(members + 2 * kGroupRows * max_groups),
           offsets(chosen + 2 * rows * (active + 1)),
@@ -95,7 +103,7 @@ class Routing {
     __syncthreads();
   }
 
-  // Returns the number of groups.
+  // Both return the number of groups.
   OUTRIDER_DEVICE int route(const float* logits, int rows) const {
     const int lane = lane_index();
     const int experts = layout_.experts;
@@ -109,31 +117,25 @@ class Routing {
         numbers(layout_.owners)[lane] = expert;
         numbers(layout_.members)[lane * kGroupRows] = lane;
       } else {
-        atomicOr(&masks()[row / kWarp * experts + expert], 1U << (row % kWarp));
+        mark(expert, row);
       }
     }
     __syncthreads();
-    if (rows == 1) return active;
-#pragma unroll 1
-    for (int expert = thread_index(); expert < round_up(experts, kWarp); expert += thread_count()) {
-      const int groups = expert < experts ? ceil_div(rows_before(expert, rows), kGroupRows) : 0;
-      const int through = running_sum(groups);
-      if (expert < experts) numbers(layout_.offsets)[expert] = through - groups;
-      if (lane == kWarp - 1) numbers(layout_.totals)[expert / kWarp] = through;
+    return rows == 1 ? active : form_groups(rows);
+  }
+
+  // It fills weights() only if `weighed`.
+  OUTRIDER_DEVICE int adopt(const Chosen* choices, int rows, bool weighed) const {
+#pragma unroll 2
+    for (int i = thread_index(); i < choice(rows, 0); i += thread_count()) {
+      const Chosen own = choices[i];
+      const int row = row_of(i);
+      numbers(layout_.chosen)[i] = own.expert;
+      if (weighed) weights()[i] = own.weight;
+      if (i != choice(row, layout_.active)) mark(own.expert, row);
     }
     __syncthreads();
-    const int total = lane * kWarp < experts ? numbers(layout_.totals)[lane] : 0;
-    const int before = running_sum(total) - total;
-#pragma unroll 1
-    for (int row = warp_index(); row < rows; row += warp_count()) {
-      const int expert = lane < active ? numbers(layout_.chosen)[choice(row, lane)] : 0;
-      const int first_group = __shfl_sync(kAllLanes, before, expert / kWarp) + numbers(layout_.offsets)[expert];
-      const int place = first_group * kGroupRows + rows_before(expert, row);
-      if (lane < active) numbers(layout_.members)[place] = row * kWarp + lane;
-      if (lane < active && place % kGroupRows == 0) numbers(layout_.owners)[place / kGroupRows] = expert;
-    }
-    __syncthreads();
-    return __reduce_add_sync(kAllLanes, total);
+    return form_groups(rows);
   }
 
   // After route(), and a barrier before weights() is read.
@@ -172,6 +174,11 @@ class Routing {
     return reinterpret_cast<std::uint16_t*>(dynamic_shared() + offset);
   }
 
+  OUTRIDER_DEVICE int row_of(int choice) const { return static_cast<int>(__umulhi(choice, layout_.row_of_choice)); }
+  OUTRIDER_DEVICE void mark(int expert, int row) const {
+    atomicOr(&masks()[row / kWarp * layout_.experts + expert], 1U << (row % kWarp));
+  }
+
   OUTRIDER_DEVICE int rows_before(int expert, int row) const {
     int count = 0;
 #pragma unroll 1
@@ -180,6 +187,35 @@ class Routing {
       count += __popc(masks()[word * layout_.experts + expert] & below);
     }
     return count;
+  }
+
+  OUTRIDER_DEVICE int form_groups(int rows) const {
+    const int lane = lane_index();
+    const int experts = layout_.experts;
+#pragma unroll 1
+    for (int expert = thread_index(); expert < round_up(experts, kWarp); expert += thread_count()) {
+      const int groups = expert < experts ? ceil_div(rows_before(expert, rows), kGroupRows) : 0;
+      const int through = running_sum(groups);
+      if (expert < experts) numbers(layout_.offsets)[expert] = through - groups;
+      if (lane == kWarp - 1) numbers(layout_.totals)[expert / kWarp] = through;
+    }
+    __syncthreads();
+    const int total = lane * kWarp < experts ? numbers(layout_.totals)[lane] : 0;
+    const int before = running_sum(total) - total;
+#pragma unroll 1
+    for (int i = thread_index(); i < round_up(choice(rows, 0), kWarp); i += thread_count()) {
+      const int row = row_of(i);
+      const int rank = i - choice(row, 0);
+      const bool routed = row < rows && rank < layout_.active;
+      const int expert = routed ? numbers(layout_.chosen)[i] : 0;
+      const int first_group = __shfl_sync(kAllLanes, before, expert / kWarp) + numbers(layout_.offsets)[expert];
+      if (!routed) continue;
+      const int place = first_group * kGroupRows + rows_before(expert, row);
+      numbers(layout_.members)[place] = row * kWarp + rank;
+      if (place % kGroupRows == 0) numbers(layout_.owners)[place / kGroupRows] = expert;
+    }
+    __syncthreads();
+    return __reduce_add_sync(kAllLanes, total);
   }
 
   const Layout& layout_;
