@@ -99,6 +99,7 @@ void Blocks::check_attention(const AttentionShape& shape, const BlockMask& mask,
 TEST_P(Blocks, AttendWithinTheirMasks) {
   check_attention({4, 2, 64, 64}, {.causal = false}, {1, 55, 250, 2500});
   check_attention({8, 2, 128, 128}, {.causal = true, .window = 256}, {60, 250, 1015});
+  check_attention({8, 2, 128, 128}, {.causal = false}, {3, 70, 120, 200, 600});
   check_attention({5, 1, 128, 128}, {.causal = false, .window = 16}, {120, 527});
   check_attention({8, 1, 256, 256}, {.causal = false, .window = 130, .window_from_start = true}, {636});
 }

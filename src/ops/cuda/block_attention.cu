@@ -16,7 +16,6 @@ struct BlockArguments {
   AttentionArguments attention;  // with `splits` in place of kAttentionSplits
   BlockMask mask;
   int splits;
-  int shares;  // the thread blocks that share out a block's queries for one key-value head
 
   OUTRIDER_DEVICE int first_page(const StepSequence& block) const {
     return mask.first_key(block.start, block.start) / kPageTokens;
@@ -33,8 +32,8 @@ __global__ void __launch_bounds__(kMaxWarps* kWarp) block_split_kernel(const __g
   const AttentionArguments& a = b.attention;
   const AttentionShape& shape = a.op.shape;
   const int split = block_index() % b.splits;
-  const int share = block_index() / b.splits % b.shares;
-  const int head_of_step = block_index() / (b.splits * b.shares);
+  const int head_of_step = block_index() / b.splits;
+  const int share = static_cast<int>(blockIdx.y);  // of a block's queries for one key-value head
   if (head_of_step / shape.kv_heads >= a.step->counts.sequences) return wait_for_inputs();
   const StepSequence& block = a.step->sequences[head_of_step / shape.kv_heads];
   const int own_queries = warp_count() / kParts * 16;
@@ -48,7 +47,8 @@ __global__ void __launch_bounds__(kMaxWarps* kWarp) block_split_kernel(const __g
                   .last_position = block.start + block.row_count - 1,
                   .first_page = b.first_page(block) + split,
                   .page_stride = b.splits};
-  if (split >= b.busy_splits(block) || task.first_query >= task.end_query) return wait_for_inputs();
+  if (task.first_query >= task.end_query) return;  // the first share does the waiting
+  if (split >= b.busy_splits(block)) return wait_for_inputs();
   const auto keys_at = [&](int position) {
     return int2{b.mask.first_key(task.start, position), b.mask.causal ? position : task.last_position};
   };
@@ -114,13 +114,18 @@ void CudaDrafting::apply(const BlockAttention& op) {
   constexpr int kMergeThreads = 128;
   const AttentionShape& shape = op.attention.shape;
   const int rows = context_.size.rows;
-  const int block_queries = std::min(rows, op.most_rows) * (shape.heads / shape.kv_heads);
-  const int warps = block_queries > 32 ? kMaxWarps : kMaxWarps / 2;
-  const int shares = ceil_div(block_queries, warps / kParts * 16);
-  const int tasks = context_.size.sequences * shape.kv_heads * shares;
-  // A few tasks get one thread block on each multiprocessor, beside which the next kernels can wait.
-  const int places = context_.card.multiprocessors * (tasks * 16 <= context_.card.multiprocessors ? 1 : 3);
-  BlockArguments b{arguments_of(context_, op.attention), op.mask, std::clamp(places / tasks, 1, kMostSplits), shares};
+  // Blocks are often narrower than they may be, so the work is laid out for the mean one. Wider ones get more shares.
+  const auto queries_of = [&](int block_rows) {
+    return std::min(block_rows, op.most_rows) * (shape.heads / shape.kv_heads);
+  };
+  const int usual_queries = queries_of(ceil_div(rows, context_.size.sequences));
+  const int warps = usual_queries > 32 ? kMaxWarps : kMaxWarps / 2;
+  const int share_queries = warps / kParts * 16;
+  const int heads = context_.size.sequences * shape.kv_heads;
+  const int tasks = heads * ceil_div(usual_queries, share_queries);
+  // A few tasks get fewer splits, which leaves the next kernels room to wait.
+  const int places = context_.card.multiprocessors * (tasks * 16 <= context_.card.multiprocessors ? 2 : 3);
+  BlockArguments b{arguments_of(context_, op.attention), op.mask, std::clamp(places / tasks, 1, kMostSplits)};
 
   const std::size_t queries = static_cast<std::size_t>(rows) * shape.heads;
   b.attention.queries = context_.scratch<half>(Scratch::Queries, queries * shape.head_size);
@@ -129,9 +134,10 @@ void CudaDrafting::apply(const BlockAttention& op) {
   prepare_attention(context_, b.attention);
   const auto wide = shape.head_size == 128 ? block_split_kernel<128> : block_split_kernel<256>;
   const int shared_bytes = kStages * 2 * kKeys * shape.head_size * static_cast<int>(sizeof(half));
-  context_.launch(
-      shape.head_size == 64 ? block_split_kernel<64> : wide,
-      {dim3(tasks * b.splits), warps * kWarp, shared_bytes, warps < kMaxWarps ? Footprint::Half : Footprint::Any}, b);
+  context_.launch(shape.head_size == 64 ? block_split_kernel<64> : wide,
+                  {dim3(heads * b.splits, ceil_div(queries_of(rows), share_queries)), warps * kWarp, shared_bytes,
+                   warps < kMaxWarps ? Footprint::Half : Footprint::Any},
+                  b);
   context_.launch(
       block_merge_kernel,
       {dim3(rows, ceil_div(op.attention.out.width / 2, kMergeThreads)), kMergeThreads, 0, Footprint::Slight}, b);

@@ -41,12 +41,14 @@ OUTRIDER_DEVICE Word floor_of_largest(Word key, int count, Word last_bit) {
 __global__ void __launch_bounds__(kThreads) candidates_kernel(const __grid_constant__ SelectArguments a) {
   __shared__ std::array<Word, kThreads> keys;
   __shared__ std::array<int, kThreads> columns;
+  __shared__ std::array<int, kThreads> starts;  // the first columns of the threads that have a candidate
+  __shared__ int holders;
   __shared__ int found;
   release_next_kernel();
   const Sample& from = a.op.from;
   const int thread = thread_index();
   const bool real = block_index() < a.step->counts.draws;
-  if (thread == 0) found = 0;
+  if (thread == 0) holders = found = 0;
   wait_for_inputs();
   if (!real) return;
 
@@ -55,25 +57,30 @@ __global__ void __launch_bounds__(kThreads) candidates_kernel(const __grid_const
   const int first_column = (thread / kWarp * a.op.classes + own_class) * kClassRun + lane_index();
   const int stride = kThreads * a.op.classes;
   float best = -INFINITY;
-#pragma unroll 16
-  for (int column = first_column; column < from.columns; column += stride) best = fmaxf(best, logits[column]);
-  const Word floor = floor_of_largest(ordered_key(best), a.op.candidates, 1U << 8);
-  // Neighbouring columns belong to different threads, so the list overflows only if a thousand logits are alike.
-  constexpr int kBatch = 16;
+  // An unrolled loop would test for its end between the loads, and wait for each.
+  constexpr int kBatch = 32;
 #pragma unroll 1
-  for (int first = first_column; first < from.columns && ordered_key(best) >= floor; first += kBatch * stride) {
+  for (int first = first_column; first < from.columns; first += kBatch * stride) {
     std::array<float, kBatch> values;
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i)
-      values[i] = first + i * stride < from.columns ? logits[first + i * stride] : -INFINITY;
+    for (int i = 0; i < kBatch; ++i) values[i] = logits[first + i * stride < from.columns ? first + i * stride : first];
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      if (!(values[i] > -INFINITY) || ordered_key(values[i]) < floor) continue;
-      const int slot = atomicAdd(&found, 1);
-      if (slot >= kThreads) continue;
-      keys[slot] = ordered_key(values[i]);
-      columns[slot] = first + i * stride;
-    }
+    for (const float value : values) best = fmaxf(best, value);
+  }
+  const Word floor = floor_of_largest(ordered_key(best), a.op.candidates, 1U << 8);
+  if (best > -INFINITY && ordered_key(best) >= floor) starts[atomicAdd(&holders, 1)] = first_column;
+  __syncthreads();
+  // Neighbouring columns belong to different threads, so the list overflows only if a thousand logits are alike.
+  const int each = ceil_div(from.columns, stride);
+#pragma unroll 1
+  for (int i = thread; i < holders * each; i += kThreads) {
+    const int column = starts[i / each] + i % each * stride;
+    const float value = column < from.columns ? logits[column] : -INFINITY;
+    if (!(value > -INFINITY) || ordered_key(value) < floor) continue;
+    const int slot = atomicAdd(&found, 1);
+    if (slot >= kThreads) continue;
+    keys[slot] = ordered_key(value);
+    columns[slot] = column;
   }
   __syncthreads();
 
@@ -110,9 +117,9 @@ struct Walk {
   std::array<int, kMaxTreeRows + 1> path;  // the block's first token, then those drawn
 };
 
-// Each warp takes every kWarps-th of kMaxCandidates candidates, from `first` on.
+constexpr int kOwn = 8;  // the candidates whose edges a warp finds at once
+
 OUTRIDER_DEVICE void find_edges(const SelectArguments& a, Walk& walk, int first) {
-  constexpr int kOwn = kMaxCandidates / kWarps;
   const int own_first = first + thread_index() / kWarp;
   std::array<float, kOwn> sums{};
 #pragma unroll 1
@@ -120,7 +127,7 @@ OUTRIDER_DEVICE void find_edges(const SelectArguments& a, Walk& walk, int first)
     std::array<uint4, kOwn> loaded{};
 #pragma unroll
     for (int i = 0; i < kOwn; ++i) {
-      const int candidate = own_first + i * kWarps;
+      const int candidate = own_first + i * warp_count();
       if (candidate < a.count()) loaded[i] = at<uint4>(a.row_of(a.op.successors, walk.successors[candidate]) + r);
     }
     const auto widened = [](Word low, Word high) {
@@ -136,9 +143,9 @@ OUTRIDER_DEVICE void find_edges(const SelectArguments& a, Walk& walk, int first)
   }
 #pragma unroll
   for (int i = 0; i < kOwn; ++i) {
-    if (own_first + i * kWarps >= a.count()) break;
+    if (own_first + i * warp_count() >= a.count()) break;
     const float sum = lane_sum(sums[i]);
-    if (lane_index() == 0) walk.edges[own_first + i * kWarps] = sum;
+    if (lane_index() == 0) walk.edges[own_first + i * warp_count()] = sum;
   }
 }
 
@@ -157,7 +164,7 @@ OUTRIDER_DEVICE Leader find_leader(Walk& walk, float score) {
   __syncthreads();
   if (lane_index() == 0) walk.leaders[thread_index() / kWarp] = of_warp;
   __syncthreads();
-  const uint2 best = best_of_warp(walk.leaders[lane_index()]);
+  const uint2 best = best_of_warp(walk.leaders[min(lane_index(), warp_count() - 1)]);
   return {key_value(best.x), static_cast<int>(best.y)};
 }
 
@@ -219,7 +226,7 @@ OUTRIDER_DEVICE void draw_next(const SelectArguments& a, Walk& walk, int row, in
   }
   walk.successors[thread] = own.successor;
   walk.tokens[thread] = own.token;
-  if (thread == kThreads - 1) {
+  if (thread == thread_count() - 1) {
     walk.heavy_count = 0;
     draw = a.step->draws[index];
     for (int i = 1; i <= depth && draw.recent_count < kMaxRecentTokens; ++i) {
@@ -228,7 +235,7 @@ OUTRIDER_DEVICE void draw_next(const SelectArguments& a, Walk& walk, int row, in
   }
   __syncthreads();
 #pragma unroll 1
-  for (int first = 0; first < count; first += kMaxCandidates) find_edges(a, walk, first);
+  for (int first = 0; first < count; first += kOwn * warp_count()) find_edges(a, walk, first);
   __syncthreads();
 
   const bool open =
@@ -268,7 +275,9 @@ void CudaDrafting::apply(const Select& op) {
                                   context_.scratch<Candidate>(Scratch::Candidates, draws * op.classes * op.candidates),
                                   context_.drawn};
   context_.launch(candidates_kernel, {dim3(draws, op.classes), kThreads}, arguments);
-  context_.launch(walk_kernel, {dim3(context_.size.sequences), kThreads}, arguments);
+  // Every warp goes through all of the walk's steps, so idle ones only slow it.
+  const int walkers = round_up(std::max(op.rank, op.classes * op.candidates), kWarp);
+  context_.launch(walk_kernel, {dim3(context_.size.sequences), walkers}, arguments);
 }
 
 }  // namespace outrider::ops::cuda
