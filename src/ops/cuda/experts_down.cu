@@ -87,8 +87,7 @@ __global__ void __launch_bounds__(kStreamWarps* kWarp, Lean ? 2 : 1)
 
   if (warp == kStreamWarps - 1) prefetch(a.shared_down.tile(tile), a.shared_down.tile_bytes());
   const Entry entry(Slice{a.down.chunks});
-  const bool chooses = Lean || a.chosen == nullptr;
-  const int groups = chooses ? routing.route(a.logits, rows) : routing.adopt(a.chosen, rows, true);
+  const int groups = group_rows<Lean>(a, routing, rows, true);
 
   // The shared expert needs nothing from the kernel before, and the last warps are the likeliest to be idle.
   with_type<AllTypes>(a.shared_down.type, [&](auto tag) {
@@ -124,7 +123,7 @@ __global__ void __launch_bounds__(kStreamWarps* kWarp, Lean ? 2 : 1)
       at<float4>(&results[routing.choice(rows, 0) * kTileRows + i]) =
           at<float4>(&a.residual.values[i / kTileRows * a.down.rows + tile * kTileRows + i % kTileRows]);
     }
-    if (chooses) routing.weigh(a.logits, rows, (kStreamWarps - 3 - warp) & (kStreamWarps - 1));
+    if (chooses_for_itself<Lean>(a)) routing.weigh(a.logits, rows, (kStreamWarps - 3 - warp) & (kStreamWarps - 1));
     wait_for_inputs();
     multiply_items<is_quantised(decltype(tag)::kType), Lean>(
         stream, slice, count, a.hidden,

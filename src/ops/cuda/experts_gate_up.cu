@@ -84,7 +84,7 @@ __global__ void __launch_bounds__(kStreamWarps* kWarp / (Lean ? 1 : 2), 2)
   if (!Lean) prefetch_likely(a, warp);
   wait_for_inputs();
   release_next_kernel();  // not sooner: the down kernel reads the router's results before it waits
-  const int groups = Lean || a.chosen == nullptr ? routing.route(a.logits, rows) : routing.adopt(a.chosen, rows, false);
+  const int groups = group_rows<Lean>(a, routing, rows, false);
   if (first_group >= stride || first_group >= groups) {
     constexpr int kLaunchNanoseconds = 2000;
     return __nanosleep(kLaunchNanoseconds);  // holds the multiprocessor's place until the next kernel has been spread

@@ -50,6 +50,17 @@ struct ExpertArguments {
   Foresight foresight;
 };
 
+template <bool Lean>
+OUTRIDER_DEVICE bool chooses_for_itself(const ExpertArguments& a) {
+  return Lean || a.chosen == nullptr;
+}
+
+// Returns the number of groups.
+template <bool Lean>
+OUTRIDER_DEVICE int group_rows(const ExpertArguments& a, const Routing& routing, int rows, bool weighed) {
+  return chooses_for_itself<Lean>(a) ? routing.route(a.logits, rows) : routing.adopt(a.chosen, rows, weighed);
+}
+
 // One slice of each of `count` tiles in turn.
 template <class TileOf>
 class SlicedTiles {
@@ -163,7 +174,7 @@ inline Grid lay_out(const Card& card, ExpertArguments& a, dim3 blocks, int warps
   return {blocks, warps * kWarp, a.ring.offset + warps * a.ring.bytes, lean ? Footprint::Half : Footprint::Any};
 }
 
-// Each takes the lean schedule up to `lean_rows`, if its lists fit. That one always chooses for itself.
+// Each takes the lean schedule up to `lean_rows`, if its lists fit.
 void launch_gate_up(Context& context, ExpertArguments a, int lean_rows);
 void launch_down(Context& context, ExpertArguments a, int lean_rows);
 
