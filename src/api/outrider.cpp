@@ -7,11 +7,11 @@
 
 #include "chat/chat_format.h"
 #include "engine/engine.h"
-#include "engine/tuning_file.h"
+#include "engine/startup/tuning_file.h"
 #include "engine/updates.h"
 #include "formats/hub/resolve.h"
 #include "formats/hub/settings.h"
-#include "model/checkpoint.h"
+#include "model/checkpoint/checkpoint.h"
 
 namespace outrider {
 namespace {

@@ -3,7 +3,7 @@
 
 #include "chat/chat_format.h"
 #include "formats/json_file.h"
-#include "model/checkpoint.h"
+#include "model/checkpoint/checkpoint.h"
 
 namespace outrider {
 namespace {

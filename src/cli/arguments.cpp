@@ -10,7 +10,7 @@
 #include "cli/bench/workloads.h"
 #include "cli/flag_values.h"
 #include "cli/suggestion.h"
-#include "engine/tuning_file.h"
+#include "engine/startup/tuning_file.h"
 #include "formats/hub/settings.h"
 
 namespace outrider::cli {

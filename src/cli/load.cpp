@@ -8,7 +8,7 @@
 #include "cli/console.h"
 #include "cli/downloads.h"
 #include "engine/stopwatch.h"
-#include "model/checkpoint.h"
+#include "model/checkpoint/checkpoint.h"
 
 namespace outrider::cli {
 

@@ -8,11 +8,11 @@
 #include <thread>
 #include <utility>
 
-#include "engine/loaded_model.h"
 #include "engine/scheduler.h"
-#include "engine/warm_up.h"
+#include "engine/startup/loaded_model.h"
+#include "engine/startup/warm_up.h"
 #include "ops/offload.h"
-#include "spec/block_drafter.h"
+#include "spec/drafters/block_drafter.h"
 
 namespace outrider {
 

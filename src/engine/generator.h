@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "engine/request.h"
-#include "spec/decile.h"
+#include "spec/planner/decile.h"
 
 namespace outrider {
 

@@ -128,7 +128,7 @@ void Round::run(std::span<Sequence* const> sequences, const std::function<void()
   for (Sequence* sequence : sequences) add(*sequence);
   if (members_.empty()) return;
   masks_.upload();
-  const int recordings = device_.recordings();
+  const int recordings = device_.graphs();
   model_.run(step_);
   speculator_.digest();
   meanwhile();
@@ -138,7 +138,7 @@ void Round::run(std::span<Sequence* const> sequences, const std::function<void()
   if (keep_.path_count > 0) device_.keep(keep_);
 
   const double seconds = watch.lap();
-  const bool typical = device_.recordings() == recordings && members_.size() == sequences.size();
+  const bool typical = device_.graphs() == recordings && members_.size() == sequences.size();
   speculator_.finish(static_cast<int>(step_.rows.size()), typical ? std::optional(seconds) : std::nullopt);
   stats_.verify_seconds += seconds;
   ++stats_.rounds;

@@ -5,7 +5,7 @@
 #include <memory>
 #include <vector>
 
-#include "engine/prompt_reader.h"
+#include "engine/prefill.h"
 #include "engine/round.h"
 
 namespace outrider {
@@ -42,7 +42,7 @@ class Scheduler {
   Speculator& speculator_;
   EngineStats& stats_;
   Publisher publish_;
-  PromptReader reader_;
+  Prefill reader_;
   Round round_;
   std::deque<std::unique_ptr<Sequence>> waiting_;   // paused ones first
   std::vector<std::unique_ptr<Sequence>> running_;  // the oldest first

@@ -12,8 +12,8 @@
 #include "engine/speculation_tally.h"
 #include "engine/stopwatch.h"
 #include "ops/device.h"
-#include "spec/drafter.h"
-#include "spec/prospect.h"
+#include "spec/drafters/drafter.h"
+#include "spec/planner/draft_state.h"
 
 namespace outrider {
 
@@ -59,7 +59,7 @@ struct Sequence {
   std::vector<ops::TokenPrior> priors;  // empty without penalties or bias
   std::vector<std::byte> swapped;       // its slot and pages, while it is paused
 
-  std::optional<spec::Prospect> prospect;  // from its first round
+  std::optional<spec::DraftState> draft_state;  // from its first round
   std::array<std::unique_ptr<spec::Drafter::State>, spec::kSources> drafter_states;
   SpeculationTally tally;
 

@@ -6,7 +6,7 @@
 #include <string>
 
 #include "engine/request.h"
-#include "spec/prospect.h"
+#include "spec/planner/draft_state.h"
 
 namespace outrider {
 

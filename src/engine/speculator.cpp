@@ -5,7 +5,7 @@
 
 #include <algorithm>
 
-#include "spec/lookup_drafter.h"
+#include "spec/drafters/lookup_drafter.h"
 
 namespace outrider {
 
@@ -100,9 +100,9 @@ void Speculator::after_prompt(ops::Step& step, const spec::Text& text) {
 }
 
 void Speculator::prepare(Sequence& sequence) {
-  const bool first_round = !sequence.prospect;
-  if (first_round) sequence.prospect = planner_.open();
-  spec::Prospect& prospect = *sequence.prospect;
+  const bool first_round = !sequence.draft_state;
+  if (first_round) sequence.draft_state = planner_.open();
+  spec::DraftState& draft_state = *sequence.draft_state;
   for (int source = 0; source < spec::kSources; ++source) {
     // A drafter that has missed a round cannot join again: the hidden states are gone.
     if (!uses(source) || sequence.request.speculation == SpeculationMode::Never) {
@@ -110,22 +110,22 @@ void Speculator::prepare(Sequence& sequence) {
     } else if (first_round) {
       sequence.drafter_states[source] = drafters_[source]->open(sequence.text);
     }
-    prospect.sources[source].chain.size = 0;
+    draft_state.sources[source].chain.size = 0;
   }
-  prospect.can_step = sequence.drafter_states[kStepwise] != nullptr;
-  if (prospect.can_step)
-    prospect.backlog = drafters_[kStepwise]->rows_behind(sequence.text, *sequence.drafter_states[kStepwise]);
-  prospect.can_block = sequence.drafter_states[kBlock] != nullptr;
-  prospect.context = sequence.text.size();
-  prospect.limit = std::min(spec::kMaxDepth, sequence.max_length - sequence.text.size() - 1);
-  prospect.always = sequence.request.speculation == SpeculationMode::Always;
-  prospect.sampled = sequence.text.draw.temperature > 0;
-  prospects_.push_back(&prospect);
+  draft_state.can_step = sequence.drafter_states[kStepwise] != nullptr;
+  if (draft_state.can_step)
+    draft_state.backlog = drafters_[kStepwise]->rows_behind(sequence.text, *sequence.drafter_states[kStepwise]);
+  draft_state.can_block = sequence.drafter_states[kBlock] != nullptr;
+  draft_state.context = sequence.text.size();
+  draft_state.limit = std::min(spec::kMaxDepth, sequence.max_length - sequence.text.size() - 1);
+  draft_state.always = sequence.request.speculation == SpeculationMode::Always;
+  draft_state.sampled = sequence.text.draw.temperature > 0;
+  draft_states_.push_back(&draft_state);
 }
 
 spec::Drafter::Job Speculator::job_of(Sequence& sequence, int source) {
-  return {&sequence.text, sequence.drafter_states[source].get(), &sequence.prospect->sources[source].chain,
-          sequence.prospect->limit};
+  return {&sequence.text, sequence.drafter_states[source].get(), &sequence.draft_state->sources[source].chain,
+          sequence.draft_state->limit};
 }
 
 void Speculator::gather_jobs(std::span<Sequence* const> sequences, int source) {
@@ -139,10 +139,10 @@ void Speculator::gather_jobs(std::span<Sequence* const> sequences, int source) {
 template <typename Run>
 std::span<const int> Speculator::time_drafter(int source, Run run) {
   Stopwatch watch;
-  const int recordings = device_.recordings();
+  const int recordings = device_.graphs();
   const int rows = run();
   const double seconds = watch.lap() + planning_seconds_[source];
-  planner_.drafted(rows, device_.recordings() == recordings ? std::optional(seconds) : std::nullopt);
+  planner_.drafted(rows, device_.graphs() == recordings ? std::optional(seconds) : std::nullopt);
   const std::span<const int> next = planner_.next_drafters();
   planning_seconds_[source] = watch.lap();
   return next;
@@ -158,7 +158,7 @@ std::span<const int> Speculator::run_drafter(std::span<Sequence* const> sequence
 void Speculator::begin_plan(std::span<Sequence* const> sequences) {
   gather_jobs(sequences, kInstant);
   drafters_[kInstant]->extend(jobs_);
-  planner_.begin(prospects_, orders_);
+  planner_.begin(draft_states_, orders_);
 }
 
 std::span<const int> Speculator::plan_then_draft(std::span<Sequence* const> sequences) {
@@ -190,14 +190,14 @@ bool Speculator::gather_early_jobs(std::span<Sequence* const> sequences) {
     return false;
   }
   for (Sequence* sequence : sequences) {
-    if (sequence->prospect->can_step && sequence->prospect->limit > 0)
+    if (sequence->draft_state->can_step && sequence->draft_state->limit > 0)
       early_jobs_.push_back(job_of(*sequence, kStepwise));
   }
   return !early_jobs_.empty();
 }
 
 void Speculator::plan(std::span<Sequence* const> sequences) {
-  prospects_.clear();
+  draft_states_.clear();
   for (Sequence* sequence : sequences) prepare(*sequence);
   orders_ = orders(static_cast<int>(sequences.size()));
   std::span<const int> drafting =
@@ -212,19 +212,20 @@ void Speculator::plan(std::span<Sequence* const> sequences) {
 }
 
 PlainCause Speculator::plain_cause(const Sequence& sequence) const {
-  const spec::Prospect& prospect = *sequence.prospect;
+  const spec::DraftState& draft_state = *sequence.draft_state;
   if (sequence.request.speculation == SpeculationMode::Never) return PlainCause::Never;
-  if (!prospect.can_step && !prospect.can_block && !sequence.drafter_states[kInstant]) return PlainCause::Off;
-  if (prospect.count > 0)
+  if (!draft_state.can_step && !draft_state.can_block && !sequence.drafter_states[kInstant]) return PlainCause::Off;
+  if (draft_state.count > 0)
     return sequence.stops_at(drafts(sequence).all[0].token) ? PlainCause::Ending : PlainCause::Refused;
-  if (prospect.limit == 0) return orders_.depth == 0 ? PlainCause::Ladder : PlainCause::Ending;
-  return prospect.can_step || prospect.can_block || prospect.sources[kInstant].chain.size > 0 ? PlainCause::NotPaying
-                                                                                              : PlainCause::NoMatch;
+  if (draft_state.limit == 0) return orders_.depth == 0 ? PlainCause::Ladder : PlainCause::Ending;
+  return draft_state.can_step || draft_state.can_block || draft_state.sources[kInstant].chain.size > 0
+             ? PlainCause::NotPaying
+             : PlainCause::NoMatch;
 }
 
 void Speculator::watch_acceptance(const Sequence& sequence, int source, TokenId emitted) {
   constexpr int kEnough = 48;
-  const spec::Chain& chain = sequence.prospect->sources[source].chain;
+  const spec::Chain& chain = sequence.draft_state->sources[source].chain;
   if (chain.size == 0 || sequence.request.constraint) return;
   DraftCounts& counts = first_drafts_[source];
   counts.accepted += chain.tokens[0] == emitted ? 1 : 0;
@@ -235,14 +236,14 @@ void Speculator::watch_acceptance(const Sequence& sequence, int source, TokenId 
 }
 
 void Speculator::settle(Sequence& sequence, const spec::Tree& verified, std::span<const TokenId> emitted) {
-  planner_.judge(*sequence.prospect, emitted);
+  planner_.judge(*sequence.draft_state, emitted);
   for (const int source : {kStepwise, kBlock}) watch_acceptance(sequence, source, emitted[0]);
   ++stats_.rounds_by_depth[verified.size];
   if (verified.size == 0) {
     sequence.tally.add_plain(plain_cause(sequence));
     return;
   }
-  const int source = sequence.prospect->source;
+  const int source = sequence.draft_state->source;
   const int accepted = static_cast<int>(emitted.size()) - 1;
   sequence.tally.add_drafted(source, verified, accepted);
   DraftCounts& counts = stats_.by_drafter[places_[source]].second;

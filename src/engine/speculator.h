@@ -10,8 +10,8 @@
 #include "engine/options.h"
 #include "engine/sequence.h"
 #include "model/model.h"
-#include "spec/mtp_drafter.h"
-#include "spec/planner.h"
+#include "spec/drafters/mtp_drafter.h"
+#include "spec/planner/planner.h"
 
 namespace outrider {
 
@@ -35,7 +35,7 @@ class Speculator {
 
   // After this, drafts() gives what each of the sequences should verify.
   void plan(std::span<Sequence* const> sequences);
-  static spec::Tree drafts(const Sequence& sequence) { return sequence.prospect->tree(); }
+  static spec::Tree drafts(const Sequence& sequence) { return sequence.draft_state->tree(); }
   // Work that can wait until the verification is under way.
   void digest();
   // Of the planned drafts, `verified` were run; the text has grown by `emitted`.
@@ -70,7 +70,7 @@ class Speculator {
   spec::Orders orders_;
   std::array<double, spec::kSources> planning_seconds_{};
   double opening_seconds_ = 0;  // of the planning before a round's first step
-  std::vector<spec::Prospect*> prospects_;
+  std::vector<spec::DraftState*> draft_states_;
   std::vector<spec::Drafter::Job> jobs_;
   std::vector<spec::Drafter::Job> early_jobs_;
   std::array<DraftCounts, spec::kSources> first_drafts_{};  // verified or not

@@ -9,7 +9,7 @@
 #include <cstring>
 #include <stdexcept>
 
-#include "formats/coded_row.h"
+#include "formats/generic_row.h"
 #include "formats/half.h"
 
 namespace outrider {

@@ -12,7 +12,7 @@
 #include <numeric>
 
 #include "formats/codecs.h"
-#include "formats/coded_blocks.h"
+#include "formats/generic_blocks.h"
 #include "formats/load_threads.h"
 #include "formats/mapped_file.h"
 

@@ -23,7 +23,7 @@ inline constexpr auto kWeightTypes = [] {
   return types;
 }();
 
-// A coded type is described once, in coded_blocks.h, for all devices. The others have kernels written for each.
+// A coded type is described once, in generic_blocks.h, for all devices. The others have kernels written for each.
 constexpr bool is_coded(WeightType type) { return type >= WeightType::Q4_0; }
 // Files keep such a type's scales in other tensors; scaled_tensor.h puts them into blocks.
 constexpr bool is_assembled(WeightType type) { return type >= WeightType::NVFP4; }

@@ -46,11 +46,11 @@ void Forward::target(const Head& head, bool has_draws, BlockModel* draft) {
 }
 
 void Forward::mtp(const MtpWeights& mtp, const Head& head, bool has_draws) {
-  device_.apply(ops::Join{.table = weights_.embedding,
-                          .token_norm = mtp.token_norm,
-                          .hidden_norm = mtp.hidden_norm,
-                          .epsilon = epsilon_,
-                          .out = joined_});
+  device_.apply(ops::MtpInput{.table = weights_.embedding,
+                              .token_norm = mtp.token_norm,
+                              .hidden_norm = mtp.hidden_norm,
+                              .epsilon = epsilon_,
+                              .out = joined_});
   device_.apply(ops::ProjectResidual{
       .in = joined_, .matrix = mtp.join, .residual = residual(mtp.layer.mixer_norm), .overwrite = true});
   if (has_draws) {
@@ -104,7 +104,7 @@ void Forward::feed_forward(ops::Experts op, const float* next_norm) {
 
 void Forward::score(const float* norm, const Head& head, bool has_draws) {
   device_.apply(
-      ops::Score{.residual = residual_, .norm = norm, .epsilon = epsilon_, .head = head.matrix, .logits = logits_});
+      ops::LmHead{.residual = residual_, .norm = norm, .epsilon = epsilon_, .head = head.matrix, .logits = logits_});
   if (!has_draws) return;
   device_.apply(
       ops::Sample{.logits = logits_, .stride = head.matrix.rows, .columns = head.columns, .tokens = head.tokens});

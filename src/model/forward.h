@@ -3,7 +3,7 @@
 #include <cstdint>
 
 #include "model/arena.h"
-#include "model/config.h"
+#include "model/checkpoint/config.h"
 #include "model/weights.h"
 #include "ops/device.h"
 

@@ -8,10 +8,10 @@
 #include <stdexcept>
 
 #include "model/arena.h"
+#include "model/checkpoint/tensor_table.h"
 #include "model/draft/block_model.h"
-#include "model/draft_head.h"
+#include "model/draft/draft_head.h"
 #include "model/forward.h"
-#include "model/tensor_table.h"
 #include "model/weights.h"
 #include "ops/keep_paths.h"
 #include "ops/offload.h"
@@ -32,7 +32,7 @@ void require_within(std::string_view what, std::int64_t value, int lowest, int h
 ModelOptions resolved(ModelOptions options, const ModelConfig& config) {
   if (options.token_count == 0) options.token_count = config.vocabulary;
   options.mtp = options.mtp && config.has_mtp;
-  require_within("max_prompt_rows", options.max_prompt_rows, 1, ops::kMaxPromptRows);
+  require_within("max_prefill_rows", options.max_prefill_rows, 1, ops::kMaxPrefillRows);
   require_within("max_tree_rows", options.max_tree_rows, 1, ops::kMaxStepRows);
   require_within("max_draws", options.max_draws, 1, ops::kMaxStepRows);
   require_within("the tokenizer's token count", options.token_count, 1, config.vocabulary);
@@ -79,7 +79,7 @@ struct Model::Parts {
         arena(device, block.get()),
         host_arena(device, host_block.get()),
         weights(load_weights(checkpoint, options, arena, host_arena)),
-        forward(checkpoint.config(), weights, std::max(options.max_prompt_rows, options.max_tree_rows),
+        forward(checkpoint.config(), weights, std::max(options.max_prefill_rows, options.max_tree_rows),
                 options.max_draws, arena),
         head{.matrix = weights.head, .columns = options.token_count} {
     if (options.draft != nullptr) block_model = std::make_unique<BlockModel>(weights, options, arena);
@@ -91,7 +91,7 @@ struct Model::Parts {
   }
 
   void check(const ops::Step& step) const {
-    const int max_rows = step.kind == ops::StepKind::Prompt ? options.max_prompt_rows : options.max_tree_rows;
+    const int max_rows = step.kind == ops::StepKind::Prefill ? options.max_prefill_rows : options.max_tree_rows;
     require_within("a step's row count", std::ssize(step.rows), 1, max_rows);
     require_within("a step's draw count", std::ssize(step.draws), 0, options.max_draws);
     for (const ops::Row& row : step.rows) require_within("a token id", row.token, 0, weights.embedding.rows - 1);

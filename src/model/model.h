@@ -5,8 +5,8 @@
 #include <span>
 #include <vector>
 
-#include "model/checkpoint.h"
-#include "model/config.h"
+#include "model/checkpoint/checkpoint.h"
+#include "model/checkpoint/config.h"
 #include "ops/device.h"
 #include "text/token.h"
 
@@ -16,7 +16,7 @@ class DraftCheckpoint;
 struct DraftConfig;
 
 struct ModelOptions {
-  int max_prompt_rows = 2048;
+  int max_prefill_rows = 2048;
   int max_tree_rows = ops::kMaxStepRows;
   int max_draws = ops::kMaxStepRows;  // in a step of either kind
   int token_count = 0;                // the tokenizer's; later rows of the head are never drawn. 0 allows all

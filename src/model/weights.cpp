@@ -6,8 +6,8 @@
 #include <algorithm>
 #include <cstdint>
 
+#include "model/checkpoint/settings.h"
 #include "model/draft/block_model.h"
-#include "model/settings.h"
 #include "ops/offload.h"
 
 namespace outrider {
@@ -120,7 +120,7 @@ class Loader {
     const ops::DeltaRule op{.shape = config_.delta,
                             .convolution = values(Tensor::Convolution),
                             .decay = values(Tensor::Decay),
-                            .time_bias = values(Tensor::TimeBias),
+                            .dt_bias = values(Tensor::DtBias),
                             .norm = values(Tensor::DeltaNorm),
                             .epsilon = config_.epsilon,
                             .state_offset = weights_.delta_bytes.state,

@@ -6,9 +6,9 @@
 #include <vector>
 
 #include "model/arena.h"
-#include "model/checkpoint.h"
+#include "model/checkpoint/checkpoint.h"
+#include "model/checkpoint/tensor_table.h"
 #include "model/model.h"
-#include "model/tensor_table.h"
 #include "ops/device.h"
 
 namespace outrider {

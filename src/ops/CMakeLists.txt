@@ -1,4 +1,5 @@
 add_subdirectory(cpu)
+add_subdirectory(offload)
 add_subdirectory(cuda)
 
 add_library(outrider_ops INTERFACE)

@@ -23,7 +23,7 @@ struct DeltaBytes {
 
 // Gated DeltaNet between its projections. Along a row's path, in FP32:
 //   q, k, v = SiLU(causal convolution);  k /= sqrt(sum k^2 + 1e-6);  q /= sqrt(sum q^2 + 1e-6) * sqrt(128)
-//   S *= exp(decay * softplus(a + time_bias));  u = sigmoid(b) * (v - S'k);  S += k u';  o = S'q
+//   S *= exp(decay * softplus(a + dt_bias));  u = sigmoid(b) * (v - S'k);  S += k u';  o = S'q
 //   out = norm * o / sqrt(mean(o^2) + epsilon) * SiLU(z)
 // A prompt step leaves the state after its last row. A tree step first adds the sequence's replay rows to the state
 // and stores it; its own rows go only to `pending`. Replaying a row gives the bits that running it gave.
@@ -32,7 +32,7 @@ struct DeltaRule {
   const float* projected = nullptr;    // [rows, q | k | v | z | a | b]
   const float* convolution = nullptr;  // [channels of q | k | v, kConvolutionWidth], oldest tap first
   const float* decay = nullptr;        // [value_heads], -exp(A_log)
-  const float* time_bias = nullptr;    // [value_heads]
+  const float* dt_bias = nullptr;      // [value_heads]
   const float* norm = nullptr;         // [kDeltaHeadSize]
   float epsilon = 0;
   std::size_t state_offset = 0;  // of this layer in StepSequence::state

@@ -81,17 +81,17 @@ class Device {
   // Waits for all work, and gives the last step's draws. They last until the next run().
   virtual std::span<const Drawn> wait() = 0;
   // How many programs were recorded so far. A step that recorded one was slower than its kind will be.
-  [[nodiscard]] virtual int recordings() const = 0;
+  [[nodiscard]] virtual int graphs() const = 0;
 
   virtual void apply(const Embed& op) = 0;
-  virtual void apply(const Join& op) = 0;
+  virtual void apply(const MtpInput& op) = 0;
   virtual void apply(const Project& op) = 0;
   virtual void apply(const ProjectGated& op) = 0;
   virtual void apply(const ProjectResidual& op) = 0;
   virtual void apply(const Attention& op) = 0;
   virtual void apply(const DeltaRule& op) = 0;
   virtual void apply(const Experts& op) = 0;
-  virtual void apply(const Score& op) = 0;
+  virtual void apply(const LmHead& op) = 0;
   virtual void apply(const Sample& op) = 0;
   // The operators of ops/drafting.h. Null if the device has none.
   virtual Drafting* drafting() { return nullptr; }

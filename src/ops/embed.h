@@ -12,7 +12,7 @@ struct Embed {
 
 // The input of the MTP layer: out = [token_norm * n(table[row.token]), hidden_norm * n(row.hidden_in)],
 // with n(x) = x / sqrt(mean(x^2) + epsilon). A null hidden_in counts as zeros.
-struct Join {
+struct MtpInput {
   Matrix table;
   const float* token_norm = nullptr;
   const float* hidden_norm = nullptr;

@@ -37,8 +37,8 @@ class Offload {
   Offload& operator=(const Offload&) = delete;
   virtual ~Offload() = default;
 
-  // Locked host memory, not zeroed, for Embed::table, Join::table, Experts::routed and Midway::state. Device::copy()
-  // and download() can read it. Throws OutOfMemory.
+  // Locked host memory, not zeroed, for Embed::table, MtpInput::table, Experts::routed and Midway::state.
+  // Device::copy() and download() can read it. Throws OutOfMemory.
   virtual Buffer allocate_host(std::size_t bytes) = 0;
   // Once for each layer whose experts have been written to such memory, in the order in which the layers run.
   // keep_experts() must follow.

@@ -33,7 +33,7 @@ struct ProjectResidual {
 };
 
 // h = norm * x / sqrt(mean(x^2) + epsilon) goes to each row's hidden_out, and logits[d] = head h for each draw d.
-struct Score {
+struct LmHead {
   const float* residual = nullptr;  // [rows, head.columns]
   const float* norm = nullptr;
   float epsilon = 0;

@@ -14,7 +14,7 @@ namespace outrider::ops {
 inline constexpr int kMaxTreeRows = 16;
 inline constexpr int kMaxStepRows = 256;  // of a tree step; also the most draws in any step
 inline constexpr int kMaxStepSequences = 64;
-inline constexpr int kMaxPromptRows = 4096;
+inline constexpr int kMaxPrefillRows = 4096;
 inline constexpr int kPageTokens = 64;
 
 enum class StepKind : std::uint8_t {
@@ -22,7 +22,7 @@ enum class StepKind : std::uint8_t {
   Tree,
   // One sequence, one chain, starting at a multiple of kPageTokens with nothing to replay. It may round differently
   // from a tree step, but its bits do not depend on where the prompt was cut.
-  Prompt,
+  Prefill,
 };
 
 struct Row {

@@ -9,7 +9,7 @@
 #include "chat/jinja/print.h"
 #include "chat/jinja/strings.h"
 #include "chat/pocket.h"
-#include "model/checkpoint.h"
+#include "model/checkpoint/checkpoint.h"
 
 namespace outrider {
 namespace {

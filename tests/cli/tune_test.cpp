@@ -5,7 +5,7 @@
 #include <stdexcept>
 
 #include "cli/tune/crossovers.h"
-#include "engine/tuning_file.h"
+#include "engine/startup/tuning_file.h"
 #include "formats/test_files.h"
 
 namespace outrider::cli {

@@ -5,7 +5,7 @@
 #include <nlohmann/json.hpp>
 #include <random>
 
-#include "model/checkpoint.h"
+#include "model/checkpoint/checkpoint.h"
 #include "ops/cuda/open.h"
 
 namespace outrider::harness {

@@ -1,4 +1,4 @@
-#include "engine/memory_plan.h"
+#include "engine/startup/memory_plan.h"
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>

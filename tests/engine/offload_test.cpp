@@ -10,8 +10,8 @@
 #include "engine/harness.h"
 #include "model/faulty_device.h"
 #include "model/model.h"
-#include "ops/expert_policy.h"
-#include "ops/expert_slots.h"
+#include "ops/offload/cache_policy.h"
+#include "ops/offload/expert_slots.h"
 
 namespace outrider::harness {
 namespace {
@@ -75,7 +75,7 @@ class SimulatedLayer {
   int kept_;
   float cpu_share_;
   std::vector<int> contents_;
-  ops::ExpertTurn turn_{};
+  ops::CachePlan turn_{};
   double needed_ = 0;
   double misses_ = 0;
 };
@@ -153,7 +153,7 @@ TEST(ExpertPolicy, SharesMissesAlmostAsWellAsOneWhoKnowsTheSpeeds) {
       const auto time = [&](int fetched) { return std::max<double>(fetched, (misses - fetched) * cpu_time); };
       const int fetched = ops::fetched_among(misses, share, 0, 1);
       const int polls = static_cast<int>(std::ceil(16 * (time(fetched) - fetched)));
-      share = fetched < misses ? ops::share_after_errand(share, polls) : ops::share_after_no_errand(share);
+      share = fetched < misses ? ops::share_after_cpu_job(share, polls) : ops::share_after_no_cpu_job(share);
       taken += time(fetched);
       double least = misses;
       for (int other = 1; other < misses; ++other) least = std::min(least, time(other));
@@ -168,7 +168,7 @@ class WatchedDevice : public FaultyDevice {
  public:
   static constexpr int kKept = 2;
 
-  WatchedDevice() : FaultyDevice(Fault::Score) {}
+  WatchedDevice() : FaultyDevice(Fault::LmHead) {}
 
   using FaultyDevice::apply;
   void apply(const ops::Experts& op) override {
@@ -207,7 +207,7 @@ class WatchedDevice : public FaultyDevice {
 
 TEST(ExpertPolicy, BeatsItsShareOnATrainedRouter) {
   WatchedDevice device;
-  Model model(Checkpoint(kPocket), device, {.max_prompt_rows = 1, .max_tree_rows = 1, .max_draws = 1, .mtp = false});
+  Model model(Checkpoint(kPocket), device, {.max_prefill_rows = 1, .max_tree_rows = 1, .max_draws = 1, .mtp = false});
   const std::vector<TokenId> text = cases()[0].prompt + tokenizer().encode(cases()[0].text);
   std::vector<std::int32_t> pages(text.size() / ops::kPageTokens + 1);
   std::iota(pages.begin(), pages.end(), 0);

@@ -4,8 +4,8 @@
 #include <random>
 
 #include "engine/harness.h"
-#include "engine/loaded_model.h"
 #include "engine/scheduler.h"
+#include "engine/startup/loaded_model.h"
 
 namespace outrider::harness {
 namespace {

@@ -7,9 +7,9 @@
 #include <optional>
 
 #include "engine/stopwatch.h"
-#include "model/draft/checkpoint.h"
+#include "model/checkpoint/draft_checkpoint.h"
 #include "ops/cuda/open.h"
-#include "spec/block_drafter.h"
+#include "spec/drafters/block_drafter.h"
 
 namespace outrider {
 namespace {
@@ -52,7 +52,7 @@ void time_draft(const Checkpoint& checkpoint, const std::string& path) {
   std::optional<DraftCheckpoint> draft;
   if (path != "none") draft.emplace(path, checkpoint.config());
   const auto device = ops::open_cuda();
-  Model model(checkpoint, *device, {.max_prompt_rows = 256, .mtp = false, .draft = draft ? &*draft : nullptr});
+  Model model(checkpoint, *device, {.max_prefill_rows = 256, .mtp = false, .draft = draft ? &*draft : nullptr});
   std::vector<std::int32_t> pages(std::size_t{kRequests} * kPages);
   std::iota(pages.begin(), pages.end(), 0);
   const ops::Buffer cache = device->allocate(pages.size() * model.page_bytes());

@@ -10,7 +10,7 @@
 
 #include "formats/safetensors.h"
 #include "formats/test_files.h"
-#include "model/draft/checkpoint.h"
+#include "model/checkpoint/draft_checkpoint.h"
 #include "model/sequence.h"
 
 namespace outrider {

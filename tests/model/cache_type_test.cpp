@@ -38,9 +38,9 @@ class EightBitCache : public DeviceTest, public testing::WithParamInterface<std:
       const Tokens prompt = tokenizer.encode(item.at("prompt").get<std::string>());
       const Tokens tokens = tokenizer.encode(item.at("prompt").get<std::string>() + item.at("text").get<std::string>());
       Sequence sequence(model, *device_);
-      for (std::size_t first = 0; first < tokens.size(); first += options.max_prompt_rows) {
+      for (std::size_t first = 0; first < tokens.size(); first += options.max_prefill_rows) {
         const Rows logits = sequence.prompt(
-            std::span(tokens).subspan(first, std::min<std::size_t>(options.max_prompt_rows, tokens.size() - first)));
+            std::span(tokens).subspan(first, std::min<std::size_t>(options.max_prefill_rows, tokens.size() - first)));
         for (std::size_t i = 0; i < logits.size(); ++i) {
           if (first + i >= prompt.size()) rows.push_back(logits[i]);
         }

@@ -22,11 +22,11 @@ nlohmann::json cases() { return nlohmann::json::parse(std::ifstream("tests/data/
 Tokens generate(Sequence& sequence, Tokens tokens, const Tokens& stop_tokens) {
   const int length = static_cast<int>(tokens.size());
   TokenId next = 0;
-  for (int begin = 0; begin < length; begin += kTestOptions.max_prompt_rows) {
-    const int end = std::min(length, begin + kTestOptions.max_prompt_rows);
+  for (int begin = 0; begin < length; begin += kTestOptions.max_prefill_rows) {
+    const int end = std::min(length, begin + kTestOptions.max_prefill_rows);
     sequence.prompt(std::span(tokens).subspan(begin, end - begin));
     next = sequence.drawn().back();
-    sequence.fill_mtp(ops::StepKind::Prompt, begin, end);
+    sequence.fill_mtp(ops::StepKind::Prefill, begin, end);
   }
   while (true) {
     tokens.push_back(next);

@@ -8,7 +8,7 @@
 
 namespace outrider {
 
-enum class Fault : std::uint8_t { Project, ProjectResidual, Attention, DeltaRule, Experts, Score };
+enum class Fault : std::uint8_t { Project, ProjectResidual, Attention, DeltaRule, Experts, LmHead };
 
 // The CPU, with one operator off by 0.1%.
 class FaultyDevice : public ops::Device {
@@ -42,13 +42,13 @@ class FaultyDevice : public ops::Device {
     spoil(Fault::Experts, wrong.residual.norm, op.residual.normed.width);
     cpu_->apply(wrong);
   }
-  void apply(const ops::Score& op) override {
-    ops::Score wrong = op;
-    spoil(Fault::Score, wrong.norm, op.head.columns);
+  void apply(const ops::LmHead& op) override {
+    ops::LmHead wrong = op;
+    spoil(Fault::LmHead, wrong.norm, op.head.columns);
     cpu_->apply(wrong);
   }
   void apply(const ops::Embed& op) override { cpu_->apply(op); }
-  void apply(const ops::Join& op) override { cpu_->apply(op); }
+  void apply(const ops::MtpInput& op) override { cpu_->apply(op); }
   void apply(const ops::ProjectGated& op) override { cpu_->apply(op); }
   void apply(const ops::Sample& op) override { cpu_->apply(op); }
 
@@ -57,7 +57,7 @@ class FaultyDevice : public ops::Device {
     cpu_->run(step, program, operators);
   }
   std::span<const ops::Drawn> wait() override { return cpu_->wait(); }
-  [[nodiscard]] int recordings() const override { return cpu_->recordings(); }
+  [[nodiscard]] int graphs() const override { return cpu_->graphs(); }
 
   [[nodiscard]] std::string name() const override { return "faulty " + cpu_->name(); }
   [[nodiscard]] bool is_gpu() const override { return false; }

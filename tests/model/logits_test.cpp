@@ -7,7 +7,7 @@
 #include <random>
 #include <tuple>
 
-#include "formats/coded_row.h"
+#include "formats/generic_row.h"
 #include "model/faulty_device.h"
 #include "model/sequence.h"
 #include "model/test_models.h"
@@ -80,10 +80,10 @@ TEST_P(Transformers, GivesTheSameLogitsAndMtpStates) {
   ASSERT_EQ(model.has_mtp(), shape.mtp);
   if (!shape.mtp) return;
   // Steps of both kinds, with and without draws.
-  sequence.fill_mtp(ops::StepKind::Prompt, 0, 64);
+  sequence.fill_mtp(ops::StepKind::Prefill, 0, 64);
   Rows states(64);
-  append(states, sequence.draft(ops::StepKind::Prompt, 64, 192));
-  sequence.fill_mtp(ops::StepKind::Prompt, 192, 200);
+  append(states, sequence.draft(ops::StepKind::Prefill, 64, 192));
+  sequence.fill_mtp(ops::StepKind::Prefill, 192, 200);
   sequence.fill_mtp(ops::StepKind::Tree, 200, 203);
   states.resize(203);
   for (const int end : {204, 220, 224}) {
@@ -104,7 +104,7 @@ TEST(Tolerance, CatchesOneOperatorThatIsOffByATenthOfAPercent) {
   const TemporaryFolder folder;
   const Checkpoint checkpoint(as_folder(test_model("moe")).write(folder.path()));
   for (const Fault fault :
-       {Fault::Project, Fault::ProjectResidual, Fault::Attention, Fault::DeltaRule, Fault::Experts, Fault::Score}) {
+       {Fault::Project, Fault::ProjectResidual, Fault::Attention, Fault::DeltaRule, Fault::Experts, Fault::LmHead}) {
     FaultyDevice device(fault);
     Model model(checkpoint, device, kTestOptions);
     Sequence sequence(model, device);
@@ -183,7 +183,7 @@ class QuantisedFolder : public DeviceTest, public testing::WithParamInterface<st
     const Tokens tokens = oracle_integers("moe.tokens");
     Rows rows = sequence.prompt(std::span(tokens).first(16));
     append(rows, sequence.decode(std::span(tokens).subspan(16, 5)));
-    sequence.fill_mtp(ops::StepKind::Prompt, 0, 16);
+    sequence.fill_mtp(ops::StepKind::Prefill, 0, 16);
     append(rows, sequence.draft(ops::StepKind::Tree, 16, 20));
     return rows;
   }

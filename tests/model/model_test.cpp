@@ -10,8 +10,8 @@
 #include <random>
 #include <tuple>
 
+#include "model/draft/shortlist.h"
 #include "model/sequence.h"
-#include "model/shortlist.h"
 #include "model/test_models.h"
 
 namespace outrider {
@@ -58,7 +58,7 @@ TEST_P(SameBits, WhereverAPromptIsCut) {
     int begin = 0;
     for (const int end : cuts) {
       std::ranges::move(sequence.prompt(std::span(tokens).first(end).subspan(begin)), std::back_inserter(rows));
-      if (model_->has_mtp()) sequence.fill_mtp(ops::StepKind::Prompt, begin, end);
+      if (model_->has_mtp()) sequence.fill_mtp(ops::StepKind::Prefill, begin, end);
       begin = end;
     }
     // These show that the prompt left the same state and cache.
@@ -143,7 +143,7 @@ TEST_P(Loaded, NeverDrawsASpareRow) {
     ASSERT_EQ(logits[row].size(), 20);
     EXPECT_EQ(sequence.drawn()[row], best_token(logits[row]));
   }
-  sequence.fill_mtp(ops::StepKind::Prompt, 0, 20);
+  sequence.fill_mtp(ops::StepKind::Prefill, 0, 20);
   sequence.draft(ops::StepKind::Tree, 20, 30);
   EXPECT_THAT(sequence.drawn(), testing::Each(testing::Lt(20)));
 }
@@ -160,7 +160,7 @@ TEST_P(Loaded, DraftsFromAShortlistThatLearns) {
     const std::vector<float> head = decoded(Checkpoint(folder_.path()).tensors().at("lm_head.weight"));
     Sequence sequence(model, *device_);
     sequence.prompt(random_tokens(random_, 10));
-    sequence.fill_mtp(ops::StepKind::Prompt, 0, 9);
+    sequence.fill_mtp(ops::StepKind::Prefill, 0, 9);
     const auto listed = [&] {
       return check_draft(model, sequence, sequence.draft(ops::StepKind::Tree, 9, 10).front(), head, tolerance);
     };
@@ -190,7 +190,7 @@ TEST_P(Loaded, DraftsFromEveryTokenWithoutAShortlist) {
 }
 
 TEST_P(Loaded, RefusesStepsPastItsLimits) {
-  Model model = load(test_model("dense"), {.max_prompt_rows = 64, .max_tree_rows = 4, .max_draws = 8, .mtp = false});
+  Model model = load(test_model("dense"), {.max_prefill_rows = 64, .max_tree_rows = 4, .max_draws = 8, .mtp = false});
   EXPECT_FALSE(model.has_mtp());
   EXPECT_EQ(model.page_bytes(), ops::layer_page_bytes(model.config().attention));
   EXPECT_THROW(Sequence(model, *device_).decode(Tokens(5)), std::invalid_argument);

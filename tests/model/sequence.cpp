@@ -3,7 +3,7 @@
 #include <cmath>
 #include <numeric>
 
-#include "model/draft/config.h"
+#include "model/checkpoint/draft_config.h"
 #include "ops/cpu/open.h"
 #include "ops/cuda/open.h"
 #include "ops/keep_paths.h"
@@ -76,7 +76,7 @@ Rows Sequence::run(const ops::Step& step) {
 }
 
 Rows Sequence::prompt(std::span<const TokenId> tokens) {
-  const ops::Step step = chain(ops::StepKind::Prompt, tokens, static_cast<int>(kept_.size()));
+  const ops::Step step = chain(ops::StepKind::Prefill, tokens, static_cast<int>(kept_.size()));
   kept_.insert(kept_.end(), tokens.begin(), tokens.end());
   return run(step);
 }

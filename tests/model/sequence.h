@@ -15,7 +15,7 @@ using Tokens = std::vector<TokenId>;
 using Rows = std::vector<std::vector<float>>;
 
 // Small enough for the tests' buffers to be small.
-inline constexpr ModelOptions kTestOptions = {.max_prompt_rows = 256, .max_tree_rows = 16, .max_draws = 256};
+inline constexpr ModelOptions kTestOptions = {.max_prefill_rows = 256, .max_tree_rows = 16, .max_draws = 256};
 
 // Opens "cpu" or "cuda", and skips the test if there is none.
 class DeviceTest : public testing::Test {

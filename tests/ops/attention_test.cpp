@@ -308,7 +308,7 @@ TEST_P(AttentionTest, EarlyKeysAreLeftOut) {
     variant.first_key = first_key;
     check_trees(bench(), variant, {{first_key, 8}, {first_key + 250, 3}});
     Rig rig(bench(), variant, {400}, 70);
-    rig.run_checked(StepKind::Prompt, {{0, (first_key + 63) / 64 * 64, chain(70)}}, rig.inputs(70));
+    rig.run_checked(StepKind::Prefill, {{0, (first_key + 63) / 64 * 64, chain(70)}}, rig.inputs(70));
   }
 }
 
@@ -318,9 +318,9 @@ void check_prompt(Workbench& bench, const Variant& variant, int start, const std
   const Grid in = rig.inputs(rows);
   Grid pieces;
   for (const int count : cuts) {
-    pieces.append(rig.run(StepKind::Prompt, {{0, start + pieces.rows, chain(count)}}, in.slice(pieces.rows, count)));
+    pieces.append(rig.run(StepKind::Prefill, {{0, start + pieces.rows, chain(count)}}, in.slice(pieces.rows, count)));
   }
-  const Grid whole = rig.run_checked(StepKind::Prompt, {{0, start, chain(rows)}}, in);
+  const Grid whole = rig.run_checked(StepKind::Prefill, {{0, start, chain(rows)}}, in);
   rig.findings.add(fmt::format("prompt of {} at {} in pieces", rows, start), bit_difference(pieces, whole));
 }
 
@@ -353,7 +353,7 @@ TEST_P(AttentionTest, CacheOnly) {
     const Grid after =
         rig.run_checked(StepKind::Tree, {{0, 250, bench().random.tree(10)}, {1, 63, chain(3)}}, rig.inputs(13, true));
     rig.findings.add("the output after caching", bit_difference(after, before));
-    rig.run_checked(StepKind::Prompt, {{0, 64, chain(200)}}, rig.inputs(200, true));
+    rig.run_checked(StepKind::Prefill, {{0, 64, chain(200)}}, rig.inputs(200, true));
   }
 }
 

@@ -42,7 +42,7 @@ class Rig {
            .projected = projected_,
            .convolution = bench.upload(convolution_),
            .decay = bench.upload(decay_),
-           .time_bias = bench.upload(time_bias_),
+           .dt_bias = bench.upload(time_bias_),
            .norm = bench.upload(norm_),
            .epsilon = kEpsilon,
            .state_offset = 256,
@@ -78,7 +78,7 @@ class Rig {
   }
 
   Grid run_prompt(StepSequence& sequence, const Grid& in) {
-    Step step{.kind = StepKind::Prompt};
+    Step step{.kind = StepKind::Prefill};
     add_sequence(step, sequence, chain(in.rows));
     sequence.start += in.rows;
     return run(step, in);

@@ -8,7 +8,7 @@
 #include <numeric>
 #include <vector>
 
-#include "formats/coded_row.h"
+#include "formats/generic_row.h"
 #include "formats/half.h"
 #include "ops/expert_arithmetic.h"
 #include "ops/offload.h"

@@ -85,7 +85,7 @@ class Model {
                                                                        {1, 2},
                                                                        {0, 0, 0, 1},
                                                                        {13, 0, 0, 0, 2}}) {
-      Step step{.kind = sizes.back() > kMaxTreeRows ? StepKind::Prompt : StepKind::Tree, .cache = cache};
+      Step step{.kind = sizes.back() > kMaxTreeRows ? StepKind::Prefill : StepKind::Tree, .cache = cache};
       for (std::size_t i = 0; i < sizes.size(); ++i) {
         if (sizes[i] > 0) extend(step, sequences[i], sizes[i], random);
       }
@@ -139,7 +139,7 @@ class Model {
   ProjectGated gated_;
   ProjectResidual after_;
   Experts experts_;
-  Score score_;
+  LmHead score_;
 };
 
 void expect_same(const std::string& subject, const std::vector<Grid>& actual, const std::vector<Grid>& expected) {
@@ -155,12 +155,12 @@ TEST_P(ProgramTest, RecordingChangesNothing) {
   Model model(bench());
   const int program = bench().new_program();
   const std::vector<Grid> recorded = model.converse(program);
-  const int recordings = bench().device.recordings();
+  const int recordings = bench().device.graphs();
   EXPECT_EQ(recordings > 0, bench().device.is_gpu());
   const std::vector<Grid> unrecorded = model.converse(Device::kUnrecorded);
   expect_same("While recording", recorded, unrecorded);
   expect_same("Repeating the recordings", model.converse(program), unrecorded);
-  EXPECT_EQ(bench().device.recordings(), recordings);
+  EXPECT_EQ(bench().device.graphs(), recordings);
 }
 
 TEST(CpuProgramTest, TheThreadCountChangesNothing) {

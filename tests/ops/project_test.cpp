@@ -1,4 +1,4 @@
-// Embed, Join, the three projections and Score.
+// Embed, MtpInput, the three projections and LmHead.
 #include <fmt/core.h>
 
 #include <algorithm>
@@ -38,7 +38,7 @@ Projection projection(Workbench& bench, const Operand& in, const Grid& values, c
 }
 
 void check_projection(Workbench& bench, const Source& source, const Projection& checked) {
-  check_rows(bench, {.name = "Project" + checked.name + (source.hidden != nullptr ? " after Join" : " after Embed"),
+  check_rows(bench, {.name = "Project" + checked.name + (source.hidden != nullptr ? " after MtpInput" : " after Embed"),
                      .source = source,
                      .operators = [&] { bench.device.apply(checked.op); },
                      .outputs = {checked.output},
@@ -90,12 +90,12 @@ TEST_P(EmbedTest, JoinsTokenAndHiddenStateOrZeros) {
     const Grid hidden_norm = bench().random.norm_weights(width);
     const Grid hidden = bench().random.grid(kTokens, width, 3);
     const Observer observer = bench().observer(kMostRows, 2 * width);
-    const Join op{bench().matrix(table), bench().upload(token_norm), bench().upload(hidden_norm), 1e-4F,
-                  observer.operand};
+    const MtpInput op{bench().matrix(table), bench().upload(token_norm), bench().upload(hidden_norm), 1e-4F,
+                      observer.operand};
     const Grid left = normalised(table.decoded(), token_norm, 1e-4F);
     for (const bool has_hidden : {true, false}) {
       const Grid right = has_hidden ? normalised(hidden, hidden_norm, 1e-4F) : Grid(kTokens, width);
-      check_rows(bench(), {.name = "Join " + table.describe() + (has_hidden ? "" : " without hidden states"),
+      check_rows(bench(), {.name = "MtpInput " + table.describe() + (has_hidden ? "" : " without hidden states"),
                            .source = {.operand = op.out, .hidden = has_hidden ? bench().upload(hidden) : nullptr},
                            .operators =
                                [&] {
@@ -335,9 +335,9 @@ TEST_P(ScoreTest, SparseDrawsAndHiddenStates) {
     const Grid logits = head.times(normed);
     float* stream = bench().floats(kMostRows, width);
     float* hidden = bench().floats(kMostRows, width);
-    const Score op{stream, bench().upload(norm), kEpsilon, bench().matrix(head),
-                   bench().floats(kMaxStepRows, head.rows)};
-    Findings findings("Score " + head.describe());
+    const LmHead op{stream, bench().upload(norm), kEpsilon, bench().matrix(head),
+                    bench().floats(kMaxStepRows, head.rows)};
+    Findings findings("LmHead " + head.describe());
     std::vector<Grid> first_logits(kTokens);
     for (auto [step, spacing] : {std::pair{tree_step(bench().random, 40), 1},
                                  {tree_step(bench().random, 1), 1},
@@ -363,7 +363,7 @@ TEST_P(ScoreTest, SparseDrawsAndHiddenStates) {
       if (drawn.empty()) continue;
       const Grid actual = bench().read(op.logits, static_cast<int>(drawn.size()), head.rows);
       findings.add(where + ", logits", difference(actual, logits.pick(drawn), bench().tolerance()));
-      if (step.kind == StepKind::Prompt) continue;
+      if (step.kind == StepKind::Prefill) continue;
       Grid first;
       for (int i = 0; i < actual.rows; ++i) {
         if (first_logits[drawn[i]].rows == 0) first_logits[drawn[i]] = actual.slice(i, 1);

@@ -25,7 +25,7 @@ class RowChecker {
       case_.operators();
     });
     for (const RowOutput& output : case_.outputs) {
-      const bool own = step.kind == StepKind::Prompt && output.expected_in_prompt.rows > 0;
+      const bool own = step.kind == StepKind::Prefill && output.expected_in_prompt.rows > 0;
       const Grid expected = (own ? output.expected_in_prompt : output.expected).pick(tokens);
       const Grid actual = bench_.read(output.values, expected.rows, expected.columns);
       const std::string problem = difference(actual, expected, output.tolerance);
@@ -72,11 +72,11 @@ Source joined(Workbench& bench, const Grid& norm) {
   const Grid table = rounded_to_f16(bench.random.grid(kTokens, norm.columns));
   const Grid hidden = bench.random.grid(kTokens, norm.columns);
   const float* weights = bench.upload(norm);
-  const Join op{.table = bench.matrix(encoded_weights(WeightType::F16, table)),
-                .token_norm = weights,
-                .hidden_norm = weights,
-                .epsilon = kEpsilon,
-                .out = bench.operand(kMostRows, 2 * norm.columns)};
+  const MtpInput op{.table = bench.matrix(encoded_weights(WeightType::F16, table)),
+                    .token_norm = weights,
+                    .hidden_norm = weights,
+                    .epsilon = kEpsilon,
+                    .out = bench.operand(kMostRows, 2 * norm.columns)};
   return {.operand = op.out,
           .values = side_by_side(normalised(table, norm, kEpsilon), normalised(hidden, norm, kEpsilon)),
           .make = [&bench, op] { bench.device.apply(op); },
@@ -95,7 +95,7 @@ Step tree_step(Random& random, int rows) {
 }
 
 Step prompt_step(int start, int rows) {
-  Step step{.kind = StepKind::Prompt};
+  Step step{.kind = StepKind::Prefill};
   add_sequence(step, {.start = start}, chain(rows));
   for (int row = 0; row < rows; ++row) step.rows[row].token = static_cast<int>(mix_bits(start + row) % kTokens);
   return step;

@@ -25,7 +25,7 @@ struct Source {
 // The norm's result that Embed leaves. `table` must hold FP16 values.
 Source embedded(Workbench& bench, const Grid& table, const Grid& norm, float epsilon = kEpsilon);
 Source embedded(Workbench& bench, int width);
-// What Join gives. The width is a multiple of 64, and `norm` is both halves' weights.
+// What MtpInput gives. The width is a multiple of 64, and `norm` is both halves' weights.
 Source joined(Workbench& bench, const Grid& norm);
 Source joined(Workbench& bench, int width);
 

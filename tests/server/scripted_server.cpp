@@ -15,7 +15,7 @@
 #include <thread>
 
 #include "chat/chat_format.h"
-#include "model/checkpoint.h"
+#include "model/checkpoint/checkpoint.h"
 #include "server/server.h"
 
 namespace outrider {

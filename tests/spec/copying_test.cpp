@@ -9,7 +9,7 @@
 #include <random>
 #include <vector>
 
-#include "spec/planner.h"
+#include "spec/planner/planner.h"
 
 namespace outrider::spec {
 namespace {
@@ -55,26 +55,26 @@ struct Copying {
     // As at start-up.
     for (const int rows : {1, 2, 4, 8, 16}) planner.verify_costs().observe({rows, 1}, 1 + row_seconds * (rows - 1));
     std::mt19937 random;
-    std::vector<Prospect> prospects(requests, planner.open());
-    std::vector<Prospect*> batch;
+    std::vector<DraftState> draft_states(requests, planner.open());
+    std::vector<DraftState*> batch;
     batch.reserve(requests);
-    for (Prospect& prospect : prospects) batch.push_back(&prospect);
+    for (DraftState& draft_state : draft_states) batch.push_back(&draft_state);
     double tokens = 0;
     double seconds = 0;
     for (int round = 0; round < end; ++round) {
       if (round == first) tokens = seconds = 0;
-      for (Prospect& prospect : prospects) {
-        if (prospect.context == length) prospect = planner.open();
-        draft(prospect, random);
+      for (DraftState& draft_state : draft_states) {
+        if (draft_state.context == length) draft_state = planner.open();
+        draft(draft_state, random);
       }
       planner.begin(batch);
       planner.next_drafters();
       planner.choose();
       planner.digest();
       int drafts = 0;
-      for (Prospect& prospect : prospects) {
-        drafts += prospect.count;
-        tokens += verify(planner, prospect);
+      for (DraftState& draft_state : draft_states) {
+        drafts += draft_state.count;
+        tokens += verify(planner, draft_state);
       }
       const double round_seconds = requests + row_seconds * drafts;
       planner.verified(requests + drafts, round_seconds);
@@ -89,20 +89,20 @@ struct Copying {
     return share;
   }
 
-  void draft(Prospect& prospect, std::mt19937& random) const {
-    Chain& chain = prospect.sources[kInstant].chain;
-    prospect.limit = most_drafts(prospect.context);
-    for (chain.size = 0; chain.size < prospect.limit;) {
-      const auto [confidence, chance] = place(prospect.context + chain.size);
+  void draft(DraftState& draft_state, std::mt19937& random) const {
+    Chain& chain = draft_state.sources[kInstant].chain;
+    draft_state.limit = most_drafts(draft_state.context);
+    for (chain.size = 0; chain.size < draft_state.limit;) {
+      const auto [confidence, chance] = place(draft_state.context + chain.size);
       chain.push(std::bernoulli_distribution(chance)(random) ? kRight : kWrong, static_cast<float>(confidence));
     }
   }
 
-  static int verify(Planner& planner, Prospect& prospect) {
-    const auto drafts = std::span(prospect.sources[kInstant].chain.tokens).first(prospect.count);
+  static int verify(Planner& planner, DraftState& draft_state) {
+    const auto drafts = std::span(draft_state.sources[kInstant].chain.tokens).first(draft_state.count);
     const int emitted = 1 + static_cast<int>(std::ranges::find(drafts, kWrong) - drafts.begin());
-    planner.judge(prospect, std::vector(emitted, kRight));
-    prospect.context += emitted;
+    planner.judge(draft_state, std::vector(emitted, kRight));
+    draft_state.context += emitted;
     return emitted;
   }
 };

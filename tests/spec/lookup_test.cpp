@@ -3,7 +3,7 @@
 
 #include <numeric>
 
-#include "spec/lookup_drafter.h"
+#include "spec/drafters/lookup_drafter.h"
 
 namespace outrider::spec {
 namespace {

@@ -1,4 +1,4 @@
-#include "spec/planner.h"
+#include "spec/planner/planner.h"
 
 #include <gtest/gtest.h>
 
@@ -246,8 +246,8 @@ TEST(Ranking, KeepsTheLikeliestPathsAndLaysTheBestChainOutFirst) {
 class PlannerRound : public testing::Test {
  protected:
   void SetUp() override {
-    prospect_.can_step = true;
-    prospect_.limit = spec::kMaxDepth;
+    draft_state_.can_step = true;
+    draft_state_.limit = spec::kMaxDepth;
   }
 
   void price_rows(double per_row, double per_step_row = 0) {
@@ -258,33 +258,33 @@ class PlannerRound : public testing::Test {
   void plan(TokenId stepwise_token, float confidence) {
     planner_.begin(batch_);
     while (!planner_.next_drafters().empty()) {
-      prospect_.sources[spec::kStepwise].chain.push(stepwise_token, confidence);
+      draft_state_.sources[spec::kStepwise].chain.push(stepwise_token, confidence);
       planner_.drafted(1, 0.1);
     }
     planner_.choose();
   }
 
   spec::Planner planner_;
-  spec::Prospect prospect_ = planner_.open();
-  std::array<spec::Prospect*, 1> batch_{&prospect_};
+  spec::DraftState draft_state_ = planner_.open();
+  std::array<spec::DraftState*, 1> batch_{&draft_state_};
 };
 
 TEST_F(PlannerRound, AlwaysVerifiesADraftThatCannotPay) {
   price_rows(2);
-  prospect_.always = true;
+  draft_state_.always = true;
   plan(1, 0.01F);
-  EXPECT_EQ(prospect_.count, 1);
+  EXPECT_EQ(draft_state_.count, 1);
 }
 
 TEST_F(PlannerRound, CountsTheBacklogInThePriceOfAStep) {
   price_rows(0.1, 0.3);
   const auto rounds_with_steps = [&](int backlog) {
-    prospect_.backlog = backlog;
+    draft_state_.backlog = backlog;
     int rounds = 0;
     for (int i = 0; i < 20; ++i) {
-      prospect_.sources[spec::kStepwise].chain.size = 0;
+      draft_state_.sources[spec::kStepwise].chain.size = 0;
       plan(1, 0.9F);
-      rounds += prospect_.steps() > 0 ? 1 : 0;
+      rounds += draft_state_.steps() > 0 ? 1 : 0;
     }
     return rounds;
   };
@@ -296,13 +296,13 @@ TEST_F(PlannerRound, KnowsWhatStepsForAllWouldWaste) {
   price_rows(0.05);
   const auto waste_after_rounds = [&](float lookup_confidence) {
     for (int round = 0; round < 100; ++round) {
-      for (spec::RatedChain& rated : prospect_.sources) rated.chain.size = 0;
-      for (int i = 0; i < spec::kMaxDepth; ++i) prospect_.sources[spec::kInstant].chain.push(1, lookup_confidence);
+      for (spec::RatedChain& rated : draft_state_.sources) rated.chain.size = 0;
+      for (int i = 0; i < spec::kMaxDepth; ++i) draft_state_.sources[spec::kInstant].chain.push(1, lookup_confidence);
       planner_.begin(batch_);
       planner_.step_all();
-      prospect_.sources[spec::kStepwise].chain.push(1, 0.9F);
+      draft_state_.sources[spec::kStepwise].chain.push(1, 0.9F);
       planner_.drafted(1, 0.1);
-      EXPECT_EQ(prospect_.sources[spec::kStepwise].ranking.nodes().size(), 1);
+      EXPECT_EQ(draft_state_.sources[spec::kStepwise].ranking.nodes().size(), 1);
     }
     return planner_.needless_step_seconds();
   };
@@ -312,8 +312,8 @@ TEST_F(PlannerRound, KnowsWhatStepsForAllWouldWaste) {
 
 TEST_F(PlannerRound, LetsABacklogThatMayFillUpRideAlongWithAStep) {
   price_rows(0.02);
-  spec::Prospect copying = prospect_;
-  const std::array both{&prospect_, &copying};
+  spec::DraftState copying = draft_state_;
+  const std::array both{&draft_state_, &copying};
   const auto steppers = [&](int backlog) {
     copying.steps_taken = 10;
     copying.backlog = backlog;
@@ -329,19 +329,19 @@ TEST_F(PlannerRound, LetsABacklogThatMayFillUpRideAlongWithAStep) {
 
 TEST_F(PlannerRound, PrefersALongSureLookupToSteps) {
   price_rows(0.05);
-  for (int i = 0; i < spec::kMaxDepth; ++i) prospect_.sources[spec::kInstant].chain.push(1, 0.99F);
+  for (int i = 0; i < spec::kMaxDepth; ++i) draft_state_.sources[spec::kInstant].chain.push(1, 0.99F);
   plan(1, 0.9F);
-  EXPECT_EQ(prospect_.source, spec::kInstant);
-  EXPECT_EQ(prospect_.count, spec::kMaxDepth);
-  EXPECT_LE(prospect_.sources[spec::kStepwise].chain.size, 2);
+  EXPECT_EQ(draft_state_.source, spec::kInstant);
+  EXPECT_EQ(draft_state_.count, spec::kMaxDepth);
+  EXPECT_LE(draft_state_.sources[spec::kStepwise].chain.size, 2);
 }
 
 TEST_F(PlannerRound, PrefersStepsToALookupThatTheyContradict) {
   price_rows(0.05);
-  for (int i = 0; i < spec::kMaxDepth; ++i) prospect_.sources[spec::kInstant].chain.push(2, 0.6F);
+  for (int i = 0; i < spec::kMaxDepth; ++i) draft_state_.sources[spec::kInstant].chain.push(2, 0.6F);
   plan(1, 0.9F);
-  EXPECT_EQ(prospect_.source, spec::kStepwise);
-  EXPECT_GE(prospect_.count, 3);
+  EXPECT_EQ(draft_state_.source, spec::kStepwise);
+  EXPECT_GE(draft_state_.count, 3);
 }
 
 }  // namespace

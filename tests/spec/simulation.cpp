@@ -67,14 +67,14 @@ struct Scene {
   }
 
   // Gives the tokens that were to be expected, and those that came.
-  [[nodiscard]] std::pair<double, std::vector<TokenId>> verify(const spec::Prospect& prospect) const {
+  [[nodiscard]] std::pair<double, std::vector<TokenId>> verify(const spec::DraftState& draft_state) const {
     struct Path {
       double survival = 1;
       bool astray = false;
       bool accepted = true;
     };
-    const spec::Chain& chain = prospect.sources[prospect.source].chain;
-    const spec::Tree tree = prospect.tree();
+    const spec::Chain& chain = draft_state.sources[draft_state.source].chain;
+    const spec::Tree tree = draft_state.tree();
     const auto right_after = [&](const Path& path, int depth) {
       return path.astray && uniform(spec::kSources, depth, 0) > world.block.astray ? 0 : kRight;
     };
@@ -85,7 +85,7 @@ struct Scene {
       int choice = 0;
       while (token != (choice == 0 ? chain.tokens[depth] : chain.runners_up[depth].at(choice - 1).token)) ++choice;
       const Path& parent = paths[depth];
-      const double chance = chances(prospect.source, depth)[choice] * (parent.astray ? world.block.astray : 1);
+      const double chance = chances(draft_state.source, depth)[choice] * (parent.astray ? world.block.astray : 1);
       const Path& path = paths[depth + 1] = {parent.survival * chance, parent.astray || choice > 0,
                                              parent.accepted && token == right_after(parent, depth)};
       expected += path.survival;
@@ -216,25 +216,25 @@ double planned_goodput(const World& world, int first, int end, spec::Planner& pl
     const double stretch = std::bernoulli_distribution(world.interruptions)(random) ? 3 : 1;
     return seconds * stretch * std::exp(std::normal_distribution(0.0, world.noise)(random));
   };
-  std::vector<spec::Prospect> prospects;
-  std::vector<spec::Prospect*> batch;
+  std::vector<spec::DraftState> draft_states;
+  std::vector<spec::DraftState*> batch;
   for (int round = 0; round < end; ++round) {
     if (round == first) totals = {};
     const int requests = world.requests(round);
-    prospects.resize(requests, planner.open());
+    draft_states.resize(requests, planner.open());
     batch.clear();
-    for (spec::Prospect& prospect : prospects) {
-      prospect.limit = kMaxDepth;
-      prospect.context = 200 + round % 1000;
-      prospect.can_step = world.stepwise;
-      prospect.can_block = static_cast<bool>(world.block.acceptance);
-      for (spec::RatedChain& rated : prospect.sources) rated.chain.size = 0;
-      batch.push_back(&prospect);
+    for (spec::DraftState& draft_state : draft_states) {
+      draft_state.limit = kMaxDepth;
+      draft_state.context = 200 + round % 1000;
+      draft_state.can_step = world.stepwise;
+      draft_state.can_block = static_cast<bool>(world.block.acceptance);
+      for (spec::RatedChain& rated : draft_state.sources) rated.chain.size = 0;
+      batch.push_back(&draft_state);
     }
     planner.begin(batch, world.orders);
     if (const auto passing = planner.block_drafters(); !passing.empty()) {
       for (const int request : passing) {
-        spec::Chain& chain = prospects[request].sources[kBlock].chain;
+        spec::Chain& chain = draft_states[request].sources[kBlock].chain;
         while (chain.size < world.block.depth) Scene{world, round, request}.draft(kBlock, chain);
       }
       const int count = static_cast<int>(passing.size());
@@ -242,7 +242,7 @@ double planned_goodput(const World& world, int first, int end, spec::Planner& pl
     }
     for (auto drafting = planner.next_drafters(); !drafting.empty(); drafting = planner.next_drafters()) {
       for (const int request : drafting)
-        Scene{world, round, request}.draft(kStepwise, prospects[request].sources[kStepwise].chain);
+        Scene{world, round, request}.draft(kStepwise, draft_states[request].sources[kStepwise].chain);
       const int count = static_cast<int>(drafting.size());
       planner.drafted(count, spend(step_seconds(world, count)));
     }
@@ -251,10 +251,10 @@ double planned_goodput(const World& world, int first, int end, spec::Planner& pl
 
     int rows = 0;
     for (int request = 0; request < requests; ++request) {
-      const auto [expected, emitted] = Scene{world, round, request}.verify(prospects[request]);
-      rows += 1 + prospects[request].count;
+      const auto [expected, emitted] = Scene{world, round, request}.verify(draft_states[request]);
+      rows += 1 + draft_states[request].count;
       totals.tokens += expected;
-      planner.judge(prospects[request], emitted);
+      planner.judge(draft_states[request], emitted);
     }
     planner.verified(rows, spend(world.verify_seconds(rows, round)));
   }

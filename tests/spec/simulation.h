@@ -4,7 +4,7 @@
 #include <functional>
 #include <vector>
 
-#include "spec/planner.h"
+#include "spec/planner/planner.h"
 
 namespace outrider::simulation {
 

@@ -9,7 +9,7 @@
 
 #include "cli/bench/statistics.h"
 #include "engine/stopwatch.h"
-#include "model/tensor_table.h"
+#include "model/checkpoint/tensor_table.h"
 #include "model/weights.h"
 
 namespace outrider::cli {

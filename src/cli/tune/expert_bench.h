@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "cli/tune/crossovers.h"
-#include "model/checkpoint.h"
+#include "model/checkpoint/checkpoint.h"
 #include "ops/device.h"
 
 namespace outrider::cli {

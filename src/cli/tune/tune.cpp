@@ -10,10 +10,10 @@
 #include "cli/downloads.h"
 #include "cli/table.h"
 #include "cli/tune/expert_bench.h"
-#include "engine/loaded_model.h"
-#include "engine/tuning_file.h"
+#include "engine/startup/loaded_model.h"
+#include "engine/startup/tuning_file.h"
 #include "formats/codecs.h"
-#include "model/tensor_table.h"
+#include "model/checkpoint/tensor_table.h"
 
 namespace outrider::cli {
 namespace {

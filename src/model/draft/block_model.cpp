@@ -21,7 +21,7 @@ BlockModel::BlockModel(const Weights& target, const ModelOptions& options, Arena
       config_(options.draft->config()),
       embedding_(target.embedding),
       weights_(load_draft_weights(*options.draft, options.quantise_draft, options.token_count, arena)) {
-  const int all_rows = ops::padded_rows(std::max(options.max_prompt_rows, options.max_tree_rows));
+  const int all_rows = ops::padded_rows(std::max(options.max_prefill_rows, options.max_tree_rows));
   const int block_rows = ops::padded_rows(options.max_tree_rows);
   const auto floats = [](int rows, int width) { return static_cast<std::size_t>(rows) * width; };
   const ops::AttentionShape& shape = config_.attention;
@@ -70,7 +70,7 @@ void BlockModel::draft(const Head& head, float* logits) {
   run_layers();
   if (weights_.features)
     device_.apply(ops::Project{.in = normed_, .matrices = {*weights_.features}, .out = projected_});
-  device_.apply(ops::Score{residual_, weights_.final_norm, config_.epsilon, head.matrix, logits});
+  device_.apply(ops::LmHead{residual_, weights_.final_norm, config_.epsilon, head.matrix, logits});
   choose({.logits = logits, .stride = head.matrix.rows, .columns = head.columns, .tokens = head.tokens});
 }
 

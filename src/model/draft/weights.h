@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "model/arena.h"
-#include "model/draft/checkpoint.h"
+#include "model/checkpoint/draft_checkpoint.h"
 #include "model/forward.h"
 #include "ops/drafting.h"
 

@@ -99,7 +99,7 @@ class DeltaRun {
     }
     if (value_head >= 0) prepare_gates(index, value_head);
 
-    const int kept = step_.kind == StepKind::Prompt ? entries : sequence.replay_count;
+    const int kept = step_.kind == StepKind::Prefill ? entries : sequence.replay_count;
     for (int i = 0; kept > 0 && i < kHistory; ++i) std::copy_n(input(kept - kHistory + i), kDeltaHeadSize, history[i]);
     for (int row = 0; step_.kind == StepKind::Tree && row < sequence.row_count; ++row) {
       std::copy_n(projected_[sequence.first_row + row] + column, kDeltaHeadSize, pending_of(sequence)[row] + column);
@@ -112,7 +112,7 @@ class DeltaRun {
     const int b = a + op_.shape.value_heads;
     for (int entry = 0; entry < sequence.replay_count + sequence.row_count; ++entry) {
       const float* input = input_of(sequence, entry);
-      const float exponent = op_.decay[value_head] * softplus(input[a] + op_.time_bias[value_head]);
+      const float exponent = op_.decay[value_head] * softplus(input[a] + op_.dt_bias[value_head]);
       float* gates = gates_of(index, value_head)[entry];
       gates[0] = exponent < -40 ? 0 : std::exp(exponent);  // subnormal states would be slow
       gates[1] = 1 / (1 + std::exp(-input[b]));

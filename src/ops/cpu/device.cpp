@@ -87,7 +87,7 @@ class CpuDevice final : public Device {
     if (!step.rows.empty()) operators();
   }
   std::span<const Drawn> wait() override { return drawn_; }
-  [[nodiscard]] int recordings() const override { return 0; }
+  [[nodiscard]] int graphs() const override { return 0; }
 
   void apply(const Embed& op) override {
     context_.for_each(context_.rows(), 4 * op.table.columns, [&](int row) {
@@ -96,7 +96,7 @@ class CpuDevice final : public Device {
     });
   }
 
-  void apply(const Join& op) override {
+  void apply(const MtpInput& op) override {
     const int width = op.table.columns;
     context_.for_each(context_.rows(), 4 * width, [&](int index) {
       const Row& row = context_.step->rows[index];
@@ -146,7 +146,7 @@ class CpuDevice final : public Device {
   void apply(const DeltaRule& op) override { run_delta_rule(context_, op, values_); }
   void apply(const Experts& op) override { run_experts(context_, op, experts_); }
 
-  void apply(const Score& op) override {
+  void apply(const LmHead& op) override {
     const Step& step = *context_.step;
     const int width = op.head.columns;
     const auto normalise = [&](int row, float* out) {

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "formats/codecs.h"
-#include "formats/coded_blocks.h"
+#include "formats/generic_blocks.h"
 #include "ops/cpu/regrouped.h"
 
 namespace outrider::ops::cpu {

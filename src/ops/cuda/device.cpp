@@ -10,16 +10,16 @@
 #include <utility>
 #include <vector>
 
-#include "ops/cuda/built_features.h"
-#include "ops/cuda/context.h"
-#include "ops/cuda/delta_state.h"
-#include "ops/cuda/drafting.h"
-#include "ops/cuda/expert_cache.h"
+#include "ops/cuda/delta_rule/state.h"
+#include "ops/cuda/drafting/drafting.h"
+#include "ops/cuda/offload/expert_cache.h"
 #include "ops/cuda/open.h"
 #include "ops/cuda/operators.h"
-#include "ops/cuda/recording.h"
-#include "ops/cuda/runtime.h"
-#include "ops/cuda/uploader.h"
+#include "ops/cuda/runtime/built_features.h"
+#include "ops/cuda/runtime/context.h"
+#include "ops/cuda/runtime/graph.h"
+#include "ops/cuda/runtime/handles.h"
+#include "ops/cuda/weights/uploader.h"
 
 namespace outrider::ops {
 namespace cuda {
@@ -189,12 +189,12 @@ class CudaDevice final : public Device, public Offload {
     return {drawn_.get(), static_cast<std::size_t>(host_step_->counts.draws)};
   }
 
-  [[nodiscard]] int recordings() const override { return static_cast<int>(recordings_.size()); }
+  [[nodiscard]] int graphs() const override { return static_cast<int>(recordings_.size()); }
 
   void apply(const Embed& op) override { embed(context_, op); }
-  void apply(const Join& op) override { join(context_, op); }
+  void apply(const MtpInput& op) override { join(context_, op); }
   void apply(const Attention& op) override { attend(context_, op); }
-  void apply(const Score& op) override { score(context_, op); }
+  void apply(const LmHead& op) override { score(context_, op); }
   void apply(const Sample& op) override { sample(context_, op); }
   Drafting* drafting() override { return &drafting_; }
 
@@ -245,7 +245,7 @@ class CudaDevice final : public Device, public Offload {
   std::vector<Midway> next_midways_;
   std::vector<Midway> midways_;
   std::size_t context_bytes_ = 0;
-  std::map<std::pair<int, StepSize>, Recording> recordings_;
+  std::map<std::pair<int, StepSize>, Graph> recordings_;
   bool running_ = false;
 };
 

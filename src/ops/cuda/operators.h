@@ -3,9 +3,9 @@
 
 #include <cstddef>
 
-#include "ops/cuda/context.h"
-#include "ops/cuda/layout.h"
+#include "ops/cuda/runtime/context.h"
 #include "ops/device.h"
+#include "ops/tiles/layout.h"
 
 namespace outrider::ops::cuda {
 
@@ -17,8 +17,8 @@ void fetch_step(Context& context, const StepData* from_host, StepData* to);
 void keep_paths(Context& context, const KeepPaths& op);
 
 void embed(Context& context, const Embed& op);
-void join(Context& context, const Join& op);
-void score(Context& context, const Score& op);
+void join(Context& context, const MtpInput& op);
+void score(Context& context, const LmHead& op);
 void attend(Context& context, const Attention& op);
 void sample(Context& context, const Sample& op);
 

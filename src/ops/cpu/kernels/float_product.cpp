@@ -1,8 +1,8 @@
 // F32, F16, BF16 and 8-bit float panels times FP32 rows.
 #include <cstddef>
 
-#include "ops/cpu/kernels/coded.h"
 #include "ops/cpu/kernels/entries.h"
+#include "ops/cpu/kernels/generic_codec.h"
 #include "ops/cpu/kernels/tiles.h"
 
 namespace outrider::ops::cpu::OUTRIDER_ISA {

@@ -4,8 +4,8 @@
 #include <cstdint>
 
 #include "ops/cpu/kernels/block_product.h"
-#include "ops/cpu/kernels/coded.h"
 #include "ops/cpu/kernels/entries.h"
+#include "ops/cpu/kernels/generic_codec.h"
 #include "ops/cpu/kernels/tiles.h"
 
 namespace outrider::ops::cpu::OUTRIDER_ISA {

@@ -1,0 +1,264 @@
+#include "engine/startup/loaded_model.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "engine/speculator.h"
+#include "engine/startup/tuning_file.h"
+#include "model/checkpoint/draft_checkpoint.h"
+#include "ops/cpu/machine.h"
+#include "ops/cpu/open.h"
+#include "ops/cuda/open.h"
+#include "ops/offload.h"
+
+namespace outrider {
+namespace {
+
+constexpr std::size_t kMebibyte = std::size_t{1} << 20;
+constexpr std::size_t kHeadroom = 256 * kMebibyte;    // for later recordings, the display and other programs
+constexpr std::size_t kOwnHeadroom = 64 * kMebibyte;  // the part of it that counts against a limit
+constexpr int kLongestContext = 1 << 24;              // positions beyond it are not exact in a float
+constexpr int kCpuPromptRows = 512;
+
+std::size_t less(std::size_t a, std::size_t b) { return a - std::min(a, b); }
+
+void check_options(const EngineOptions& options) {
+  if (options.requests_at_once() < 1 || options.requests_at_once() > kMaxRequests) {
+    throw std::invalid_argument(fmt::format("--max-requests must be from 1 to {}", kMaxRequests));
+  }
+  if (options.max_waiting < 0) throw std::invalid_argument("the queue's length must be 0 or more");
+  const int context = options.context_tokens.value_or(2);
+  if (context < 2 || context > kLongestContext) {
+    throw std::invalid_argument(fmt::format("--ctx must be from 2 to {}", kLongestContext));
+  }
+  if (options.cache_tokens.value_or(context) < context) {
+    throw std::invalid_argument("the cache must hold at least one request's context");
+  }
+}
+
+// Threads that cannot all run at once only hold each other up.
+int runnable_threads(int asked, std::vector<std::string>& notes) {
+  const int most = ops::cpu::usable_threads();
+  if (asked > most) {
+    notes.push_back(fmt::format("--threads is {}, not {}: no more can run at once here", most, asked));
+  }
+  return std::min(asked, most);
+}
+
+std::vector<ops::TunedCodec> find_tuning(const EngineOptions& options, const ops::Device& device,
+                                         std::vector<std::string>& notes) {
+  if (!device.is_gpu() || options.tuning_file.empty()) return {};
+  try {
+    std::vector<ops::TunedCodec> codecs = read_tuning(options.tuning_file, device.name());
+    if (!codecs.empty()) notes.push_back("expert schedules are tuned, from " + options.tuning_file);
+    return codecs;
+  } catch (const std::runtime_error& error) {
+    notes.push_back(fmt::format("expert schedules are the defaults: {}", error.what()));
+    return {};
+  }
+}
+
+// One hardware thread is left for the engine, which spins while it waits for the GPU.
+int expert_threads(const EngineOptions& options, std::vector<std::string>& notes) {
+  const int spare = ops::cpu::usable_threads() - 1;
+  if (!options.cpu_experts || spare == 0) {
+    notes.push_back(fmt::format("every missing expert crosses the bus{}",
+                                options.cpu_experts ? ": no CPU thread is spare" : ", as asked"));
+    return 0;
+  }
+  return std::min(options.threads > 0 ? options.threads : ops::cpu::default_threads(), spare);
+}
+
+void check_host_memory(const MemoryFacts& facts) {
+  const std::size_t needed = facts.experts.on_host + 2 * kHeadroom;
+  const std::size_t free = ops::cpu::usable_memory().free;
+  if (needed <= free) return;
+  throw ops::OutOfMemory(fmt::format(
+      "the experts need {} of host memory, but only {} is free; it would fit with a file that is {} smaller",
+      format_bytes(needed), format_bytes(free), format_bytes(needed - free)));
+}
+
+std::optional<DraftCheckpoint> open_draft(const EngineOptions& options, const ModelConfig& config,
+                                          std::vector<std::string>& notes) {
+  if (options.draft.empty()) return std::nullopt;
+  DraftCheckpoint draft(options.draft, config);
+  const DrafterChoice drafters = options.speculation.drafters;
+  if (drafters == DrafterChoice::Auto || drafters == DrafterChoice::Draft) return draft;
+  notes.emplace_back("the draft is not loaded: only --spec auto and --spec draft use it");
+  return std::nullopt;
+}
+
+// Scoring a prompt takes a draw for each row of a page.
+void size_trees(ModelOptions& options, int requests) {
+  options.max_tree_rows = ops::padded_rows(std::min(requests * ops::kMaxTreeRows, ops::kMaxStepRows));
+  options.max_draws = std::max(options.max_tree_rows, ops::kPageTokens);
+}
+
+}  // namespace
+
+std::unique_ptr<ops::Device> open_device(const EngineOptions& options, std::vector<std::string>& notes) {
+  if (options.device == DeviceChoice::Cuda) return ops::open_cuda();
+  if (options.device == DeviceChoice::Auto) {
+    try {
+      return ops::open_cuda();
+    } catch (const std::runtime_error& error) {
+      notes.push_back(fmt::format("running on the CPU: {}", error.what()));
+    }
+  }
+  return ops::open_cpu({.threads = runnable_threads(options.threads, notes)});
+}
+
+LoadedModel::LoadedModel(const std::filesystem::path& path, const EngineOptions& options,
+                         std::vector<std::string>& notes)
+    : options_(options) {
+  check_options(options);
+  const Checkpoint checkpoint(path);
+  const ModelConfig& config = checkpoint.config();
+  check_speculation(options.speculation, config.has_mtp, !options.draft.empty());
+  const std::optional<DraftCheckpoint> draft = open_draft(options, config, notes);
+  device_ = open_device(options, notes);
+  free_at_start_ = device_->memory().free;
+  const bool can_offload = config.experts > 0 && device_->offload() != nullptr;
+
+  const DrafterChoice drafters = options.speculation.drafters;
+  if (drafters == DrafterChoice::Off) notes.emplace_back("speculation is off, as asked");
+  if (drafters == DrafterChoice::Auto && !config.has_mtp && !draft) {
+    notes.emplace_back("MTP drafting is off: the model has no MTP weights, so only lookup drafts");
+  }
+  const int context = options.context_tokens.value_or(std::min(config.context, kLongestContext));
+  if (context > config.context) {
+    notes.push_back(fmt::format("the context of {} tokens is longer than the {} that the model was trained for",
+                                context, config.context));
+  }
+
+  const std::vector<ops::TunedCodec> tuning = find_tuning(options, *device_, notes);
+  ModelOptions model_options{
+      .max_prefill_rows =
+          std::min(device_->is_gpu() ? ops::kMaxPrefillRows : kCpuPromptRows, pages_for(context) * ops::kPageTokens),
+      .token_count = std::min(options.token_count, config.vocabulary),
+      .mtp = config.has_mtp && (drafters == DrafterChoice::Auto || drafters == DrafterChoice::Mtp),
+      .cache_type = options.cache_type == CacheChoice::Q8 ? ops::CacheType::Q8 : ops::CacheType::F16,
+      .tuning = tuning,
+      .draft = draft ? &*draft : nullptr};
+  size_trees(model_options, 1);
+  const ModelSizes sizes = Model::sizes(checkpoint, *device_, model_options);
+  layout_.emplace(sizes, model_options.mtp, config.vocabulary, context);
+  facts_ = {.device = device_->name(),
+            .on_gpu = device_->is_gpu(),
+            .host_total = ops::cpu::usable_memory().total,
+            .driver = device_->memory().context,
+            .page = sizes.page,
+            .slot = layout_->bytes,
+            .snapshot = layout_->snapshot_bytes(),
+            .model_context = std::min(config.context, kLongestContext),
+            .token_reads = {.dense = sizes.token_dense, .experts = sizes.token_experts}};
+
+  if (options.expert_cache_bytes && !can_offload) {
+    notes.emplace_back("--expert-cache-mb has no effect: it is for a mixture of experts on a GPU");
+  }
+  if (!options.cpu_experts && !can_offload) {
+    notes.emplace_back("--no-cpu-experts has no effect: it is for a mixture of experts on a GPU");
+  }
+  if (options.gpu_memory_bytes && !device_->is_gpu()) notes.emplace_back("--gpu-memory has no effect on a CPU");
+  const int usual_rows = model_options.max_prefill_rows;
+  model_options.offload = can_offload && options.expert_cache_bytes;
+  bool fits = fit_prompt_rows(checkpoint, model_options);
+  if (!fits && can_offload && !model_options.offload) {
+    model_options.offload = true;
+    model_options.max_prefill_rows = usual_rows;
+    fits = fit_prompt_rows(checkpoint, model_options);
+  }
+  MemoryFacts before = facts_;
+  before.available = available();
+  if (!fits) throw ops::OutOfMemory(explain_refusal(before, options_));
+  if (model_options.max_prefill_rows < usual_rows) {
+    notes.push_back(
+        fmt::format("prompts are read {} tokens at a time, to fit in memory", model_options.max_prefill_rows));
+  }
+  if (model_options.offload) {
+    check_host_memory(facts_);
+    before.available -= facts_.weights;
+    options_ = sparing_options(before, options_, notes);
+  }
+  fit_requests(checkpoint, model_options);
+  model_.emplace(checkpoint, *device_, model_options);
+}
+
+// The device's scratch grows with the rows of a prompt step, so a tight fit reads prompts in smaller chunks.
+bool LoadedModel::fit_prompt_rows(const Checkpoint& checkpoint, ModelOptions& model_options) {
+  const std::size_t scratch_per_row = std::size_t{256} * checkpoint.config().width;
+  for (int& rows = model_options.max_prefill_rows;; rows = whole_pages(rows / 2)) {
+    const ModelSizes sizes = Model::sizes(checkpoint, *device_, model_options);
+    facts_.weights = sizes.loaded;
+    facts_.scratch = rows * scratch_per_row;
+    if (model_options.offload) {
+      facts_.experts = {.count = sizes.experts, .on_host = sizes.on_host};
+      facts_.weights += sizes.largest_layer_experts;
+    }
+    const std::size_t needed = facts_.weights + least_memory(facts_, options_);
+    if (rows <= ops::kMaxStepRows) {
+      facts_.scratch = device_->is_gpu() ? facts_.scratch : 0;
+      return needed + facts_.scratch <= available();
+    }
+    // What scratch does not take, experts can use.
+    if (needed + facts_.scratch * (model_options.offload ? 3 : 1) <= available()) return true;
+  }
+}
+
+// Each request also widens the largest step, whose logits and scratch grow with the vocabulary.
+void LoadedModel::fit_requests(const Checkpoint& checkpoint, ModelOptions& model_options) {
+  const std::size_t per_request = facts_.slot + std::size_t{12} * ops::kMaxTreeRows * checkpoint.config().vocabulary;
+  const std::size_t spare = less(available(), facts_.weights + facts_.scratch + least_memory(facts_, options_));
+  const int requests =
+      static_cast<int>(std::min<std::size_t>(options_.requests_at_once(), 1 + spare / 4 * 3 / per_request));
+  size_trees(model_options, requests);
+  if (model_options.max_tree_rows < ops::kMaxStepRows) facts_.most_requests = requests;
+  facts_.weights = Model::sizes(checkpoint, *device_, model_options).loaded;
+}
+
+void LoadedModel::keep_experts(std::vector<std::string>& notes) {
+  constexpr std::size_t kWarmUpBytes = 32 * kMebibyte;  // for the programs and kernels that are still to be loaded
+  if (!model_->options().offload) return;
+  ops::Offload& offload = *device_->offload();
+  const std::size_t held = offload.keep_experts(0, 0).bytes;
+  const std::size_t room = less(available() + held, asked_memory(facts_, options_) + kWarmUpBytes);
+  const int threads = expert_threads(options_, notes);
+  const ops::KeptExperts kept =
+      offload.keep_experts(std::min(room, options_.expert_cache_bytes.value_or(room)), threads);
+  facts_.experts.kept = kept.count;
+  facts_.experts.cache = kept.bytes;
+  facts_.experts.cpu_threads = kept.cpu_layers > 0 ? threads : 0;
+  const int layers = facts_.experts.count / model_->config().experts;
+  if (threads > 0 && kept.cpu_layers < layers) {
+    notes.push_back(
+        fmt::format("in {} of {} layers every missing expert crosses the bus: the CPU needs AVX2 and Q4_K, Q5_K, Q6_K "
+                    "or Q8_0 to help",
+                    layers - kept.cpu_layers, layers));
+  }
+}
+
+// On a CPU, free memory also moves with the file cache and with other programs.
+std::size_t LoadedModel::taken() const {
+  if (!model_) return 0;
+  return device_->is_gpu() ? less(free_at_start_, device_->memory().free) : facts_.weights;
+}
+
+std::size_t LoadedModel::available() const {
+  const std::size_t free = less(free_at_start_, taken() + kHeadroom);
+  if (!device_->is_gpu() || !options_.gpu_memory_bytes) return free;
+  return std::min(free, less(*options_.gpu_memory_bytes, facts_.driver + taken() + kOwnHeadroom));
+}
+
+MemoryFacts LoadedModel::facts() const {
+  MemoryFacts facts = facts_;
+  facts.available = available();
+  if (facts_.experts.cache > 0) {
+    // The experts left just enough, and a little more taken since then must not cost a request or the start.
+    facts.available = std::clamp(asked_memory(facts_, options_), facts.available, facts.available + kOwnHeadroom / 2);
+  }
+  facts.scratch = less(taken(), facts_.weights + facts_.experts.cache);
+  return facts;
+}
+
+}  // namespace outrider

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "engine/memory/request_state.h"
+#include "engine/startup/memory_plan.h"
+#include "model/model.h"
+
+namespace outrider {
+
+// Adds a note if it has to fall back on the CPU.
+std::unique_ptr<ops::Device> open_device(const EngineOptions& options, std::vector<std::string>& notes);
+
+// A model on the device that the options choose, loaded only if it can fit. A GPU that is too small for a mixture of
+// experts leaves the routed ones in host memory.
+class LoadedModel {
+ public:
+  // Adds a note for whatever is off.
+  LoadedModel(const std::filesystem::path& path, const EngineOptions& options, std::vector<std::string>& notes);
+
+  ops::Device& device() { return *device_; }
+  Model& model() { return *model_; }
+  [[nodiscard]] const RequestStateLayout& layout() const { return *layout_; }
+  // With the defaults that suit where the experts are.
+  [[nodiscard]] const EngineOptions& options() const { return options_; }
+  // Gives experts the memory that requests will not need. The device's scratch must be settled.
+  void keep_experts(std::vector<std::string>& notes);
+  // With the memory that is available now.
+  [[nodiscard]] MemoryFacts facts() const;
+
+ private:
+  // Both leave the sizes in `facts_`.
+  [[nodiscard]] bool fit_prompt_rows(const Checkpoint& checkpoint, ModelOptions& model_options);
+  void fit_requests(const Checkpoint& checkpoint, ModelOptions& model_options);
+  [[nodiscard]] std::size_t taken() const;
+  [[nodiscard]] std::size_t available() const;
+
+  EngineOptions options_;
+  std::unique_ptr<ops::Device> device_;
+  std::size_t free_at_start_ = 0;
+  MemoryFacts facts_;
+  std::optional<RequestStateLayout> layout_;
+  std::optional<Model> model_;
+};
+
+}  // namespace outrider

@@ -1,0 +1,182 @@
+#include "engine/startup/memory_plan.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <limits>
+
+#include "engine/memory/request_state.h"
+
+namespace outrider {
+namespace {
+
+constexpr int kShortContext = 512;
+constexpr std::size_t kMostDeviceSnapshots = 32;  // by default
+constexpr std::size_t kMostHostSnapshots = 64;
+constexpr std::size_t kMostSnapshots = 1024;  // the prefix cache searches them one by one
+constexpr std::size_t kMostHostBytes = std::size_t{8} << 30;
+constexpr std::size_t kMostPages = std::numeric_limits<int>::max() / ops::kPageTokens - 1;
+
+int least_context(const MemoryFacts& facts, const EngineOptions& options) {
+  return options.context_tokens.value_or(std::min(facts.model_context, kShortContext));
+}
+
+// Without a limit from the user, a quarter of the room is left for other requests and the prefix cache.
+int plan_context(const MemoryFacts& facts, const EngineOptions& options, std::vector<std::string>& notes) {
+  if (options.context_tokens) return *options.context_tokens;
+  const std::size_t pages = std::min((facts.available - facts.slot) / 4 * 3 / facts.page, kMostPages);
+  const int fits = std::max(static_cast<int>(pages) * ops::kPageTokens, least_context(facts, options));
+  const int context = std::min({facts.model_context, fits, options.cache_tokens.value_or(fits)});
+  if (context < facts.model_context) {
+    notes.push_back(fmt::format("the context is {} tokens, not the model's {}, to fit in memory; --ctx sets it",
+                                context, facts.model_context));
+  }
+  return context;
+}
+
+// On a CPU both kinds of snapshot would be in the same memory, so there is only the host's kind.
+void plan_snapshots(const MemoryFacts& facts, const EngineOptions& options, std::size_t room, MemoryPlan& plan) {
+  if (facts.snapshot == 0) {
+    const bool off = options.prefix_host_bytes == 0 && (options.prefix_device_bytes == 0 || !facts.on_gpu);
+    plan.host_snapshots = off ? 0 : kMostHostSnapshots;
+    return;
+  }
+  const auto count = [&](std::optional<std::size_t> asked, std::size_t usual, std::size_t most, std::size_t limit) {
+    if (asked > limit) {
+      throw ops::OutOfMemory(fmt::format("the prefix cache cannot have {}: only {} is left for it",
+                                         format_bytes(*asked), format_bytes(limit)));
+    }
+    return static_cast<int>(std::min(asked.value_or(usual) / facts.snapshot, asked ? kMostSnapshots : most));
+  };
+  if (facts.on_gpu) {
+    const std::size_t most = std::min(std::size_t{2} * options.requests_at_once(), kMostDeviceSnapshots);
+    plan.device_snapshots = count(options.prefix_device_bytes, room / 8, most, room);
+  }
+  const std::size_t usual = std::min(facts.on_gpu ? facts.host_total / 8 : room / 4, kMostHostBytes);
+  plan.host_snapshots =
+      count(options.prefix_host_bytes, usual, kMostHostSnapshots, facts.on_gpu ? facts.host_total : room);
+  plan.prefix_device = plan.device_snapshots * facts.snapshot;
+  plan.prefix_host = plan.host_snapshots * facts.snapshot;
+}
+
+}  // namespace
+
+std::string format_bytes(std::size_t bytes) {
+  const double mebibytes = static_cast<double>(bytes) / (1 << 20);
+  return mebibytes < 1000 ? fmt::format("{:.0f} MiB", mebibytes) : fmt::format("{:.1f} GiB", mebibytes / 1024);
+}
+
+std::size_t least_memory(const MemoryFacts& facts, const EngineOptions& options) {
+  return facts.slot + pages_for(options.cache_tokens.value_or(least_context(facts, options))) * facts.page;
+}
+
+EngineOptions sparing_options(const MemoryFacts& facts, EngineOptions options, std::vector<std::string>& notes) {
+  constexpr std::size_t kContext = 32768;
+  constexpr std::size_t kRequests = 4;
+  constexpr std::size_t kHostBytes = std::size_t{2} << 30;
+  std::vector<std::string> cuts;
+  if (!options.context_tokens) {
+    const std::size_t fits =
+        std::clamp<std::size_t>(facts.available / 8 / facts.page * ops::kPageTokens, kShortContext, kContext);
+    options.context_tokens = std::min(facts.model_context, options.cache_tokens.value_or(static_cast<int>(fits)));
+    if (options.context_tokens < facts.model_context) {
+      cuts.push_back(fmt::format("the context is {} tokens (--ctx)", *options.context_tokens));
+    }
+  }
+  if (!options.max_requests) {
+    options.max_requests = static_cast<int>(std::clamp<std::size_t>(facts.available / 16 / facts.slot, 1, kRequests));
+    cuts.push_back(fmt::format("requests run {} at a time (--max-requests)", options.requests_at_once()));
+  }
+  options.prefix_device_bytes = options.prefix_device_bytes.value_or(0);
+  options.prefix_host_bytes = options.prefix_host_bytes.value_or(std::min(facts.host_total / 16, kHostBytes));
+  if (!cuts.empty()) notes.push_back(fmt::format("to leave room for experts, {}", fmt::join(cuts, " and ")));
+  return options;
+}
+
+std::size_t asked_memory(const MemoryFacts& facts, const EngineOptions& options) {
+  return least_memory(facts, options) + options.prefix_device_bytes.value_or(0) +
+         (std::min(options.requests_at_once(), facts.most_requests) - 1) * facts.slot;
+}
+
+std::string explain_refusal(const MemoryFacts& facts, const EngineOptions& options) {
+  const std::size_t model = facts.weights + facts.scratch;
+  const std::size_t least = least_memory(facts, options);
+  const std::size_t lacking = model + least - facts.available;
+  std::vector<std::string> ways{format_bytes(lacking) + " more memory"};
+  if (lacking < facts.weights) ways.push_back(fmt::format("a file that is {} smaller", format_bytes(lacking)));
+  if (model + facts.slot + pages_for(kShortContext) * facts.page <= facts.available) {
+    ways.push_back(fmt::format("{} {}", options.cache_tokens ? "--cache-tokens" : "--ctx",
+                               (facts.available - model - facts.slot) / facts.page * ops::kPageTokens));
+  }
+  if (facts.on_gpu && model + least + facts.experts.on_host < facts.host_total) ways.emplace_back("--device cpu");
+  return fmt::format("the model needs {}{} and one request {} more, but {} has only {} {}; it would fit with {}",
+                     format_bytes(model), facts.experts.count > 0 ? " with its experts in host memory" : "",
+                     format_bytes(least), facts.device, format_bytes(facts.available),
+                     facts.on_gpu && options.gpu_memory_bytes ? "within the limit given" : "free",
+                     fmt::join(ways, ", or with "));
+}
+
+MemoryPlan plan_memory(const MemoryFacts& facts, const EngineOptions& options, std::vector<std::string>& notes) {
+  if (least_memory(facts, options) > facts.available) {
+    throw ops::OutOfMemory(fmt::format("a cache of {} tokens needs {} beside the model, but {} has only {} left",
+                                       options.cache_tokens.value_or(least_context(facts, options)),
+                                       format_bytes(least_memory(facts, options)), facts.device,
+                                       format_bytes(facts.available)));
+  }
+  MemoryPlan plan{.context_tokens = plan_context(facts, options, notes),
+                  .driver = facts.driver,
+                  .weights = facts.weights,
+                  .scratch = facts.scratch,
+                  .experts = facts.experts,
+                  .token_reads = facts.token_reads};
+  std::size_t pages = pages_for(options.cache_tokens.value_or(plan.context_tokens));
+  std::size_t room = facts.available - facts.slot - pages * facts.page;
+
+  plan_snapshots(facts, options, room, plan);
+  room -= facts.on_gpu ? plan.prefix_device : plan.prefix_host;
+  if (plan.device_snapshots + plan.host_snapshots == 0) {
+    notes.emplace_back("the prefix cache is off: it has no memory for a snapshot");
+  }
+
+  // Beside experts, the room was set aside for just these states.
+  const std::size_t for_states = facts.experts.count > 0 ? room : room / 4 * 3;
+  const std::size_t more_requests =
+      std::min<std::size_t>(std::min(options.requests_at_once(), facts.most_requests) - 1, for_states / facts.slot);
+  plan.max_requests = 1 + static_cast<int>(more_requests);
+  plan.request_states = plan.max_requests * facts.slot;
+  room -= more_requests * facts.slot;
+  if (plan.max_requests < options.requests_at_once()) {
+    notes.push_back(fmt::format("at most {} requests run at once, not {}: each needs {} of its own", plan.max_requests,
+                                options.requests_at_once(), format_bytes(facts.slot)));
+  }
+
+  // A CPU shares its memory with everything else on the machine.
+  if (!options.cache_tokens) pages += std::min(more_requests * pages, (facts.on_gpu ? room : room / 4) / facts.page);
+  pages = std::min(pages, kMostPages);
+  plan.cache_tokens = static_cast<int>(pages) * ops::kPageTokens;
+  plan.cache = pages * facts.page;
+  return plan;
+}
+
+std::string describe(const MemoryPlan& plan) {
+  const ExpertPlan& experts = plan.experts;
+  std::string fixed = plan.driver > 0 ? fmt::format("driver {}, ", format_bytes(plan.driver)) : "";
+  fixed += "weights " + format_bytes(plan.weights);
+  if (experts.count > 0) {
+    fixed += fmt::format(
+        " and {} in host memory, expert cache {} ({:.0f}% of the experts{})", format_bytes(experts.on_host),
+        format_bytes(experts.cache), 100 * experts.kept_share(),
+        experts.cpu_threads > 0 ? fmt::format("; CPU threads for the others: {}", experts.cpu_threads) : "");
+  }
+  const bool stateless = plan.host_snapshots > 0 && plan.prefix_host == 0;
+  const std::string prefixes = stateless
+                                   ? "prefixes kept in the cache"
+                                   : fmt::format("prefix snapshots up to {} on the device and {} on the host",
+                                                 format_bytes(plan.prefix_device), format_bytes(plan.prefix_host));
+  return fmt::format("{}, scratch {}, cache {} ({} tokens; context {}), up to {} for {} request{}, {}", fixed,
+                     format_bytes(plan.scratch), format_bytes(plan.cache), plan.cache_tokens, plan.context_tokens,
+                     format_bytes(plan.request_states), plan.max_requests, plan.max_requests == 1 ? "" : "s", prefixes);
+}
+
+}  // namespace outrider

@@ -1,0 +1,299 @@
+#include "model/checkpoint/draft_config.h"
+
+#include <fmt/core.h>
+
+#include <array>
+#include <cmath>
+#include <numbers>
+
+#include "formats/gguf.h"
+#include "formats/json_object.h"
+#include "model/checkpoint/settings.h"
+
+namespace outrider {
+namespace {
+
+using JsonSettings = Settings<JsonObject>;
+
+constexpr int kUsualBlock = 16;
+
+struct Rotation {
+  double base = 10'000;
+  // YaRN
+  double factor = 1;
+  int trained_context = 0;
+  double fast_turns = 32;
+  double slow_turns = 1;
+};
+
+// YaRN slows the pairs that turned seldom within the trained context, leaves the fast ones, and blends between.
+void set_rotation(const Rotation& rotation, DraftConfig& config) {
+  const int size = config.attention.head_size;
+  const auto pair_with = [&](double turns) {
+    return size * std::log(rotation.trained_context / (turns * 2 * std::numbers::pi)) / (2 * std::log(rotation.base));
+  };
+  config.attention.rotary_size = size;
+  config.frequencies = rotation_frequencies(size, rotation.base);
+  if (rotation.factor <= 1) return;
+  const double low = std::max(0.0, std::floor(pair_with(rotation.fast_turns)));
+  const double high = std::min(size - 1.0, std::ceil(pair_with(rotation.slow_turns)));
+  for (int pair = 0; pair < size / 2; ++pair) {
+    const double slowed = std::clamp((pair - low) / std::max(high - low, 1e-3), 0.0, 1.0);
+    config.frequencies[pair] *= static_cast<float>(1 - slowed + slowed / rotation.factor);
+  }
+  config.rotation_scale = static_cast<float>(1 + 0.1 * std::log(rotation.factor));
+}
+
+void read_rotation(const JsonObject& backbone, DraftConfig& config) {
+  Rotation rotation{.base = JsonSettings(backbone).positive("rope_theta", 10'000)};
+  for (const char* key : {"rope_parameters", "rope_scaling"}) {
+    const auto object = backbone.object(key);
+    if (!object) continue;
+    const JsonSettings settings(*object);
+    settings.expect_string("rope_type", {"default", "yarn"}, "rope scaling");
+    settings.expect_string("type", {"default", "mrope", "yarn"}, "rope scaling");
+    rotation.base = settings.positive("rope_theta", rotation.base);
+    if (object->string("rope_type") != "yarn" && object->string("type") != "yarn") continue;
+    for (const char* variant : {"attention_factor", "mscale", "mscale_all_dim"}) {
+      if (object->has(variant)) settings.fail(variant, "is not supported");
+    }
+    settings.expect_flag("truncate", true);
+    rotation = {.base = rotation.base,
+                .factor = settings.positive("factor", 1),
+                .trained_context = settings.size("original_max_position_embeddings", kMaxContext),
+                .fast_turns = settings.positive("beta_fast", rotation.fast_turns),
+                .slow_turns = settings.positive("beta_slow", rotation.slow_turns)};
+  }
+  set_rotation(rotation, config);
+}
+
+// `shift` is what the file has added to each.
+template <typename Source>
+std::vector<int> read_taps(const Source& source, const std::string& key, int shift) {
+  std::vector<int> taps;
+  for (const std::int64_t id : source.integers(key)) {
+    if (id < shift || id > kMaxCount) Settings(source).fail(key, fmt::format("holds {}, which is no layer", id));
+    taps.push_back(static_cast<int>(id) - shift);
+  }
+  if (taps.empty() || taps.size() > kMaxCount) Settings(source).fail(key, "does not list the target's layers");
+  return taps;
+}
+
+template <typename Source>
+int read_token(const Source& source, const std::string& key) {
+  return source.integer(key) == 0 ? 0 : Settings(source).size(key, kMaxVocabulary);
+}
+
+// GGUF and both JSON layouts have the same names for these.
+template <typename Source>
+void read_selector(const Settings<Source>& settings, DraftConfig& config) {
+  config.kind = DraftKind::DFlash2;
+  config.rank = settings.size("selector_rank", ops::kMaxSelectRank);
+  config.candidates = settings.size("selector_top_k", ops::kMaxCandidates);
+  config.mixer_taps = settings.size("conv_kernel_size", ops::kMaxTreeRows);
+  config.mixer_group = settings.size("conv_group_size", kMaxWidth);
+}
+
+// The authors add the Markov head to every logit. Here it is added to the best of them alone.
+void set_markov_head(std::int64_t rank, DraftConfig& config) {
+  config.kind = DraftKind::DSpark;
+  config.rank = static_cast<int>(std::clamp<std::int64_t>(rank, 0, kMaxWidth));
+  config.candidates = ops::kMaxCandidates;
+}
+
+DraftConfig checked(DraftConfig config, const std::filesystem::path& path) {
+  const auto require = [&](bool holds, const std::string& problem) {
+    if (!holds) throw FileError(path, problem);
+  };
+  check_attention(config.attention, path);
+  require(config.feed_forward % 32 == 0,
+          fmt::format("a layer width of {} is not supported (multiples of 32 are)", config.feed_forward));
+  require(config.rank % 8 == 0 && config.rank <= ops::kMaxSelectRank,
+          fmt::format("a rank of {} is not supported (multiples of 8 up to {} are)", config.rank, ops::kMaxSelectRank));
+  require(config.mixer_taps == 0 || config.width % config.mixer_group == 0,
+          fmt::format("conv_group_size {} does not divide the width of {}", config.mixer_group, config.width));
+  require(config.block_rows > config.first_draw_row(), "a block of 1 drafts nothing");
+  for (const ops::BlockMask& mask : config.layers) {
+    require(mask.window == 0 || mask.window >= ops::kMaxTreeRows,
+            fmt::format("a sliding window of {} is not supported (at least {} is)", mask.window, ops::kMaxTreeRows));
+  }
+  config.block_rows = std::min(config.block_rows, ops::kMaxTreeRows);
+  return config;
+}
+
+// Gives every layer of the sliding kind the mask `sliding`, with the file's window.
+void read_backbone(const JsonObject& backbone, ops::BlockMask sliding, ops::BlockMask full, DraftConfig& config) {
+  const JsonSettings settings(backbone);
+  settings.expect_flag("attention_bias", false);
+  settings.expect_flag("rope_is_neox_style", true);
+  settings.expect_string("hidden_act", {"silu", "swish"}, "activation");
+  config.width = settings.size("hidden_size", kMaxWidth);
+  config.feed_forward = settings.size("intermediate_size", kMaxWidth);
+  config.vocabulary = settings.size("vocab_size", kMaxVocabulary, 0);
+  config.target_layers = settings.size("num_target_layers", kMaxCount, 0);
+  config.epsilon = static_cast<float>(settings.positive("rms_norm_eps", 1e-6));
+  config.attention.heads = settings.size("num_attention_heads", kMaxCount);
+  config.attention.kv_heads = settings.size("num_key_value_heads", kMaxCount, config.attention.heads);
+  config.attention.head_size = settings.size("head_dim", kMaxWidth, 128);
+  read_rotation(backbone, config);
+
+  if (backbone.flag("use_sliding_window") != false) sliding.window = settings.size("sliding_window", kMaxContext, 0);
+  config.layers.assign(settings.size("num_hidden_layers", kMaxCount), full);
+  const auto types = backbone.strings("layer_types");
+  if (!types.empty() && types.size() != config.layers.size()) {
+    settings.fail("layer_types", "does not list num_hidden_layers layers");
+  }
+  for (std::size_t i = 0; i < types.size(); ++i) {
+    if (types[i] == "full_attention") continue;
+    if (types[i] != "sliding_attention") {
+      settings.fail("layer_types", fmt::format("holds \"{}\", which is not supported", types[i]));
+    }
+    config.layers[i] = sliding;
+  }
+}
+
+void read_heads(const JsonObject& own, DraftConfig& config) {
+  const JsonSettings settings(own);
+  if (config.kind == DraftKind::DFlash2) read_selector(settings, config);
+  if (config.kind != DraftKind::DSpark) return;
+  settings.expect_string("markov_head_type", {"vanilla"}, "Markov head");
+  set_markov_head(own.integer("markov_rank").value_or(0), config);
+}
+
+DraftConfig read_speculators(const JsonObject& file) {
+  const JsonSettings settings(file);
+  settings.expect_string("speculators_model_type", {"dflash", "dflash2", "dspark"}, "kind of draft");
+  const auto backbone = file.object("transformer_layer_config");
+  if (!backbone) settings.fail("transformer_layer_config", "is missing");
+  DraftConfig config;
+  if (file.string("speculators_model_type") == "dspark") config.kind = DraftKind::DSpark;
+  if (file.string("speculators_model_type") == "dflash2") config.kind = DraftKind::DFlash2;
+  const bool causal = !file.flag("sliding_window_non_causal").value_or(config.kind == DraftKind::DFlash2);
+  read_backbone(*backbone, {.causal = causal, .window_from_start = true}, {.causal = false}, config);
+  settings.expect_number("target_hidden_size", config.width);
+  config.taps = read_taps(file, "aux_hidden_state_layer_ids", 1);
+  config.block_rows = settings.size("block_size", kMaxCount, 8);
+  config.mask_token = read_token(file, "mask_token_id");
+  config.anchor_draws = file.flag("sample_from_anchor").value_or(config.kind == DraftKind::DSpark);
+  read_heads(file, config);
+  return config;
+}
+
+// Newer kinds of draft keep the architecture's name and add keys.
+void refuse_unknown_keys(const JsonObject& own) {
+  // clang-format off
+  constexpr auto kKnown = std::to_array<std::string_view>({
+      "target_layer_ids", "num_target_layers", "mask_token_id", "block_size", "causal", "sample_from_anchor",
+      "input_embedding_scale", "output_multiplier", "final_logit_softcapping", "projector_type", "attention_mode",
+      "conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k", "markov_rank", "markov_head_type",
+      "enable_confidence_head", "confidence_head_with_markov", "confidence_head_alpha"});
+  // clang-format on
+  for (const std::string_view key : own.keys()) {
+    if (std::ranges::count(kKnown, key) > 0 || !own.has(key)) continue;
+    throw FileError(own.path(), fmt::format("dflash_config.{} belongs to a kind of draft that is not supported", key));
+  }
+}
+
+// z-lab and SpecForge nest the draft's own keys in dflash_config. DeepSpec has them beside the others.
+DraftConfig read_z_lab(const JsonObject& file, const StoredTensors& tensors) {
+  const auto nested = file.object("dflash_config");
+  if (nested) refuse_unknown_keys(*nested);
+  const auto holder = [&](std::string_view key) -> const JsonObject& {
+    return nested && nested->has(key) ? *nested : file;
+  };
+  if (!holder("mask_token_id").has("mask_token_id")) {
+    throw FileError(file.path(), "this is not a DFlash, DFlash2 or DSpark draft: it has no mask_token_id");
+  }
+  for (const char* key : {"input_embedding_scale", "output_multiplier"})
+    JsonSettings(holder(key)).expect_number(key, 1);
+  JsonSettings(holder("final_logit_softcapping")).expect_number("final_logit_softcapping", 0);
+
+  DraftConfig config;
+  const auto names_dspark = [](std::string_view name) { return name.find("DSpark") != std::string_view::npos; };
+  if (std::ranges::any_of(file.strings("architectures"), names_dspark) || holder("markov_rank").has("markov_rank")) {
+    config.kind = DraftKind::DSpark;
+  }
+  if (tensors.contains("candidate_selector.hidden_projection.weight")) config.kind = DraftKind::DFlash2;
+  const std::optional<bool> causal = file.has("is_causal") ? file.flag("is_causal") : holder("causal").flag("causal");
+  read_backbone(file, {.causal = causal.value_or(true)}, {.causal = causal.value_or(false)}, config);
+  config.taps = read_taps(holder("target_layer_ids"), "target_layer_ids", 0);
+  config.block_rows = JsonSettings(holder("block_size")).size("block_size", kMaxCount, kUsualBlock);
+  config.mask_token = read_token(holder("mask_token_id"), "mask_token_id");
+  config.anchor_draws =
+      holder("sample_from_anchor").flag("sample_from_anchor").value_or(config.kind == DraftKind::DSpark);
+  read_heads(holder(config.kind == DraftKind::DSpark ? "markov_rank" : "selector_rank"), config);
+  return config;
+}
+
+void read_masks(const Gguf& gguf, const Settings<Gguf>& settings, DraftConfig& config) {
+  const std::optional<bool> causal = gguf.flag("dflash.attention.causal");
+  config.layers.assign(settings.size("block_count", kMaxCount), {.causal = causal.value_or(false)});
+  if (gguf.integer("dflash.attention.sliding_window").value_or(0) == 0) return;
+  const ops::BlockMask sliding{.causal = causal.value_or(config.kind != DraftKind::DFlash2),
+                               .window = settings.size("attention.sliding_window", kMaxContext)};
+  const auto pattern = gguf.integers("dflash.attention.sliding_window_pattern");
+  if (pattern.size() != config.layers.size()) {
+    settings.fail("attention.sliding_window_pattern", "does not list every layer");
+  }
+  for (std::size_t i = 0; i < pattern.size(); ++i) {
+    if (pattern[i] != 0) config.layers[i] = sliding;
+  }
+}
+
+Rotation read_rotation(const Gguf& gguf, const Settings<Gguf>& settings) {
+  settings.expect_string("rope.scaling.type", {"none", "yarn"}, "rope scaling");
+  const Rotation plain{.base = settings.positive("rope.freq_base", 10'000)};
+  if (gguf.string("dflash.rope.scaling.type") != "yarn") return plain;
+  return {.base = plain.base,
+          .factor = settings.positive("rope.scaling.factor", 1),
+          .trained_context = settings.size("rope.scaling.original_context_length", kMaxContext),
+          .fast_turns = settings.positive("rope.scaling.yarn_beta_fast", plain.fast_turns),
+          .slow_turns = settings.positive("rope.scaling.yarn_beta_slow", plain.slow_turns)};
+}
+
+}  // namespace
+
+std::string_view DraftConfig::name() const {
+  constexpr std::array<std::string_view, 3> kNames = {"dflash", "dspark", "dflash2"};
+  return kNames[static_cast<int>(kind)];
+}
+
+DraftConfig read_draft_config(const Gguf& gguf) {
+  const std::string_view architecture = gguf.string("general.architecture").value_or("");
+  if (architecture != "dflash") {
+    throw FileError(gguf.path(), fmt::format("this is not a DFlash, DFlash2 or DSpark draft: its architecture is "
+                                             "\"{}\", not \"dflash\"",
+                                             architecture));
+  }
+  const Settings settings(gguf, "dflash.");
+  settings.expect_number("logit_scale", 1);
+  settings.expect_number("embedding_scale", 1);
+  settings.expect_number("final_logit_softcapping", 0);
+  DraftConfig config{.width = settings.size("embedding_length", kMaxWidth),
+                     .feed_forward = settings.size("feed_forward_length", kMaxWidth),
+                     .epsilon = static_cast<float>(settings.positive("attention.layer_norm_rms_epsilon", 1e-6)),
+                     .taps = read_taps(gguf, "dflash.target_layers", 1),
+                     .vocabulary = static_cast<int>(gguf.strings("tokenizer.ggml.tokens").size()),
+                     .block_rows = settings.size("block_size", kMaxCount, kUsualBlock),
+                     .mask_token = read_token(gguf, "tokenizer.ggml.mask_token_id")};
+  ops::AttentionShape& attention = config.attention;
+  attention.heads = settings.size("attention.head_count", kMaxCount);
+  attention.kv_heads = settings.size("attention.head_count_kv", kMaxCount, attention.heads);
+  attention.head_size = settings.size("attention.key_length", kMaxWidth, config.width / attention.heads);
+  settings.expect_number("rope.dimension_count", attention.head_size);
+  set_rotation(read_rotation(gguf, settings), config);
+
+  if (const auto markov = gguf.tensors().find("markov_w1.weight"); markov != gguf.tensors().end()) {
+    set_markov_head(markov->second.shape.empty() ? 0 : markov->second.shape.back(), config);
+  }
+  if (gguf.tensors().contains("selector_hidden.weight")) read_selector(settings, config);
+  config.anchor_draws = gguf.flag("dflash.sample_from_anchor").value_or(config.kind == DraftKind::DSpark);
+  read_masks(gguf, settings, config);
+  return checked(std::move(config), gguf.path());
+}
+
+DraftConfig read_draft_config(const JsonObject& file, const StoredTensors& tensors) {
+  return checked(file.has("speculators_model_type") ? read_speculators(file) : read_z_lab(file, tensors), file.path());
+}
+
+}  // namespace outrider

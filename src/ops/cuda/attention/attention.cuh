@@ -1,0 +1,39 @@
+// What the attention kernels share.
+#pragma once
+
+#include "ops/attention.h"
+#include "ops/cuda/primitives/instructions.cuh"
+#include "ops/cuda/runtime/context.h"
+
+namespace outrider::ops::cuda {
+
+struct AttentionArguments {
+  const StepData* step;
+  Attention op;
+  int head_bytes;         // in a page
+  half* queries;          // [rows, heads, head_size], normed and rotated
+  float* split_values;    // [rows, heads, kAttentionSplits, head_size]; null in a prompt step, which is not split
+  float2* split_weights;  // the largest score (base 2) and the sum of weights of each
+
+  OUTRIDER_DEVICE int query_columns() const {
+    return op.cache_only ? 0 : op.shape.heads * op.shape.head_size * (op.shape.gated ? 2 : 1);
+  }
+
+  OUTRIDER_DEVICE const float* projected(int row) const {
+    return op.projected + row * (query_columns() + 2 * op.shape.kv_heads * op.shape.head_size);
+  }
+
+  OUTRIDER_DEVICE const float* gate(int row, int head) const {
+    return projected(row) + (2 * head + 1) * op.shape.head_size;
+  }
+
+  // The values' heads are numbered on from the keys'.
+  OUTRIDER_DEVICE std::byte* cached(int page, int head) const {
+    return step->counts.cache + page * op.page_bytes + op.page_offset + head * head_bytes;
+  }
+};
+
+// Norms and rotates, then fills `queries` and the cache. `layers` is that of CacheLayers.
+void prepare_attention(Context& context, const AttentionArguments& arguments, int layers = 1);
+
+}  // namespace outrider::ops::cuda

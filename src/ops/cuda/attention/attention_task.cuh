@@ -1,0 +1,126 @@
+// One block's pass over some tiles of the cache, for the queries of a Task.
+#pragma once
+
+#include "ops/cuda/attention/attention_tiles.cuh"
+#include "ops/cuda/primitives/arithmetic.cuh"
+
+namespace outrider::ops::cuda {
+
+inline constexpr int kMaxWarps = 8;
+inline constexpr float kNoScore = -1e30F;
+
+// One warp's running softmax. Index 0 is query lane / 4 and index 1 the one 8 further on.
+// With few queries, `Parts` warps work out the same weights and share out the values' dimensions.
+template <int Size, int Parts>
+struct Softmax {
+  static constexpr int kOwn = Size / Parts;
+  int first_dimension;
+  std::array<Fragment, Size / 16> queries;
+  std::array<Sums, kOwn / 8> values{};
+  std::array<float, 2> largest{kNoScore, kNoScore};
+  std::array<float, 2> total{};  // this lane's part
+  std::array<int2, 2> visible;   // the first key and the last
+
+  OUTRIDER_DEVICE void add_tile(int stage, int first_key) {
+    const int lane = lane_not_hoisted();
+    std::array<Sums, kKeys / 8> scores{};
+#pragma unroll
+    for (int d = 0; d < Size / 32; ++d) {
+#pragma unroll
+      for (int n = 0; n < kKeys / 8; ++n) {
+        const Fragment keys = load_matrices(tile_piece<Size>(stage, 8 * n + lane % 8, 4 * d + lane / 8));
+        multiply(scores[n], queries[2 * d], keys[0], keys[1]);
+        multiply(scores[n], queries[2 * d + 1], keys[2], keys[3]);
+      }
+    }
+    const float scale = static_cast<float>(M_LOG2E) / sqrtf(Size);
+    std::array<float, 2> shrink;
+#pragma unroll
+    for (int q = 0; q < 2; ++q) {
+      float best = largest[q];
+#pragma unroll
+      for (int i = 0; i < kKeys / 4; ++i) {
+        const int key = first_key + i / 2 * 8 + lane % 4 * 2 + i % 2;
+        float& score = scores[i / 2][2 * q + i % 2];
+        score = key >= visible[q].x && key <= visible[q].y ? score * scale : -INFINITY;
+        best = fmaxf(best, score);
+      }
+      best = lane_max<4>(best);
+      shrink[q] = exp2f(largest[q] - best);
+      largest[q] = best;
+      total[q] *= shrink[q];
+#pragma unroll
+      for (int i = 0; i < kKeys / 4; ++i) {
+        float& score = scores[i / 2][2 * q + i % 2];
+        score = exp2f(score - best);
+        total[q] += score;
+      }
+    }
+    if (__any_sync(kAllLanes, shrink[0] != 1 || shrink[1] != 1)) {
+#pragma unroll
+      for (Sums& sums : values)
+        sums = {sums[0] * shrink[0], sums[1] * shrink[0], sums[2] * shrink[1], sums[3] * shrink[1]};
+    }
+#pragma unroll
+    for (int k = 0; k < kKeys / 16; ++k) {
+      const Fragment weights = to_fragment(scores[2 * k], scores[2 * k + 1]);
+#pragma unroll
+      for (int d = 0; d < kOwn / 16; ++d) {
+        const Fragment v = load_matrices_transposed(
+            tile_piece<Size>(stage, kKeys + 16 * k + lane % 16, first_dimension / 8 + 2 * d + lane / 16));
+        multiply(values[2 * d], weights, v[0], v[1]);
+        multiply(values[2 * d + 1], weights, v[2], v[3]);
+      }
+    }
+  }
+};
+
+// Calls finish(softmax, q, row, head, total) for each real query of this lane. keys_at(position) gives the first
+// and the last key that a row sees.
+template <int Size, int Parts>
+OUTRIDER_DEVICE void run_task(const AttentionArguments& a, const Task& task, auto&& keys_at, auto&& finish) {
+  const int ratio = a.op.shape.heads / a.op.shape.kv_heads;
+  const int lane = lane_index();
+  const int warp_query = task.first_query + warp_index() / Parts * 16;
+  const bool busy = warp_query < task.end_query;
+  KeyPlace place = locate(task, 0);
+#pragma unroll 1
+  for (int step = 0; step < kStages - 1; ++step) {
+    const KeyPlace next = locate(task, step + 1);
+    if (!task.is_old(step)) wait_for_inputs();
+    request_tile<Size>(a, task, step, place);
+    place = next;
+  }
+  wait_for_inputs();
+
+  Softmax<Size, Parts> softmax{.first_dimension = warp_index() % Parts * (Size / Parts)};
+  std::array<int, 2> row;
+  std::array<int, 2> head;
+#pragma unroll
+  for (int q = 0; q < 2; ++q) {
+    const int query = min(warp_query + lane / 4 + 8 * q, task.end_query - 1);
+    row[q] = task.first_row + query / ratio;
+    head[q] = task.kv_head * ratio + query % ratio;
+    softmax.visible[q] = keys_at(task.first_position + query / ratio);
+    const half* from = a.queries + (row[q] * a.op.shape.heads + head[q]) * Size + lane % 4 * 2;
+#pragma unroll
+    for (int i = 0; i < Size / 8; ++i) softmax.queries[i / 2][i % 2 * 2 + q] = busy ? at<Word>(from + 8 * i) : 0;
+  }
+  for (int step = 0; task.first_key(step) <= task.last_position; ++step) {
+    wait_for_copies<kStages - 2>();
+    __syncthreads();
+    request_tile<Size>(a, task, step + kStages - 1, place);
+    place = locate(task, step + kStages);
+    // An 8-bit tile is read at once, and not in the background.
+    if (a.op.cache_type == CacheType::Q8 && step % kPageTiles == 0)
+      prefetch_page(a, task, step / kPageTiles + kStages - 1);
+    if (busy) softmax.add_tile(step % kStages, task.first_key(step));
+  }
+#pragma unroll
+  for (int q = 0; q < 2; ++q) {
+    const float total = lane_sum<4>(softmax.total[q]);
+    if (warp_query + lane / 4 + 8 * q < task.end_query) finish(softmax, q, row[q], head[q], total);
+  }
+}
+
+}  // namespace outrider::ops::cuda

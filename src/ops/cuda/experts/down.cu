@@ -1,0 +1,180 @@
+// The experts' down products in a tree step, and their ordered sum into the residual.
+#include <algorithm>
+
+#include "ops/cuda/experts/tree.cuh"
+#include "ops/offload/cache_policy.h"
+
+namespace outrider::ops::cuda {
+namespace {
+
+// Stores the warp's results for the two rows that this lane holds, where `choice_of` names a choice.
+OUTRIDER_DEVICE void store_results(float* results, const Sums& sums, auto&& choice_of) {
+  const int lane = lane_not_hoisted();
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    const int choice = choice_of(lane % 4 * 2 + i);
+    if (choice < 0) continue;
+    results[choice * kTileRows + lane / 4] = sums[i];
+    results[choice * kTileRows + lane / 4 + 8] = sums[i + 2];
+  }
+}
+
+OUTRIDER_DEVICE std::uint32_t acquire_from_host(const std::uint32_t& word) {
+  std::uint32_t value = 0;
+  asm volatile("ld.acquire.sys.u32 %0, [%1];" : "=r"(value) : "l"(&word) : "memory");
+  return value;
+}
+
+OUTRIDER_DEVICE std::uint32_t acquire(const std::uint32_t& word) {
+  std::uint32_t value = 0;
+  asm volatile("ld.acquire.gpu.u32 %0, [%1];" : "=r"(value) : "l"(&word) : "memory");
+  return value;
+}
+
+// Reads of one address of the host take their turns across the bus, so only the first block to come looks there.
+OUTRIDER_DEVICE void wait_for_cpu_job(const CpuJobLink& link) {
+  CpuJobRecord& record = *link.record;
+  const std::uint32_t ticket = record.ticket;
+  if (atomicExch(&record.watched_ticket, ticket) == ticket) {
+    while (acquire(record.done_ticket) != ticket) {
+    }
+    return;
+  }
+  int polls = 0;
+  while (acquire_from_host(link.cpu_job->done_ticket) != ticket) polls = min(polls + 1, INT_MAX - 1);
+  asm volatile("st.release.gpu.u32 [%0], %1;" ::"l"(&record.done_ticket), "r"(ticket) : "memory");
+  *link.cpu_share = share_after_cpu_job(*link.cpu_share, polls);
+}
+
+// Waits for the experts that the CPU took, and puts its results in their places.
+OUTRIDER_DEVICE void collect_cpu_job(const ExpertArguments& a, int tile, float* results) {
+  const CpuJobRecord& record = *a.cpu_jobs.record;
+  const int count = record.count;
+  if (count == 0) return;
+  if (thread_index() == 0) wait_for_cpu_job(a.cpu_jobs);
+  __syncthreads();
+#pragma unroll 1
+  for (int i = thread_index(); i < count * kTileRows; i += thread_count()) {
+    const int item = i / kTileRows;
+    results[record.choices[item] * kTileRows + i % kTileRows] =
+        __ldcv(a.cpu_jobs.results + item * a.down.rows + tile * kTileRows + i % kTileRows);
+  }
+  __syncthreads();
+}
+
+// A block owns one tile of the residual's columns, and its warps share out the groups.
+// With a `Single` row the compiler drops the sorting of choices and half the scaling.
+template <bool Lean, bool Single, bool AllTypes = false>
+__global__ void __launch_bounds__(kStreamWarps* kWarp, Lean ? 2 : 1)
+    down_kernel(const __grid_constant__ ExpertArguments a) {
+  touch_arguments(a);
+  release_next_kernel();
+  const int tile = block_index();
+  if (tile >= a.down.tiles) return wait_for_inputs();
+  __threadfence();  // drops cached lines, so that the router kernel's results are seen without waiting
+  const Routing routing(a.routing);
+
+  const int rows = Single ? 1 : a.step->counts.rows;
+  const int active = a.routing.active;
+  const int warp = warp_index();
+  open_ring(a.ring, warp);
+  auto* norms = reinterpret_cast<float*>(dynamic_shared() + a.routing.end);
+  if (thread_index() < kTileRows / 4)
+    copy_async(&norms[4 * thread_index()], a.residual.norm + tile * kTileRows + 4 * thread_index());
+  float* results = !Lean && a.spilled_results != nullptr
+                       ? a.spilled_results + tile * (routing.choice(rows, 0) + rows) * kTileRows
+                       : norms + kTileRows;
+
+  if (warp == kStreamWarps - 1) prefetch(a.shared_down.tile(tile), a.shared_down.tile_bytes());
+  const Entry entry(Slice{a.down.chunks});
+  const int groups = group_rows<Lean>(a, routing, rows, true);
+
+  // The shared expert needs nothing from the kernel before, and the last warps are the likeliest to be idle.
+  with_type<AllTypes>(a.shared_down.type, [&](auto tag) {
+    const int first_row = (kStreamWarps - 1 - warp) * kGroupRows;
+    const int count = ceil_div(rows - first_row, kStreamWarps * kGroupRows);
+    if (count <= 0) return;
+    const Slice slice{a.shared_down.chunks};
+    const auto row_of = [&](int item, int place) { return first_row + item * kStreamWarps * kGroupRows + place; };
+    auto stream = start_stream(
+        tag, a.ring, warp,
+        chunks_of<Lean>(a, a.shared_down, warp, slice, Entry(slice), count, [&](int /*item*/) { return tile; }));
+    multiply_items<false, true>(
+        stream, slice, count, {a.shared_hidden},
+        [&](int item) { return min(row_of(item, lane_index() / 4), rows - 1); },
+        [&](int item, const std::array<Sums, 1>& sums) {
+          store_results(results, sums[0], [&](int place) {
+            return row_of(item, place) < rows ? routing.choice(row_of(item, place), active) : -1;
+          });
+        });
+    reopen_ring(a.ring, warp);
+  });
+  with_type<AllTypes>(a.down.type, [&](auto tag) {
+    const int count = ceil_div(groups - warp, kStreamWarps);
+    const Slice slice{a.down.chunks};
+    auto stream =
+        start_stream(tag, a.ring, warp, chunks_of<Lean>(a, a.down, warp, slice, entry, count, [&](int item) {
+                       return a.down_slots.of(routing.expert(warp + item * kStreamWarps)) * a.down.tiles + tile;
+                     }));
+    // The old residual waits behind the results.
+    const int late_thread = (kStreamWarps * kWarp - 1 - kWarp - thread_index()) & (kStreamWarps * kWarp - 1);
+#pragma unroll 1
+    for (int i = 4 * late_thread; i < rows * kTileRows; i += 4 * kStreamWarps * kWarp) {
+      at<float4>(&results[routing.choice(rows, 0) * kTileRows + i]) =
+          at<float4>(&a.residual.values[i / kTileRows * a.down.rows + tile * kTileRows + i % kTileRows]);
+    }
+    if (chooses_for_itself<Lean>(a)) routing.weigh(a.logits, rows, (kStreamWarps - 3 - warp) & (kStreamWarps - 1));
+    wait_for_inputs();
+    multiply_items<is_quantised(decltype(tag)::kType), Lean>(
+        stream, slice, count, a.hidden,
+        [&](int item) { return routing.member(warp + item * kStreamWarps, lane_index() / 4).choice; },
+        [&](int item, const std::array<Sums, 1>& sums) {
+          store_results(results, Single ? Sums{sums[0][0], 0, sums[0][2], 0} : sums[0], [&](int place) {
+            const Routing::Member member = routing.member(warp + item * kStreamWarps, place);
+            return member.present ? member.choice : -1;
+          });
+        });
+  });
+  commit_copies();
+  wait_for_copies<0>();
+  __syncthreads();
+  if (a.cpu_jobs.record != nullptr) collect_cpu_job(a, tile, results);
+
+#pragma unroll 1
+  for (int i = thread_index(); i < round_up(rows * kTileRows, kWarp); i += thread_count()) {
+    const int row = min(i / kTileRows, rows - 1);
+    const int column = i % kTileRows;
+    float sum = 0;
+#pragma unroll 9
+    for (int choice = routing.choice(row, 0); choice < routing.choice(row + 1, 0); ++choice) {
+      sum = fmaf(routing.weights()[choice], results[choice * kTileRows + column], sum);
+    }
+    const float old = results[(routing.choice(rows, 0) + row) * kTileRows + column];
+    store_residual(a.residual, row, tile * kTileRows + column, old + sum, norms[column], i < rows * kTileRows);
+  }
+}
+
+}  // namespace
+
+void launch_down(Context& context, ExpertArguments a, int lean_rows) {
+  const int choices = context.size.rows * (a.routing.active + 1);
+  constexpr int kTileBytes = kTileRows * sizeof(float);
+  const int steps = std::max(ceil_div(a.routing.max_groups, kStreamWarps) * a.down.chunks, 2 * a.shared_down.chunks);
+  const bool coded = is_coded(a.down.type) || is_coded(a.shared_down.type);
+  const bool lean = !coded && context.size.rows <= lean_rows && steps <= kLeanChunks;
+  const int chunk_size = std::max(a.down.chunk_size, a.shared_down.chunk_size);
+  int result_bytes = (choices + context.size.rows) * kTileBytes;
+  if (!lean && a.routing.end + kTileBytes + result_bytes + kStreamWarps * (2 * chunk_size + kListBytes) >
+                   context.card.shared_bytes) {
+    const std::size_t bytes = static_cast<std::size_t>(a.down.tiles) * result_bytes;
+    a.spilled_results = reinterpret_cast<float*>(context.scratch<std::byte>(Scratch::ExpertResults, bytes));
+    result_bytes = 0;
+  }
+  const Grid grid = lay_out(context.card, a, context.full_grid(a.down.tiles), kStreamWarps,
+                            a.routing.end + kTileBytes + result_bytes, lean, chunk_size, 2);
+  if (coded) return context.launch(down_kernel<false, false, true>, grid, a);
+  if (lean && context.size.rows == 1) return context.launch(down_kernel<true, true>, grid, a);
+  context.launch(lean ? down_kernel<true, false> : down_kernel<false, false>, grid, a);
+}
+
+}  // namespace outrider::ops::cuda

@@ -1,0 +1,171 @@
+// The routed experts' hidden values in a tree step.
+#include <algorithm>
+
+#include "ops/cuda/experts/tree.cuh"
+
+namespace outrider::ops::cuda {
+namespace {
+
+static_assert(kStreamWarps == 4 * kExpertLanes);
+constexpr int kPieceBytes = 2048;  // of a paced prefetch
+constexpr int kRoles = 2 * kExpertLanes;
+// The partial sums of one row of a group are [role][column], and padding against bank conflicts.
+constexpr int kPlaceFloats = kRoles * kInputBlock + 4;
+
+// A warp finishes one row's block of hidden values.
+OUTRIDER_DEVICE void store_hidden(const ExpertArguments& a, const float* partial, Routing::Member member, int part) {
+  const int lane = lane_not_hoisted();
+  const auto total = [&](int first_role, WeightType type) {
+    float sum = partial[first_role * kInputBlock + lane];
+#pragma unroll
+    for (int i = 1; i < kExpertLanes; ++i) sum += partial[(first_role + i) * kInputBlock + lane];
+    return is_quantised(type) ? sum : sum * a.deferred_scales[member.row];
+  };
+  const float hidden = expert_silu(total(0, a.gate.type)) * total(kExpertLanes, a.up.type);
+  const int column = part * kInputBlock + lane;
+  if (is_quantised(a.down.type)) {
+    store_levels(a.hidden.levels + member.choice * level_stride(a.gate.rows), column, hidden);
+  } else {
+    operand_row(a.hidden.halves, member.choice)[column] = to_half(hidden);
+  }
+}
+
+OUTRIDER_DEVICE void prefetch_next(const Foresight& foresight) {
+  const MainWeights& next = foresight.next;
+  Word due = cycle_count();
+#pragma unroll 1
+  for (int tile = block_index(); tile < next[0].tiles + next[1].tiles; tile += static_cast<int>(gridDim.x)) {
+    const std::byte* from = tile < next[0].tiles ? next[0].tile(tile) : next[1].tile(tile - next[0].tiles);
+#pragma unroll 1
+    for (int done = 0; done < foresight.next_bytes; done += kPieceBytes, due += kPieceBytes / 1024 * foresight.pace) {
+      sleep_until(due);
+      prefetch(from + done, kPieceBytes);
+    }
+  }
+}
+
+OUTRIDER_DEVICE void prefetch_likely(const ExpertArguments& a, int warp) {
+  const Tiles& weights = warp % 2 == 0 ? a.gate : a.up;
+#pragma unroll 1
+  for (int tile = warp / 2 * static_cast<int>(gridDim.x) + block_index();
+       tile < a.foresight.likely_experts * weights.tiles; tile += static_cast<int>(gridDim.x) * warp_count() / 2) {
+    prefetch(weights.tile(tile), weights.tile_bytes());
+  }
+}
+
+// A block makes one part of the hidden values, for every group in turn that falls to it.
+// A warp has one partial sum of one matrix, for one of the part's two tiles or for both.
+// With a `Single` row the compiler drops the sorting of choices and half the scaling.
+template <bool Lean, bool Single, bool AllTypes = false>
+__global__ void __launch_bounds__(kStreamWarps* kWarp / (Lean ? 1 : 2), 2)
+    gate_up_kernel(const __grid_constant__ ExpertArguments a) {
+  constexpr int kHeight = Lean ? 1 : 2;
+  touch_arguments(a);
+  auto* partials = reinterpret_cast<float*>(dynamic_shared() + a.routing.weights);
+  const Routing routing(a.routing);
+
+  const int rows = Single ? 1 : a.step->counts.rows;
+  const int warp = warp_index();
+  open_ring(a.ring, warp);
+  const int parts = a.gate.rows / kInputBlock;
+  const int part = block_index() % parts;
+  const int first_group = block_index() / parts;
+  const int stride = static_cast<int>(gridDim.x) / parts;
+  const int role = warp % kRoles;
+  const int own_tile = warp / kRoles;
+  const Tiles& weights = role < kExpertLanes ? a.gate : a.up;
+  const auto slice_of = [&](WeightType type) {
+    return Slice{weights.chunks, warp % kExpertLanes, kExpertLanes, kExpertLaneColumns / chunk_columns(type)};
+  };
+  Entry entry(slice_of(weights.type));
+  entry.item = not_hoisted(entry.item);
+  entry.chunk = not_hoisted(entry.chunk);
+  if (Lean && warp == kStreamWarps - 1 && a.foresight.next_bytes > 0) prefetch_next(a.foresight);
+  if (!Lean) prefetch_likely(a, warp);
+  wait_for_inputs();
+  release_next_kernel();  // not sooner: the down kernel reads the router's results before it waits
+  const int groups = group_rows<Lean>(a, routing, rows, false);
+  if (first_group >= stride || first_group >= groups) {
+    constexpr int kLaunchNanoseconds = 2000;
+    return __nanosleep(kLaunchNanoseconds);  // holds the multiprocessor's place until the next kernel has been spread
+  }
+  const int count = ceil_div(groups - first_group, stride);
+  const auto group_of = [&](int item) { return first_group + item * stride; };
+  with_type<AllTypes>(weights.type, [&](auto tag) {
+    constexpr WeightType kType = decltype(tag)::kType;
+    const Slice slice = slice_of(kType);
+    auto stream =
+        start_stream<kHeight>(tag, a.ring, warp, chunks_of<Lean>(a, weights, warp, slice, entry, count, [&](int item) {
+                                const SlotTable& slots = role < kExpertLanes ? a.gate_slots : a.up_slots;
+                                return slots.of(routing.expert(group_of(item))) * weights.tiles + 2 * part + own_tile;
+                              }));
+    multiply_items<is_quantised(kType), Lean>(
+        stream, slice, count, a.input, [&](int item) { return routing.member(group_of(item), lane_index() / 4).row; },
+        [&](int item, const std::array<Sums, kHeight>& sums) {
+          // A lean block keeps all its items' sums until the end; the other uses two buffers in turn.
+          float* partial = partials + (Lean ? item : item % 2) * a.places * kPlaceFloats;
+          if (lane_index() % 4 * 2 < a.places) {
+#pragma unroll
+            for (int i = 0; i < kHeight; ++i)
+              store_sums(partial + role * kInputBlock + (own_tile + i) * kTileRows, kPlaceFloats,
+                         Single ? Sums{sums[i][0], 0, sums[i][2], 0} : sums[i]);
+          }
+          if constexpr (!Lean) {
+            meet_block();
+            const Routing::Member member = routing.member(group_of(item), warp);
+            if (member.present) store_hidden(a, partial + warp * kPlaceFloats, member, not_hoisted(part));
+          }
+        });
+  });
+  if constexpr (Lean) {
+    __syncthreads();
+#pragma unroll 1
+    for (int i = warp; i < count * a.places; i += kStreamWarps) {
+      const Routing::Member member = routing.member(group_of(i >> (__ffs(a.places) - 1)), i & (a.places - 1));
+      if (member.present) store_hidden(a, partials + i * kPlaceFloats, member, part);
+    }
+  }
+}
+
+Foresight plan_foresight(const Context& context, const ExpertArguments& a) {
+  const Card& card = context.card;
+  Foresight foresight{.next = context.next_weights(), .pace = card.cycles_per_kilobyte};
+  if (const int tiles = foresight.next[0].tiles + foresight.next[1].tiles; tiles > 0 && card.overlaps_kernels) {
+    int bytes = card.cache_bytes / 5 / tiles;
+    for (const Tiles& weights : foresight.next)
+      bytes = std::min(bytes, weights.tiles > 0 ? weights.tile_bytes() : bytes);
+    foresight.next_bytes = bytes / kPieceBytes * kPieceBytes;
+  }
+  if (context.size.rows * a.routing.active >= a.routing.experts) {
+    const int expert_bytes = a.gate.tiles * (a.gate.tile_bytes() + a.up.tile_bytes());
+    foresight.likely_experts = std::min(a.routing.experts, card.cache_bytes / 2 / expert_bytes);
+  }
+  return foresight;
+}
+
+}  // namespace
+
+void launch_gate_up(Context& context, ExpertArguments a, int lean_rows) {
+  constexpr int kPlaceBytes = kPlaceFloats * sizeof(float);
+  const int parts = a.gate.rows / kInputBlock;
+  const int items = ceil_div(a.routing.max_groups, std::max(1, context.card.multiprocessors / parts));
+  const int chunk_size = std::max(a.gate.chunk_size, a.up.chunk_size);
+  const int steps = ceil_div(a.input.halves.width, kExpertLanes * kExpertLaneColumns) * kExpertLaneColumns /
+                    std::min(chunk_columns(a.gate.type), chunk_columns(a.up.type));
+  a.places = std::clamp(context.size.rows, 2, kGroupRows);
+  const bool coded = is_coded(a.gate.type) || is_coded(a.up.type);
+  const bool lean = !coded && context.size.rows <= lean_rows && items * steps <= kLeanChunks &&
+                    items * a.places * kPlaceBytes <= context.card.shared_bytes / 3;
+  if (!lean) a.places = kGroupRows;
+
+  const int partial_bytes = (lean ? items : 2) * a.places * kPlaceBytes;
+  const Grid grid = lay_out(context.card, a, dim3(std::max(parts, context.card.multiprocessors * (lean ? 1 : 2))),
+                            lean ? kStreamWarps : kRoles, a.routing.weights + partial_bytes, lean,
+                            lean ? chunk_size : 2 * chunk_size, 2);
+  a.foresight = plan_foresight(context, a);
+  if (coded) return context.launch(gate_up_kernel<false, false, true>, grid, a);
+  if (lean && context.size.rows == 1) return context.launch(gate_up_kernel<true, true>, grid, a);
+  context.launch(lean ? gate_up_kernel<true, false> : gate_up_kernel<false, false>, grid, a);
+}
+
+}  // namespace outrider::ops::cuda

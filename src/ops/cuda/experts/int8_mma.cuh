@@ -1,0 +1,125 @@
+// The 8-bit arithmetic of expert_arithmetic.h: rounding a row, and one warp's product of a weight tile with 8 rows.
+#pragma once
+
+#include "ops/cuda/weights/codecs.cuh"
+#include "ops/expert_arithmetic.h"
+
+namespace outrider::ops::cuda {
+
+// 64 columns of a rounded row.
+struct alignas(16) LevelSlab {
+  std::array<std::int8_t, kSlab> levels;  // [t][block][8]
+  std::array<float2, 2> blocks;           // the step, and the sum of the levels
+};
+
+constexpr int level_stride(int width) { return operand_stride(width) / kSlab; }
+
+// Called by a whole warp, with one column of a block in each lane.
+OUTRIDER_DEVICE void store_levels(LevelSlab* row, int column, float value) {
+  const float largest = __uint_as_float(__reduce_max_sync(kAllLanes, __float_as_uint(fabsf(value))));
+  const int level = round_to_level(value, largest);
+  const int sum = __reduce_add_sync(kAllLanes, level);
+  const int lane = column & (kWarp - 1);
+  const int block = column / kInputBlock % 2;
+  LevelSlab& slab = row[column / kSlab];
+  slab.levels[lane / 8 * 16 + block * 8 + level_byte(lane % 8)] = static_cast<std::int8_t>(level);
+  if (lane == 0) slab.blocks[block] = {input_step(largest), static_cast<float>(sum)};
+}
+
+// Which terms of expert_arithmetic.h a type has.
+template <WeightType Type>
+struct Terms {
+  static constexpr bool kHasHalves = Type == WeightType::Q6_K;
+  static constexpr bool kHasMinimum = Type == WeightType::Q4_K || Type == WeightType::Q5_K;
+};
+
+template <WeightType Type>
+  requires(is_coded(Type))
+struct Terms<Type> {
+  static constexpr bool kHasHalves = CodeOf<Type>::kParts == 2;
+  static constexpr bool kHasMinimum = CodeOf<Type>::kHasMinimum;
+};
+
+// `inputs` holds 8 levels of row lane / 4; `first` and `second` describe rows 2t and 2t + 1.
+template <WeightType Type>
+OUTRIDER_DEVICE void add_block(Sums& sums, const Slab<Type>& slab, int block, uint2 inputs, float2 first,
+                               float2 second) {
+  const uint2 upper = slab.levels(block, 0);
+  const uint2 lower = slab.levels(block, 1);
+  const Fragment weights{upper.x, lower.x, upper.y, lower.y};
+  std::array<int, 4> dots = multiply_levels(weights, inputs.x, inputs.y);
+  std::array<int, 4> late_dots{};
+  [[maybe_unused]] std::array<int, 4> late_sums{};
+  if constexpr (Terms<Type>::kHasHalves) {
+    const bool late = lane_index() % 4 >= 2;
+    const uint2 late_inputs{late ? inputs.x : 0, late ? inputs.y : 0};
+    late_dots = multiply_levels(weights, late_inputs.x, late_inputs.y);
+    if constexpr (Terms<Type>::kHasMinimum) {
+      late_sums = multiply_levels({kEachByte, kEachByte, kEachByte, kEachByte}, late_inputs.x, late_inputs.y);
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const float2 scales = slab.scales(block, i / 2);
+    const float2 input = i % 2 == 0 ? first : second;
+    float term = scales.x * static_cast<float>(dots[i] - late_dots[i]);
+    if constexpr (Terms<Type>::kHasHalves) {
+      term = fmaf(scales.y, static_cast<float>(late_dots[i]), term);
+      if constexpr (Terms<Type>::kHasMinimum) {
+        const auto late_sum = static_cast<float>(late_sums[i]);
+        term = fmaf(slab.negated_minimum(block, i / 2, 0), input.y - late_sum, term);
+        term = fmaf(slab.negated_minimum(block, i / 2, 1), late_sum, term);
+      }
+    } else if constexpr (Terms<Type>::kHasMinimum) {
+      term = fmaf(scales.y, input.y, term);
+    }
+    sums[i] = fmaf(term, input.x, sums[i]);
+  }
+}
+
+// This lane's part of one chunk's columns of a group of rows.
+template <WeightType Type>
+struct LevelInputs {
+  static constexpr int kSlabs = chunk_columns(Type) / kSlab;
+  std::array<uint4, kSlabs> levels;
+  float4 blocks;  // lane 4g + t holds the steps and sums of slab t of row g, and hands them round
+};
+
+// `row` is row lane / 4 of the group; lanes without a row point at any other.
+template <WeightType Type>
+OUTRIDER_DEVICE LevelInputs<Type> load_levels(const LevelSlab* row, int chunk) {
+  constexpr int kSlabs = LevelInputs<Type>::kSlabs;
+  const LevelSlab* slabs = row + chunk * kSlabs;
+  LevelInputs<Type> inputs;
+#pragma unroll
+  for (int slab = 0; slab < kSlabs; ++slab) inputs.levels[slab] = at<uint4>(&slabs[slab].levels[lane_index() % 4 * 16]);
+  inputs.blocks = at<float4>(&slabs[lane_index() % kSlabs].blocks);
+  return inputs;
+}
+
+// `chunks` holds one chunk of each tile.
+template <WeightType Type, std::size_t Height>
+OUTRIDER_DEVICE void multiply_rounded(std::array<Sums, Height>& sums, const std::byte* chunks,
+                                      const LevelInputs<Type>& inputs) {
+  constexpr bool kHasMinimum = Terms<Type>::kHasMinimum;
+  const int lane = lane_index();
+#pragma unroll
+  for (int block = 0; block < chunk_columns(Type) / kInputBlock; ++block) {
+    const bool even = block % 2 == 0;
+    const auto fetch = [&](int neighbour) {
+      const int owner = (lane % 4 * 2 + neighbour) * 4 + block / 2;
+      return float2{__shfl_sync(kAllLanes, even ? inputs.blocks.x : inputs.blocks.z, owner),
+                    kHasMinimum ? __shfl_sync(kAllLanes, even ? inputs.blocks.y : inputs.blocks.w, owner) : 0.0F};
+    };
+    const float2 first = fetch(0);
+    const float2 second = fetch(1);
+    const uint4 both = inputs.levels[block / 2];
+#pragma unroll
+    for (std::size_t i = 0; i < Height; ++i) {
+      add_block(sums[i], Slab<Type>(chunks + i * chunk_bytes(Type), block / 2, lane), block % 2,
+                even ? uint2{both.x, both.y} : uint2{both.z, both.w}, first, second);
+    }
+  }
+}
+
+}  // namespace outrider::ops::cuda

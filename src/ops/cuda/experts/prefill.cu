@@ -1,0 +1,177 @@
+// The experts of a prompt step: choices are sorted by expert, multiplied in runs, and added up in rank order.
+// Where a choice lands among its expert's rows is left to chance, and changes no bit.
+#include <algorithm>
+
+#include "ops/cuda/experts/routing.cuh"
+#include "ops/cuda/matmul/prefill_gemm.cuh"
+#include "ops/cuda/offload/expert_cache.h"
+#include "ops/cuda/operators.h"
+#include "ops/cuda/primitives/residual.cuh"
+
+namespace outrider::ops::cuda {
+namespace {
+
+constexpr int kChoiceWarps = 8;
+constexpr int kSortThreads = 1024;
+constexpr int kSumThreads = 256;
+
+struct Choice {
+  int expert;
+  int place;  // among the expert's rows at first, then among all
+  float weight;
+};
+
+struct Assignments {
+  int rows, experts, active;
+  int run_rows, run_count;
+  const float* logits;
+  int* counts;  // zero between steps
+  int* first_places;
+  Choice* choices;  // [rows, active + 1]; the last is the shared expert
+  int* sources;
+  RowRun* runs;
+  const half* results;
+  Residual residual;
+};
+
+__global__ void choose_kernel(const __grid_constant__ Assignments a) {
+  wait_for_inputs();
+  release_next_kernel();
+  const int row = block_index() * kChoiceWarps + warp_index();
+  if (row >= a.rows) return;
+  const int rank = lane_index();
+  const float* logits = a.logits + row * logit_stride(a.experts);
+  const int expert = choose_experts(logits, a.experts, a.active);
+  const float weight = expert_weight(logits, a.experts, a.active, expert);
+  if (rank > a.active) return;
+  const int place = rank < a.active ? atomicAdd(&a.counts[expert], 1) : a.rows * a.active + row;
+  a.choices[row * (a.active + 1) + rank] = {rank < a.active ? expert : -1, place, weight};
+}
+
+__global__ void __launch_bounds__(kSortThreads) sort_kernel(const __grid_constant__ Assignments a) {
+  __shared__ std::array<int2, kWarp> totals;
+  wait_for_inputs();
+  release_next_kernel();
+  const int expert = thread_index();
+  const int lane = lane_index();
+  const int count = expert < a.experts ? a.counts[expert] : 0;
+  const int runs = ceil_div(count, a.run_rows);
+  const int2 through{running_sum(count), running_sum(runs)};
+  const int warp = warp_index();
+  if (lane == kWarp - 1) totals[warp] = through;
+  __syncthreads();
+  const bool before = lane < warp;
+  const int first_place = __reduce_add_sync(kAllLanes, before ? totals[lane].x : 0) + through.x - count;
+  const int first_run = __reduce_add_sync(kAllLanes, before ? totals[lane].y : 0) + through.y - runs;
+  const int used_runs = __reduce_add_sync(kAllLanes, totals[lane].y);
+  if (expert < a.experts) {
+    a.counts[expert] = 0;
+    a.first_places[expert] = first_place;
+  }
+  for (int i = 0; i < runs; ++i) {
+    a.runs[first_run + i] = {expert, first_place + i * a.run_rows, min(a.run_rows, count - i * a.run_rows)};
+  }
+  for (int i = used_runs + thread_index(); i < a.run_count; i += kSortThreads) a.runs[i] = {};
+}
+
+__global__ void place_kernel(const __grid_constant__ Assignments a) {
+  wait_for_inputs();
+  release_next_kernel();
+  const int index = block_index() * thread_count() + thread_index();
+  if (index >= a.rows * (a.active + 1) || a.choices[index].expert < 0) return;
+  Choice& choice = a.choices[index];
+  choice.place += a.first_places[choice.expert];
+  a.sources[choice.place] = index / (a.active + 1);
+}
+
+__global__ void __launch_bounds__(kSumThreads) sum_kernel(const __grid_constant__ Assignments a) {
+  __shared__ std::array<Choice, kMaxActiveExperts + 1> choices;
+  wait_for_inputs();
+  release_next_kernel();
+  const int row = block_index();
+  const int width = a.residual.normed.width;
+  if (thread_index() <= a.active) choices[thread_index()] = a.choices[row * (a.active + 1) + thread_index()];
+  __syncthreads();
+  for (int column = 4 * thread_index(); column < width; column += 4 * kSumThreads) {
+    auto& x = at<float4>(a.residual.values + row * width + column);
+    const float4 old = x;
+    float4 sum{};
+#pragma unroll 9
+    for (int rank = 0; rank <= a.active; ++rank) {
+      const half* result = a.results + static_cast<std::size_t>(choices[rank].place) * width;
+      const float2 low = __half22float2(at<half2>(result + prompt_column(column)));
+      const float2 high = __half22float2(at<half2>(result + prompt_column(column + 2)));
+      const float p = choices[rank].weight;
+      sum = {fmaf(p, low.x, sum.x), fmaf(p, low.y, sum.y), fmaf(p, high.x, sum.z), fmaf(p, high.y, sum.w)};
+    }
+    x = {old.x + sum.x, old.y + sum.y, old.z + sum.z, old.w + sum.w};
+  }
+  normalise_prompt_row(a.residual, row);
+}
+
+Assignments reserve_assignments(Context& context, const Experts& op) {
+  const int rows = context.size.rows;
+  const int experts = op.router.rows;
+  const int places = rows * op.active;
+  const int run_rows = run_length(places / experts);
+  const int run_count = std::min(places, experts + places / run_rows);
+  const int choices = rows * (op.active + 1);
+  // Sized for the shortest runs, so that a longer prompt never needs less.
+  const int most_runs = experts + places / run_length(0);
+  int* memory = context.scratch<int>(Scratch::Assignments, 2 * kMaxExperts + 3 * choices + places + 3 * most_runs);
+  int* sources = memory + 2 * kMaxExperts + 3 * choices;
+  return {.rows = rows,
+          .experts = experts,
+          .active = op.active,
+          .run_rows = run_rows,
+          .run_count = run_count,
+          .counts = memory,
+          .first_places = memory + kMaxExperts,
+          .choices = reinterpret_cast<Choice*>(memory + 2 * kMaxExperts),
+          .sources = sources,
+          .runs = reinterpret_cast<RowRun*>(sources + places),
+          .residual = op.residual};
+}
+
+}  // namespace
+
+void experts_prompt(Context& context, const Experts& op, ExpertCache& cache) {
+  Assignments a = reserve_assignments(context, op);
+  const Operand& in = op.residual.normed;
+  const std::size_t rows = a.rows;
+  const std::size_t places = rows * op.active;
+  const int stride = logit_stride(a.experts);
+  auto* logits = context.scratch<float>(Scratch::RouterLogits, rows * stride);
+  auto* results = context.scratch<half>(Scratch::ExpertResults, (places + rows) * in.width);
+  const Operand hidden = context.scratch_operand(Scratch::Hidden, places, op.routed.gate.rows);
+  const Operand shared_hidden = context.scratch_operand(Scratch::SharedHidden, rows, op.shared.gate.rows);
+  a.logits = logits;
+  a.results = results;
+
+  launch_dense(context, {.weights = Tiles(op.router), .in = in, .out = logits, .out_stride = stride});
+  launch_dense(context, {.weights = Tiles(op.shared_gate),
+                         .in = in,
+                         .out = logits + a.experts,
+                         .out_stride = stride,
+                         .beside_previous = true});
+  project_prompt(context, ProjectGated{in, op.shared.gate, op.shared.up, shared_hidden});
+  launch_dense(context, {Tiles(op.shared.down), shared_hidden, Store::Halves, results + places * in.width, in.width});
+  context.launch(choose_kernel, {dim3(ceil_div(a.rows, kChoiceWarps)), kChoiceWarps * kWarp}, a);
+  const RoutedTiles routed = cache.bring(context, op, {.counts = a.counts});
+  context.launch(sort_kernel, {1, kSortThreads}, a);
+  context.launch(place_kernel, {dim3(ceil_div(a.rows * (op.active + 1), kSumThreads)), kSumThreads}, a);
+
+  const auto by_expert = [&](const Tiles& weights, int matrix, const Operand& from, const int* sources, Store store,
+                             void* out, int out_stride) {
+    cache.multiply(context, routed, matrix, [&] {
+      launch_product(context, {weights, from, store, out, out_stride, 0, a.runs, sources, routed.slots[matrix]},
+                     a.run_rows, a.run_count);
+    });
+  };
+  by_expert(routed.gate, 0, in, a.sources, Store::Halves, hidden.data, operand_stride(hidden.width));
+  by_expert(routed.up, 1, in, a.sources, Store::Gate, hidden.data, operand_stride(hidden.width));
+  by_expert(routed.down, 2, hidden, nullptr, Store::Halves, results, in.width);
+  context.launch(sum_kernel, {dim3(a.rows), kSumThreads}, a);
+}
+
+}  // namespace outrider::ops::cuda

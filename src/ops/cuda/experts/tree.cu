@@ -1,0 +1,106 @@
+// The experts of a tree step in three launches: router and shared gate/up; routed gate/up; down and the ordered sum.
+// With many rows, one more launch after the router chooses their experts.
+#include "ops/cuda/experts/tree.cuh"
+
+#include "ops/cuda/matmul/gemm.h"
+#include "ops/cuda/offload/expert_cache.h"
+#include "ops/cuda/operators.h"
+
+namespace outrider::ops::cuda {
+namespace {
+
+constexpr int kRowsChosenInPlace = 8;
+constexpr int kChooserWarps = 4;
+
+struct ChooseArguments {
+  const StepData* step;
+  const float* logits;
+  int experts;
+  int active;
+  Chosen* chosen;
+};
+
+// A warp takes one row.
+__global__ void __launch_bounds__(kChooserWarps* kWarp)
+    choose_experts_kernel(const __grid_constant__ ChooseArguments a) {
+  release_next_kernel();
+  const int row = block_index() * kChooserWarps + warp_index();
+  const bool real = row < a.step->counts.rows;
+  wait_for_inputs();
+  if (!real) return;
+  const float* logits = a.logits + row * logit_stride(a.experts);
+  const int expert = choose_experts(logits, a.experts, a.active);
+  const float weight = expert_weight(logits, a.experts, a.active, expert);
+  if (lane_index() <= a.active) a.chosen[row * (a.active + 1) + lane_index()] = {expert, weight};
+}
+
+const Chosen* choose_ahead(Context& context, const Experts& op, const float* logits) {
+  const int rows = context.size.rows;
+  if (rows <= kRowsChosenInPlace) return nullptr;
+  auto* chosen = context.scratch<Chosen>(Scratch::Chosen, static_cast<std::size_t>(rows) * (op.active + 1));
+  context.launch(choose_experts_kernel,
+                 {dim3(ceil_div(rows, kChooserWarps)), kChooserWarps * kWarp, 0, Footprint::Slight},
+                 {context.step, logits, op.router.rows, op.active, chosen});
+  return chosen;
+}
+
+LevelSlab* scratch_levels(Context& context, Scratch use, int rows, int width) {
+  return context.scratch<LevelSlab>(use, static_cast<std::size_t>(rows) * level_stride(width));
+}
+
+}  // namespace
+
+void experts_tree(Context& context, const Experts& op, ExpertCache& cache) {
+  const int rows = context.size.rows;
+  const int experts = op.router.rows;
+  const int choices = rows * (op.active + 1);
+  const int hidden = op.routed.gate.rows;
+  const Operand& in = op.residual.normed;
+  const int stride = logit_stride(experts);
+  auto* logits = context.scratch<float>(Scratch::RouterLogits, static_cast<std::size_t>(rows) * stride);
+  const Operand shared_hidden = context.scratch_operand(Scratch::SharedHidden, rows, op.shared.gate.rows);
+  const Rounding rounding{op.in_norm, scratch_levels(context, Scratch::InputLevels, rows, in.width),
+                          context.scratch<float>(Scratch::InputScales, rows)};
+  TreeProducts work{
+      .in = in,
+      .rows = rows,
+      .count = 3,
+      .products = {Product{.weights = Tiles(op.router), .out = logits, .out_stride = stride},
+                   Product{.weights = Tiles(op.shared_gate), .out = logits + experts, .out_stride = stride},
+                   Product{Output::Gated, Tiles(op.shared.gate), Tiles(op.shared.up), shared_hidden.data,
+                           operand_stride(shared_hidden.width)}},
+      .residual = op.residual,
+      .rounding = rounding};
+  const Forecast forecast = cache.forecast(context, op);
+  if (forecast.logits != nullptr) {
+    work.products[work.count++] = {.weights = forecast.router, .out = forecast.logits, .out_stride = kMaxExperts};
+    work.ends_in_guess = true;
+  }
+  launch_products(context, work);
+  const Chosen* chosen = choose_ahead(context, op, logits);
+
+  const RoutedTiles routed =
+      cache.bring(context, op, {.logits = logits, .levels = rounding.levels, .next_logits = forecast.logits});
+  const ExpertArguments arguments{.step = context.step,
+                                  .routing = {rows, experts, op.active},
+                                  .logits = logits,
+                                  .chosen = chosen,
+                                  .gate = routed.gate,
+                                  .up = routed.up,
+                                  .down = routed.down,
+                                  .shared_down = Tiles(op.shared.down),
+                                  .gate_slots = routed.slots[0],
+                                  .up_slots = routed.slots[1],
+                                  .down_slots = routed.slots[2],
+                                  .cpu_jobs = routed.cpu_jobs,
+                                  .input = {in, rounding.levels},
+                                  .deferred_scales = rounding.deferred_scales,
+                                  .hidden = {context.scratch_operand(Scratch::Hidden, choices, hidden),
+                                             scratch_levels(context, Scratch::HiddenLevels, choices, hidden)},
+                                  .shared_hidden = shared_hidden,
+                                  .residual = op.residual};
+  launch_gate_up(context, arguments, op.crossovers.gate_up_rows);
+  launch_down(context, arguments, op.crossovers.down_rows);
+}
+
+}  // namespace outrider::ops::cuda

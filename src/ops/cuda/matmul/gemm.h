@@ -1,0 +1,65 @@
+// The dense products of a tree step. Steps of few rows take the narrow schedule (small_m.h) and the others the
+// wide one (large_m.h). Both add in one order, which follows from the matrices and the card alone.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+#include <span>
+
+#include "ops/cuda/runtime/context.h"
+#include "ops/project.h"
+
+namespace outrider::ops::cuda {
+
+struct LevelSlab;
+
+enum class Output : std::uint8_t { Floats, Gated, Residual, NewResidual };
+
+struct Product {
+  Output output = Output::Floats;
+  Tiles weights;
+  Tiles up;             // Gated
+  void* out = nullptr;  // floats, or FP16 if Gated
+  int out_stride = 0;
+};
+
+constexpr int matrices_of(const Product& product) { return product.output == Output::Gated ? 2 : 1; }
+constexpr bool writes_residual(const Product& product) { return product.output >= Output::Residual; }
+
+// Extra blocks round the normed residual for the routed experts, which saves a launch.
+struct Rounding {
+  const float* norm = nullptr;
+  LevelSlab* levels = nullptr;
+  float* deferred_scales = nullptr;  // what each row of the FP16 operand is still to be multiplied by
+};
+
+struct TreeProducts {
+  Operand in;
+  int rows = 0;
+  int count = 0;
+  std::array<Product, kMaxProjections> products;
+  Residual residual;  // written by Output::Residual, read by `rounding`
+  Rounding rounding;
+  bool ends_in_guess = false;  // the last product is an extra one, which must change no bit of the others
+
+  [[nodiscard]] std::span<const Product> all() const { return std::span(products).first(count); }
+};
+
+// The coded types have kernels of their own, and no lean schedule.
+inline bool has_coded_type(const TreeProducts& work) {
+  return std::ranges::any_of(work.products,
+                             [](const Product& p) { return is_coded(p.weights.type) || is_coded(p.up.type); });
+}
+
+// Chunk c of a tile is in slice c % slices, and slice s in part s % parts. A slice is one chain of tensor-core products
+// from zero. A part adds its slices to zero in turn, and the result adds the parts likewise. Both are powers of two.
+struct SumOrder {
+  int slices = 1;
+  int parts = 1;
+};
+using SumOrders = std::array<SumOrder, kMaxProjections>;
+
+void launch_products(Context& context, const TreeProducts& work);
+
+}  // namespace outrider::ops::cuda

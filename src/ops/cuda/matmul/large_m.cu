@@ -1,0 +1,339 @@
+// A block takes one part of the columns, one tile for each of its warps, and 8 * `Groups` rows. Each warp streams its
+// own tile, and all share a ring of the rows. A small kernel before it lays the rows out, and one after it adds the
+// parts.
+#include "ops/cuda/matmul/large_m.h"
+
+#include "ops/cuda/matmul/fp16_mma.cuh"
+#include "ops/cuda/matmul/gemm.cuh"
+#include "ops/cuda/matmul/row_ring.cuh"
+#include "ops/cuda/primitives/chunk_stream.cuh"
+#include "ops/cuda/primitives/warpgroup.cuh"
+
+namespace outrider::ops::cuda {
+namespace {
+
+constexpr int kStagingThreads = 128;
+constexpr int kAddingThreads = 256;
+constexpr int kAddingRuns = 4;  // of that many columns, for a block
+
+// What one warp does. The two matrices of a gated product alternate.
+struct Place {
+  int product;
+  int part;
+  int matrix;
+  int tile;  // may lie beyond the last
+  int first_row;
+};
+
+OUTRIDER_DEVICE Place find_place(const LargeMArguments& a, int groups, int warp) {
+  const int block = not_hoisted(block_index()) / a.row_blocks;
+  int product = 0;
+#pragma unroll
+  for (int i = 1; i < kMaxProjections; ++i) product += i < a.work.count && block >= a.shares[i].first_block ? 1 : 0;
+  const WideShare& share = a.shares[product];
+  const int index = block - share.first_block;
+  const int tile = (index >> log2_of(share.order.parts)) * warp_count() + warp;
+  const int gated = matrices_of(a.work.products[product]) - 1;
+  return {product, index & (share.order.parts - 1), tile & gated, tile >> gated,
+          (block_index() - block * a.row_blocks) * groups * kGroupRows};
+}
+
+// The chunks of a part, slice after slice, and then -1.
+struct ChunkWalk {
+  SumOrder order;
+  int chunks;
+
+  OUTRIDER_DEVICE bool ends_slice(int chunk) const { return chunk + order.slices >= chunks; }
+  OUTRIDER_DEVICE int after(int chunk) const {
+    if (chunk < 0) return chunk;
+    if (!ends_slice(chunk)) return chunk + order.slices;
+    const int slice = (chunk & (order.slices - 1)) + order.parts;
+    return slice < min(order.slices, chunks) ? slice : -1;
+  }
+};
+
+// The same chunks of one tile, for a ChunkStream.
+struct TileChunks {
+  ChunkWalk walk;
+  const std::byte* tile;
+  int chunk_size;
+  int chunk;
+
+  OUTRIDER_DEVICE bool done() const { return chunk < 0; }
+  OUTRIDER_DEVICE static int tile_bytes() { return 0; }
+  OUTRIDER_DEVICE const std::byte* next() {
+    const std::byte* address = tile + chunk * chunk_size;
+    chunk = walk.after(chunk);
+    return address;
+  }
+};
+
+template <int Groups>
+OUTRIDER_DEVICE float4& part_sum(const LargeMArguments& a, int warp, int group, int lane) {
+  return at<float4>(dynamic_shared() +
+                    (kRowRingOffset + a.row_ring_bytes + (warp * Groups + group) * kGroupSumBytes + lane * 16));
+}
+
+OUTRIDER_DEVICE float* row_scales() { return reinterpret_cast<float*>(dynamic_shared() + kRowScalesOffset); }
+
+// The grid is rows by columns. A thread takes a block of 32, and puts its pairs in the order of prompt_column().
+__global__ void __maxnreg__(32) stage_rows_kernel(const __grid_constant__ LargeMArguments a) {
+  release_next_kernel();
+  const Operand& in = a.work.in;
+  const int row = block_index();
+  const int source = min(row, a.work.rows - 1);
+  const int block = static_cast<int>(blockIdx.y) * kStagingThreads + thread_index();
+  const int slabs = operand_stride(in.width) / kSlab;
+  auto* to = reinterpret_cast<uint4*>(a.staged) +
+             ((row / a.block_rows * slabs + block / 2) * a.block_rows + row % a.block_rows) * 8;
+  wait_for_inputs();
+  if (blockIdx.y + 1 == gridDim.y) {
+    if (thread_index() >= kWarp) return;
+    const float scale = in.squares == nullptr ? 1 : deferred_scale(in, deferred_squares(in, source), a.inverse_width);
+    if (thread_index() == 0) a.scales[row] = scale;
+  } else if (block < 2 * slabs) {
+    const auto words = at<std::array<uint4, 4>>(operand_row(in, source) + 32 * block);
+    const auto piece = [&](int i) -> uint4& { return to[(block % 2 * 4 + i) ^ (row % 8)]; };
+    piece(0) = {words[0].x, words[1].x, words[2].x, words[3].x};
+    piece(1) = {words[0].y, words[1].y, words[2].y, words[3].y};
+    piece(2) = {words[0].z, words[1].z, words[2].z, words[3].z};
+    piece(3) = {words[0].w, words[1].w, words[2].w, words[3].w};
+  }
+}
+
+template <WeightType Type>
+struct CodecOf {
+  using Is = Slab<Type>;
+};
+template <WeightType Type>
+  requires(has_chunk_factor(Type))
+struct CodecOf<Type> {
+  using Is = SlabBeforeFactor<Type>;
+};
+
+template <bool Warpgroups, std::size_t Groups>
+OUTRIDER_DEVICE void finish_products(std::array<Sums, Groups>& sums) {
+  if constexpr (!Warpgroups) return;
+  wait_for_warpgroup<0>();
+  pin(sums);
+}
+
+// Returns while `Unfinished` blocks are still being multiplied, so that the next can be unpacked meanwhile.
+template <bool Warpgroups, int Unfinished, std::size_t Groups>
+OUTRIDER_DEVICE void start_block(std::array<Sums, Groups>& sums, const auto& slab, const std::byte* rows, int block) {
+  const std::array weights = fragments(slab, block % 2);
+  if constexpr (Warpgroups) begin_warpgroup();
+  multiply_block<Warpgroups>(sums, weights, rows, block);
+  if constexpr (!Warpgroups) return;
+  commit_warpgroup();
+  wait_for_warpgroup<Unfinished>();
+}
+
+// Leaves the warp's sums in part_sum(). A warp without a tile multiplies whatever is in the first one's ring.
+template <WeightType Type, int Groups, bool Warpgroups>
+OUTRIDER_DEVICE void multiply_part(const LargeMArguments& a, const Place& place, int warp) {
+  using Codec = CodecOf<Type>::Is;
+  constexpr int kSlabs = chunk_columns(Type) / kSlab;
+  constexpr int kUnrolled = is_coded(Type) ? 1 : kSlabs;  // they are many
+  constexpr int kStageSlabs = std::min(kSlabs, stage_slabs(Groups, Warpgroups));
+  constexpr int kChunkStages = kSlabs / kStageSlabs;
+  constexpr int kStageBytes = kStageSlabs * Groups * kGroupRows * kSlab * sizeof(half);
+  // These slabs are read straight into the registers that the products use, so those must have ended.
+  constexpr int kOverlap = Type == WeightType::F32 || Type == WeightType::F16 ? 0 : 1;
+  const Product& product = a.work.products[place.product];
+  const Tiles& weights = place.matrix == 0 ? product.weights : product.up;
+  const WideShare& share = a.shares[place.product];
+  const bool has_tile = place.tile < weights.tiles;
+  const ChunkWalk walk{share.order, weights.chunks};
+  const std::byte* tile = weights.tile(place.tile);
+  auto stream = start_stream(TypeTag<Type>{}, share.ring, warp,
+                             TileChunks{walk, tile, chunk_bytes(Type), has_tile ? place.part : -1});
+  // Too few warps stream so small a matrix to hide the memory's delay.
+  if (has_tile && weights.tiles <= kGroupWarps && place.part == 0) prefetch(tile, weights.tile_bytes());
+  wait_for_inputs();
+
+  RowRing<kStageBytes, Warpgroups> ring(a.row_ring_bytes);
+  const std::byte* staged = a.staged + place.first_row * operand_stride(a.work.in.width) * sizeof(half);
+  int requested = place.part * kChunkStages;
+  const auto next_rows = [&] {
+    const std::byte* from = staged + requested * kStageBytes;
+    const auto stage = static_cast<unsigned>(requested);
+    requested = (stage + 1) % kChunkStages != 0 ? requested + 1 : walk.after(stage / kChunkStages) * kChunkStages;
+    return from;
+  };
+#pragma unroll 1
+  for (int stage = 0; stage < ring.stages() && requested >= 0; ++stage) ring.fill(stage, next_rows(), warp);
+
+  const auto multiply_chunk = [&](std::array<Sums, Groups>& sums) {
+    const std::byte* chunk = has_tile ? stream.wait() : dynamic_shared() + share.ring.offset;
+    const std::byte* rows = nullptr;
+#pragma unroll kUnrolled
+    for (int slab = 0; slab < kSlabs; ++slab) {
+      const int own = slab % kStageSlabs;
+      const Codec packed(chunk, slab, lane_index());
+      if (own == 0) rows = ring.take_next();
+      start_block<Warpgroups, 1>(sums, packed, rows, 2 * own);
+      if (own == 0) ring.release_previous();
+      start_block<Warpgroups, kOverlap>(sums, packed, rows, 2 * own + 1);
+      if (own == (kStageSlabs - 1) / 2 && ring.has_previous() && requested >= 0)
+        ring.refill_previous(next_rows(), warp);
+    }
+    return chunk;
+  };
+#pragma unroll 1
+  for (int chunk = place.part; chunk >= 0;) {
+    std::array<Sums, Groups> slice{};
+#pragma unroll 1
+    for (bool ended = false; !ended; chunk = walk.after(chunk)) {
+      ended = walk.ends_slice(chunk);
+      if constexpr (has_chunk_factor(Type)) {
+        std::array<Sums, Groups> own{};
+        const Codec first(multiply_chunk(own), 0, lane_index());
+        finish_products<Warpgroups>(own);
+        add_with_factor(slice, own, first);
+      } else {
+        multiply_chunk(slice);
+      }
+      stream.release();
+    }
+    finish_products<Warpgroups>(slice);
+#pragma unroll
+    for (int n = 0; n < Groups; ++n) {
+      float4& total = part_sum<Groups>(a, warp, n, lane_index());
+      total = {total.x + slice[n][0], total.y + slice[n][1], total.z + slice[n][2], total.w + slice[n][3]};
+    }
+  }
+}
+
+template <int Groups>
+OUTRIDER_DEVICE void store_part(const LargeMArguments& a, const Place& place, int warp) {
+  const Tiles& weights = a.work.products[place.product].weights;
+  float* to = a.part_sums + static_cast<std::size_t>(place.part * a.work.rows + place.first_row) * a.part_stride +
+              a.shares[place.product].first_column + (place.matrix * weights.tiles + place.tile) * kTileRows;
+  const int lane = lane_not_hoisted();
+#pragma unroll 2
+  for (int n = 0; n < Groups; ++n) {
+    const Sums sums = to_sums(part_sum<Groups>(a, warp, n, lane));
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int row = n * kGroupRows + lane % 4 * 2 + i % 2;
+      if (place.first_row + row < a.work.rows) to[row * a.part_stride + lane / 4 + i / 2 * 8] = sums[i];
+    }
+  }
+}
+
+// The two warps of a gated tile take its groups in turn.
+template <int Groups>
+OUTRIDER_DEVICE void store_outputs(const LargeMArguments& a, const Place& place, int warp) {
+  const Product& product = a.work.products[place.product];
+  const int lane = lane_not_hoisted();
+#pragma unroll 2
+  for (int n = place.matrix; n < Groups; n += matrices_of(product)) {
+    const Sums values = to_sums(part_sum<Groups>(a, warp - place.matrix, n, lane));
+    const Sums ups = to_sums(part_sum<Groups>(a, warp | 1, n, lane));
+    const float2 pair = at<float2>(row_scales() + n * kGroupRows + lane % 4 * 2);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int row = n * kGroupRows + lane % 4 * 2 + i % 2;
+      const int column = place.tile * kTileRows + lane / 4 + i / 2 * 8;
+      if (place.first_row + row >= a.work.rows || column >= product.weights.rows) continue;
+      const float scale = i % 2 == 0 ? pair.x : pair.y;
+      store_product(product, place.first_row + row, column, values[i] * scale, [&] { return ups[i] * scale; });
+    }
+  }
+}
+
+template <int Groups, bool Warpgroups, bool AllTypes>
+__global__ void __launch_bounds__(most_warpgroups(Groups, AllTypes) * kGroupWarps * kWarp, 1)
+    wide_kernel(const __grid_constant__ LargeMArguments a) {
+  release_next_kernel();
+  touch_arguments(a);
+  const int warp = warp_index();
+#pragma unroll
+  for (int n = 0; n < Groups; ++n) part_sum<Groups>(a, warp, n, lane_index()) = {};
+  open_ring(a.shares[0].ring, warp);
+  open_row_ring(Warpgroups);
+  const Place first = find_place(a, Groups, warp);
+  with_type<AllTypes>(a.work.products[first.product].weights.type,
+                      [&](auto tag) { multiply_part<decltype(tag)::kType, Groups, Warpgroups>(a, first, warp); });
+  // Found again, since holding it would take registers from the products.
+  const Place place = find_place(a, Groups, warp);
+  if (thread_index() < Groups * kGroupRows) row_scales()[thread_index()] = a.scales[place.first_row + thread_index()];
+  __syncthreads();
+  if (place.tile >= a.work.products[place.product].weights.tiles) return;
+  a.part_sums != nullptr ? store_part<Groups>(a, place, warp) : store_outputs<Groups>(a, place, warp);
+}
+
+// The grid is rows by columns by products.
+__global__ void __launch_bounds__(kAddingThreads) add_parts_kernel(const __grid_constant__ LargeMArguments a) {
+  release_next_kernel();
+  const TreeProducts& work = a.work;
+  const Product& product = work.products[blockIdx.z];
+  const WideShare& share = a.shares[blockIdx.z];
+  const int row = block_index();
+  const int first = static_cast<int>(blockIdx.y) * kAddingRuns * kAddingThreads + thread_index();
+  const auto column_of = [&](int run) { return min(first + run * kAddingThreads, product.weights.rows - 1); };
+  wait_for_inputs();
+  if (first - thread_index() >= product.weights.rows) return;
+  const float scale = a.scales[row];
+  std::array<float2, kAddingRuns> before{};  // the residual's value and the norm's weight
+#pragma unroll
+  for (int run = 0; run < kAddingRuns; ++run) {
+    if (product.output == Output::Residual)
+      before[run].x = work.residual.values[row * product.weights.rows + column_of(run)];
+    if (writes_residual(product)) before[run].y = work.residual.norm[column_of(run)];
+  }
+  const auto add_parts = [&](int matrix) {
+    std::array<float, kAddingRuns> totals{};
+#pragma unroll 4
+    for (int part = 0; part < share.order.parts; ++part) {
+      const float* own = a.part_sums + static_cast<std::size_t>(part * work.rows + row) * a.part_stride +
+                         share.first_column + matrix * product.weights.tiles * kTileRows;
+#pragma unroll
+      for (int run = 0; run < kAddingRuns; ++run) totals[run] += own[column_of(run)];
+    }
+    return totals;
+  };
+  const std::array totals = add_parts(0);
+  const std::array ups = product.output == Output::Gated ? add_parts(1) : totals;
+#pragma unroll
+  for (int run = 0; run < kAddingRuns; ++run) {
+    const int column = first + run * kAddingThreads;
+    const bool real = column < product.weights.rows;
+    const float value = totals[run] * scale;
+    if (writes_residual(product)) {
+      store_residual(work.residual, row, column, before[run].x + value, before[run].y, real);
+    } else if (real) {
+      store_product(product, row, column, value, [&] { return ups[run] * scale; });
+    }
+  }
+}
+
+template <bool AllTypes>
+auto kernel_for(const Card& card, int groups) {
+  if (!card.has_warpgroups) return wide_kernel<4, false, AllTypes>;
+  if constexpr (!AllTypes) {
+    if (groups == 16) return wide_kernel<16, true, false>;
+  }
+  return groups == 4 ? wide_kernel<4, true, AllTypes> : wide_kernel<8, true, AllTypes>;
+}
+
+}  // namespace
+
+void launch_wide(Context& context, const LargeMPlan& plan) {
+  const LargeMArguments& a = plan.arguments;
+  // The last blocks find the rows' scales.
+  const dim3 staging(a.row_blocks * a.block_rows, ceil_div(operand_stride(a.work.in.width) / 32, kStagingThreads) + 1);
+  context.launch(stage_rows_kernel, {staging, kStagingThreads, 0, Footprint::Slight}, a);
+  const int groups = a.block_rows / kGroupRows;
+  context.launch(
+      has_coded_type(a.work) ? kernel_for<true>(context.card, groups) : kernel_for<false>(context.card, groups),
+      plan.grid, a);
+  if (a.part_sums == nullptr) return;
+  int widest = 0;
+  for (const Product& product : a.work.all()) widest = std::max(widest, product.weights.rows);
+  const dim3 blocks(a.work.rows, ceil_div(widest, kAddingRuns * kAddingThreads), a.work.count);
+  context.launch(add_parts_kernel, {blocks, kAddingThreads}, a);
+}
+
+}  // namespace outrider::ops::cuda

@@ -1,0 +1,145 @@
+// Shares the wide schedule's products out among blocks.
+#include <algorithm>
+#include <climits>
+
+#include "ops/cuda/matmul/large_m.h"
+
+namespace outrider::ops::cuda {
+namespace {
+
+constexpr int kMostParts = 4;
+constexpr int kLeastRowStages = 3;
+constexpr int kUsualRowStages = 4;
+constexpr int kUsualChunks = 3;  // in a warp's ring
+// Of the weights that the narrow schedule would unpack again, for each multiprocessor. Fewer do not pay for the
+// launches.
+constexpr std::int64_t kLeastSaving = 180'000;
+
+struct BlockShape {
+  int groups;  // of rows
+  int warpgroups;
+
+  [[nodiscard]] int rows() const { return groups * kGroupRows; }
+  [[nodiscard]] int warps() const { return warpgroups * kGroupWarps; }
+  [[nodiscard]] int sums_bytes() const { return warps() * groups * kGroupSumBytes; }
+  [[nodiscard]] int stage_bytes(const Card& card) const {
+    return stage_slabs(groups, card.has_warpgroups) * rows() * kSlab * 2;
+  }
+};
+
+int tiles_of(const Product& product) { return product.weights.tiles * matrices_of(product); }
+
+int tiles_of(const TreeProducts& work) {
+  int tiles = 0;
+  for (const Product& product : work.all()) tiles += tiles_of(product);
+  return tiles;
+}
+
+int blocks_of(const Product& product, SumOrder order, BlockShape shape) {
+  return ceil_div(tiles_of(product), shape.warps()) * order.parts;
+}
+
+// For all the warps of a block that have a tile, two chunks each.
+int least_rings_bytes(const TreeProducts& work, BlockShape shape) {
+  int bytes = 0;
+  for (const Product& product : work.all()) {
+    bytes = std::max(bytes, std::min(tiles_of(product), shape.warps()) * 2 * product.weights.chunk_size);
+  }
+  return bytes;
+}
+
+int spare_bytes(const Card& card, const TreeProducts& work, BlockShape shape) {
+  return card.shared_bytes - kRowRingOffset - kLeastRowStages * shape.stage_bytes(card) - shape.sums_bytes() -
+         least_rings_bytes(work, shape);
+}
+
+// A warpgroup unpacks a slab in about the time that it multiplies it with 6 groups, and the two hardly overlap.
+int cost_of(const Card& card, const TreeProducts& work, const SumOrders& orders, BlockShape shape) {
+  constexpr int kUnpacking = 6;
+  constexpr int kWaiting = 8;
+  int blocks = 0;
+  for (int i = 0; i < work.count; ++i) blocks += blocks_of(work.products[i], orders[i], shape);
+  const int waves = ceil_div(blocks * ceil_div(work.rows, shape.rows()), card.multiprocessors);
+  return waves * (shape.warpgroups * (kUnpacking + shape.groups) + kWaiting);
+}
+
+BlockShape choose_shape(const Card& card, const TreeProducts& work, const SumOrders& orders) {
+  const bool coded = has_coded_type(work);
+  BlockShape best{4, 1};
+  int least = INT_MAX;
+  for (const int groups : {4, 8, 16}) {
+    if (!has_wide_kernel(groups, card.has_warpgroups, coded)) continue;
+    for (BlockShape shape{groups, 1}; shape.warpgroups <= most_warpgroups(groups, coded); ++shape.warpgroups) {
+      const int cost = cost_of(card, work, orders, shape);
+      if (cost >= least || spare_bytes(card, work, shape) < 0) continue;
+      least = cost;
+      best = shape;
+    }
+  }
+  return best;
+}
+
+void take_scratch(Context& context, LargeMArguments& a) {
+  const TreeProducts& work = a.work;
+  const std::size_t rows = static_cast<std::size_t>(a.row_blocks) * a.block_rows;
+  a.staged = context.scratch_operand(Scratch::StagedRows, rows, work.in.width).data;
+  a.scales = context.scratch<float>(Scratch::RowScales, kMaxStepRows);
+  const int parts = std::ranges::max(a.shares, {}, [](const WideShare& s) { return s.order.parts; }).order.parts;
+  if (parts == 1 && !writes_residual(work.products[0])) return;
+  // Room for any product from the first on, since outgrown scratch is never given back.
+  const int columns = std::max(parts * a.part_stride, 3 * context.card.multiprocessors * kGroupWarps * kTileRows);
+  a.part_sums = context.scratch<float>(Scratch::SplitValues, static_cast<std::size_t>(work.rows) * columns);
+}
+
+}  // namespace
+
+// Enough for 1.4 warpgroups on each multiprocessor.
+int wide_parts(const Card& card, const TreeProducts& work) {
+  int parts = 1;
+  while (parts < kMostParts && 5 * parts * tiles_of(work) < 7 * kGroupWarps * card.multiprocessors) parts *= 2;
+  return parts;
+}
+
+bool suits_wide(const Card& card, const TreeProducts& work) {
+  // The warps of a warpgroup run one codec.
+  const bool mixed = std::ranges::any_of(
+      work.all(), [](const Product& p) { return p.output == Output::Gated && p.up.type != p.weights.type; });
+  const int repeats = (work.rows - 1) / (2 * kGroupRows);
+  if (mixed || work.rounding.levels != nullptr || repeats == 0) return false;
+  return card.always_wide ||
+         std::int64_t{tiles_of(work)} * kTileRows * work.in.width * repeats >= kLeastSaving * card.multiprocessors;
+}
+
+LargeMPlan plan_wide(Context& context, const TreeProducts& work, const SumOrders& orders) {
+  const Card& card = context.card;
+  const BlockShape shape = choose_shape(card, work, orders);
+  const int stage = shape.stage_bytes(card);
+  LargeMArguments a{
+      .work = work,
+      .block_rows = shape.rows(),
+      .row_blocks = ceil_div(work.rows, shape.rows()),
+      .row_ring_bytes = std::min(kUsualRowStages, kLeastRowStages + spare_bytes(card, work, shape) / stage) * stage,
+      .inverse_width = 1.0F / static_cast<float>(work.in.width)};
+  const int rings_offset = kRowRingOffset + a.row_ring_bytes + shape.sums_bytes();
+  int blocks = 0;
+  int bytes = 0;
+  for (int i = 0; i < work.count; ++i) {
+    const Product& product = work.products[i];
+    const int warps = std::min(tiles_of(product), shape.warps());
+    const int chunk = product.weights.chunk_size;
+    // Where few warps stream, each needs more in flight.
+    const int chunks = warps < shape.warps() ? kMaxStages : kUsualChunks;
+    a.shares[i] = {blocks, orders[i], a.part_stride,
+                   fit_rings(card, rings_offset, warps, chunk, chunks * chunk, false)};
+    blocks += blocks_of(product, orders[i], shape);
+    a.part_stride += tiles_of(product) * kTileRows;
+    bytes = std::max(bytes, rings_offset + warps * a.shares[i].ring.bytes);
+  }
+  take_scratch(context, a);
+  blocks *= a.row_blocks;
+  // Otherwise two blocks may share a multiprocessor while another has none.
+  if (blocks <= card.multiprocessors) bytes = std::max(bytes, card.shared_bytes / 2 + (1 << 10));
+  return {a, {dim3(blocks), shape.warps() * kWarp, bytes}};
+}
+
+}  // namespace outrider::ops::cuda

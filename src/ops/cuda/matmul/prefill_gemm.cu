@@ -1,0 +1,223 @@
+// A block multiplies 8 tiles with 64 or 128 rows. Each warp unpacks its own tile from global memory into registers;
+// the rows go through shared memory. Every sum runs over the columns in order, wherever its row is.
+#include "ops/cuda/matmul/prefill_gemm.cuh"
+
+#include "ops/cuda/matmul/fp16_mma.cuh"
+#include "ops/cuda/operators.h"
+#include "ops/cuda/primitives/residual.cuh"
+#include "ops/cuda/primitives/warpgroup.cuh"
+#include "ops/cuda/weights/codecs.cuh"
+
+namespace outrider::ops::cuda {
+namespace {
+
+constexpr int kWarps = 8;
+constexpr int kThreads = kWarps * kWarp;
+constexpr int kColumns = kWarps * kTileRows;
+constexpr int kStages = 4;
+constexpr int kBandRuns = 8;
+constexpr int kRowBytes = kSlab * sizeof(half);
+constexpr int kPassRows = 32;  // that the block's threads copy at once
+constexpr int kResultStride = kColumns + 4;
+
+constexpr int shared_bytes(int rows) { return rows * kResultStride * static_cast<int>(sizeof(float)); }
+static_assert(shared_bytes(1) >= kStages * kRowBytes);
+
+// The results have been turned round in shared memory, so that a warp writes one whole row at a time.
+OUTRIDER_DEVICE void store_rows(const PromptProduct& p, const RowRun& run, int first_column) {
+  constexpr int kBatch = 4;
+  const auto* results = reinterpret_cast<const float*>(dynamic_shared());
+  const int lane = lane_index();
+  const int warp = warp_index();
+  const bool floats = p.store <= Store::AddToFloats;
+  const int column = first_column + 4 * lane;
+  if (floats &&
+      (p.weights.rows % 4 != 0 || p.out_stride % 4 != 0 || reinterpret_cast<std::uintptr_t>(p.out) % 16 != 0)) {
+    for (int i = thread_index(); i < run.row_count * kColumns; i += kThreads) {
+      if (first_column + i % kColumns >= p.weights.rows) continue;
+      float& out =
+          static_cast<float*>(p.out)[(run.first_row + i / kColumns) * p.out_stride + first_column + i % kColumns];
+      out = results[i / kColumns * kResultStride + i % kColumns] + (p.store == Store::AddToFloats ? out : 0);
+    }
+    return;
+  }
+  if (column >= p.weights.rows) return;
+  // Four neighbouring halves of an operand are two pairs, 8 columns apart.
+  const int first_pair = floats ? 4 * lane : prompt_column(4 * lane);
+  const int second_pair = first_pair + (floats ? 2 : 8);
+  for (int first = warp * kBatch; first < run.row_count; first += kWarps * kBatch) {
+    const auto offset = [&](int i) {
+      return static_cast<std::size_t>(run.first_row + first + i) * p.out_stride + column;
+    };
+    std::array<float4, kBatch> old{};
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      if (first + i >= run.row_count) break;
+      if (p.store == Store::AddToFloats) old[i] = at<float4>(static_cast<float*>(p.out) + offset(i));
+      if (p.store == Store::Gate) at<uint2>(&old[i]) = at<uint2>(static_cast<half*>(p.out) + offset(i));
+    }
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      if (first + i >= run.row_count) break;
+      float2 a = at<float2>(results + (first + i) * kResultStride + first_pair);
+      float2 b = at<float2>(results + (first + i) * kResultStride + second_pair);
+      if (floats) {
+        at<float4>(static_cast<float*>(p.out) + offset(i)) = {old[i].x + a.x, old[i].y + a.y, old[i].z + b.x,
+                                                              old[i].w + b.y};
+        continue;
+      }
+      if (p.store == Store::Gate) {
+        const float2 first_gates = __half22float2(as_halves(__float_as_uint(old[i].x)));
+        const float2 second_gates = __half22float2(as_halves(__float_as_uint(old[i].y)));
+        a = {a.x * silu(first_gates.x), a.y * silu(first_gates.y)};
+        b = {b.x * silu(second_gates.x), b.y * silu(second_gates.y)};
+      }
+      at<uint2>(static_cast<half*>(p.out) + offset(i)) = {pack_halves(a.x, a.y), pack_halves(b.x, b.y)};
+    }
+  }
+}
+
+using SlabFragments = std::array<std::array<Fragment, 2>, 2>;
+
+template <bool Warpgroups, std::size_t Groups>
+OUTRIDER_DEVICE void multiply_slab(std::array<Sums, Groups>& sums, const SlabFragments& weights,
+                                   const std::byte* rows) {
+  if constexpr (Warpgroups) begin_warpgroup();
+  multiply_block<Warpgroups>(sums, weights[0], rows, 0);
+  multiply_block<Warpgroups>(sums, weights[1], rows, 1);
+  if constexpr (Warpgroups) {
+    commit_warpgroup();
+    wait_for_warpgroup<0>();
+  }
+}
+
+// This block's group of tiles and its run. Blocks go through the weights with a band of runs at a time, whose rows stay
+// in the L2 cache.
+OUTRIDER_DEVICE int2 find_place(const PromptProduct& p) {
+  const int parts = static_cast<int>(gridDim.x);
+  const int first_run = static_cast<int>(blockIdx.y) / p.band * p.band;
+  const int runs = min(p.band, static_cast<int>(gridDim.y) - first_run);
+  const int index = (static_cast<int>(blockIdx.y) - first_run) * parts + block_index();
+  return {index / runs, first_run + index % runs};
+}
+
+template <WeightType Type, int Rows, bool Warpgroups>
+__global__ void __launch_bounds__(kThreads, Warpgroups || Rows == 64 ? 2 : 1)
+    prompt_product_kernel(const __grid_constant__ PromptProduct p) {
+  constexpr int kSlabs = chunk_columns(Type) / kSlab;
+  constexpr int kUnrolled = is_coded(Type) ? 1 : kSlabs;  // they are many, and the products set the pace
+  constexpr int kChunksAhead = 8 / kSlabs;
+  if (!p.beside_previous) wait_for_inputs();
+  release_next_kernel();
+  const auto [part, run_index] = find_place(p);
+  const int first_row = run_index * Rows;
+  const RowRun run = p.runs != nullptr ? p.runs[run_index] : RowRun{0, first_row, min(Rows, p.rows - first_row)};
+  if (run.row_count == 0) return;
+  const int lane = lane_index();
+  const int slabs = ceil_div(p.in.width, kSlab);
+  const std::byte* tile =
+      p.weights.tile(min(part * kWarps + warp_index(), p.weights.tiles - 1), p.slots.of(run.expert));
+  prefetch(tile, min(kChunksAhead, p.weights.chunks) * chunk_bytes(Type));
+
+  const int own_row = thread_index() / 8;
+  std::array<Word, Rows / kPassRows> sources;
+#pragma unroll
+  for (int pass = 0; pass < Rows / kPassRows; ++pass) {
+    const int row = run.first_row + min(pass * kPassRows + own_row, run.row_count - 1);
+    sources[pass] =
+        (p.sources != nullptr ? p.sources[row] : row) * operand_stride(p.in.width) * sizeof(half) + lane % 8 * 16;
+  }
+  const auto stage = [](int slab) { return dynamic_shared() + slab % kStages * Rows * kRowBytes; };
+  const auto request = [&](int slab) {
+    std::byte* to = stage(slab) + own_row * kRowBytes + (lane % 8 ^ own_row % 8) * 16;
+#pragma unroll
+    for (int pass = 0; pass < Rows / kPassRows; ++pass) {
+      if (slab < slabs) copy_async(to + pass * kPassRows * kRowBytes, p.in.data + slab * kRowBytes + sources[pass]);
+    }
+    commit_copies();
+  };
+  for (int slab = 0; slab < kStages - 1; ++slab) request(slab);
+
+  std::array<Sums, Rows / 8> sums{};
+  Slab<Type> packed(tile, 0, lane);
+#pragma unroll kUnrolled
+  for (int slab = 0; slab < slabs; ++slab) {
+    const SlabFragments weights{fragments(packed, 0), fragments(packed, 1)};
+    const unsigned next = slab + 1;
+    packed = Slab<Type>(tile + min(next / kSlabs, p.weights.chunks - 1U) * chunk_bytes(Type), next % kSlabs, lane);
+    if (const int later = slab / kSlabs + kChunksAhead; slab % kSlabs == 0 && later < p.weights.chunks) {
+      prefetch(tile + later * chunk_bytes(Type), chunk_bytes(Type));
+    }
+    wait_for_copies<kStages - 2>();
+    if constexpr (Warpgroups) publish_to_warpgroups();
+    __syncthreads();
+    request(slab + kStages - 1);
+    multiply_slab<Warpgroups>(sums, weights, stage(slab));
+  }
+  __syncthreads();
+#pragma unroll
+  for (int n = 0; n < Rows / 8; ++n) {
+    store_sums(reinterpret_cast<float*>(dynamic_shared()) + 8 * n * kResultStride + warp_index() * kTileRows,
+               kResultStride, sums[n]);
+  }
+  __syncthreads();
+  store_rows(p, run, part * kColumns);
+  // The next kernel waits for this one alone, so this one must not end before the one it ran beside.
+  if (p.beside_previous && block_index() == 0 && blockIdx.y == 0) wait_for_inputs();
+}
+
+}  // namespace
+
+int run_length(int rows) { return rows > 96 ? 128 : 64; }
+
+void launch_product(Context& context, const PromptProduct& product, int run_rows, int run_count) {
+  const Grid grid{dim3(ceil_div(product.weights.tiles, kWarps), run_count), kThreads, shared_bytes(run_rows)};
+  with_type<true>(product.weights.type, [&](auto tag) {
+    constexpr WeightType kType = decltype(tag)::kType;
+    if (!context.card.has_warpgroups) {
+      context.launch(
+          run_rows == 64 ? prompt_product_kernel<kType, 64, false> : prompt_product_kernel<kType, 128, false>, grid,
+          product);
+    } else {
+      context.launch(run_rows == 64 ? prompt_product_kernel<kType, 64, true> : prompt_product_kernel<kType, 128, true>,
+                     grid, product);
+    }
+  });
+}
+
+void launch_dense(Context& context, PromptProduct product) {
+  product.rows = context.size.rows;
+  // Short runs, if long ones would leave multiprocessors idle.
+  const int run_rows = run_length(
+      std::min(product.rows, product.rows * ceil_div(product.weights.tiles, kWarps) / context.card.multiprocessors));
+  product.band = kBandRuns;
+  launch_product(context, product, run_rows, ceil_div(product.rows, run_rows));
+}
+
+void project_prompt(Context& context, const Project& op) {
+  int width = 0;
+  for (const Matrix& matrix : op.matrices) width += matrix.rows;
+  // The small matrices come last; started first, they run beside the large ones.
+  int column = width;
+  for (auto matrix = op.matrices.rbegin(); matrix != op.matrices.rend(); ++matrix) {
+    column -= matrix->rows;
+    launch_dense(context, {.weights = Tiles(*matrix),
+                           .in = op.in,
+                           .out = op.out + column,
+                           .out_stride = width,
+                           .beside_previous = matrix != op.matrices.rbegin()});
+  }
+}
+
+void project_prompt(Context& context, const ProjectGated& op) {
+  launch_dense(context, {Tiles(op.gate), op.in, Store::Halves, op.out.data, operand_stride(op.out.width)});
+  launch_dense(context, {Tiles(op.up), op.in, Store::Gate, op.out.data, operand_stride(op.out.width)});
+}
+
+void project_prompt(Context& context, const ProjectResidual& op) {
+  const Store store = op.overwrite ? Store::Floats : Store::AddToFloats;
+  launch_dense(context, {Tiles(op.matrix), op.in, store, op.residual.values, op.matrix.rows});
+  normalise_prompt(context, op.residual);
+}
+
+}  // namespace outrider::ops::cuda

@@ -1,0 +1,138 @@
+// Each warp of a tree step's matrix kernels brings its weights through a ring of its own in shared memory.
+#pragma once
+
+#include "ops/cuda/primitives/ring_layout.h"
+#include "ops/cuda/weights/codecs.cuh"
+
+namespace outrider::ops::cuda {
+
+OUTRIDER_DEVICE Word ring_barrier(int warp, int stage) {
+  return shared_address(dynamic_shared()) + (warp * kMaxStages + stage) * 8;
+}
+
+// Comes before each of a warp's streams.
+OUTRIDER_DEVICE void open_ring(const RingLayout& ring, int warp) {
+  if (lane_index() < kMaxStages) init_barrier(ring_barrier(warp, lane_index()), ring.bulk ? 1 : kWarp);
+  __syncwarp();
+}
+
+// Comes between two of them.
+OUTRIDER_DEVICE void reopen_ring(const RingLayout& ring, int warp) {
+  if (lane_index() < kMaxStages) discard_barrier(ring_barrier(warp, lane_index()));
+  open_ring(ring, warp);
+}
+
+// Which chunks of a tile one warp sums: runs of `run` chunks (a power of two), dealt out among `count` warps in turn.
+struct Slice {
+  int end;
+  int index = 0;
+  int count = 1;
+  int run = 1;
+
+  OUTRIDER_DEVICE int first() const { return index * run; }
+  OUTRIDER_DEVICE bool empty() const { return first() >= end; }
+  OUTRIDER_DEVICE int chunk(int step) const { return (step / run * count + index) * run + step % run; }
+  OUTRIDER_DEVICE int steps() const {
+    return end / (run * count) * run + max(0, min(run, end % (run * count) - first()));
+  }
+  OUTRIDER_DEVICE int after(int chunk) const {
+    return chunk + 1 + (((chunk + 1) & (run - 1)) == 0 ? (count - 1) * run : 0);
+  }
+};
+
+// A warp's chunks as a list in shared memory: working out each address as it is needed takes too many registers.
+class ChunkList {
+ public:
+  // At `list` are the chunks' distances from `base` in units of 16 bytes, and then -1.
+  OUTRIDER_DEVICE ChunkList(int list, const std::byte* base) : base_(base), entry_(list) {}
+
+  OUTRIDER_DEVICE bool done() const { return offset() < 0; }
+  OUTRIDER_DEVICE static int tile_bytes() { return 0; }
+
+  OUTRIDER_DEVICE const std::byte* next() {
+    const std::byte* address = base_ + std::size_t{16} * static_cast<unsigned>(offset());
+    entry_ += 4;
+    return address;
+  }
+
+ private:
+  OUTRIDER_DEVICE int offset() const { return at<int>(dynamic_shared() + entry_); }
+
+  const std::byte* base_;
+  int entry_;
+};
+
+// Streams the chunks that `source` names, each with the same chunk of the next `Height` - 1 tiles. A source has done(),
+// next() and tile_bytes(). Weights depend on no earlier kernel, so a stream can start before wait_for_inputs().
+// A warp takes one stream to its end before it starts another.
+template <WeightType Type, int Height, class Source>
+class ChunkStream {
+ public:
+  static constexpr WeightType kType = Type;
+  static constexpr int kHeight = Height;
+
+  OUTRIDER_DEVICE ChunkStream(const RingLayout& ring, int warp, const Source& source)
+      : ring_(ring), source_(source), warp_(warp) {
+    const Word start = cycle_count();
+#pragma unroll 1
+    for (int stage = 0; has_stage(stage) && !source_.done(); ++stage) {
+      if (ring.pace > 0) sleep_until(start + (stage * kStreamWarps + warp) * ring.pace);
+      request(stage);
+    }
+  }
+
+  OUTRIDER_DEVICE const std::byte* wait() const {
+    wait_for_phase(barrier(turn_ / 2), turn_ % 2);
+    return memory(turn_ / 2);
+  }
+
+  OUTRIDER_DEVICE void release() {
+    __syncwarp();
+    request(turn_ / 2);
+    turn_ = has_stage(turn_ / 2 + 1) ? turn_ + 2 : ~turn_ & 1;
+  }
+
+ private:
+  static constexpr int kBytes = chunk_bytes(Type);
+
+  OUTRIDER_DEVICE bool has_stage(int stage) const {
+    return stage < kMaxStages && (stage + 1) * Height * kBytes <= ring_.bytes;
+  }
+  OUTRIDER_DEVICE Word barrier(int stage) const { return ring_barrier(warp_, stage); }
+
+  OUTRIDER_DEVICE std::byte* memory(int stage) const {
+    return dynamic_shared() + (ring_.offset + warp_ * ring_.bytes + stage * Height * kBytes);
+  }
+
+  OUTRIDER_DEVICE void request(int stage) {
+    if (source_.done()) return;
+    const std::byte* from = source_.next();
+    std::byte* to = memory(stage);
+    if (ring_.bulk) {
+      if (!elect_lane()) return;
+      expect_bytes(barrier(stage), Height * kBytes);
+#pragma unroll
+      for (int i = 0; i < Height; ++i)
+        copy_bulk(to + i * kBytes, from + i * source_.tile_bytes(), kBytes, barrier(stage));
+      return;
+    }
+#pragma unroll 1
+    for (int done = lane_not_hoisted() * 16; done < kBytes; done += kWarp * 16) {
+#pragma unroll
+      for (int i = 0; i < Height; ++i) copy_async(to + i * kBytes + done, from + i * source_.tile_bytes() + done);
+    }
+    arrive_after_copies(barrier(stage));
+  }
+
+  const RingLayout& ring_;
+  Source source_;
+  int warp_;
+  unsigned turn_ = 0;  // twice the stage, plus the parity of its barrier's phase
+};
+
+template <int Height = 1, WeightType Type, class Source>
+OUTRIDER_DEVICE auto start_stream(TypeTag<Type> /*type*/, const RingLayout& ring, int warp, const Source& source) {
+  return ChunkStream<Type, Height, Source>(ring, warp, source);
+}
+
+}  // namespace outrider::ops::cuda

@@ -1,0 +1,70 @@
+// Writing the residual stream together with the operand of the norm that follows it.
+#pragma once
+
+#include "ops/cuda/primitives/arithmetic.cuh"
+#include "ops/tensors.h"
+
+namespace outrider::ops::cuda {
+
+OUTRIDER_DEVICE half* operand_row(const Operand& operand, int row) {
+  return reinterpret_cast<half*>(operand.data) + row * operand_stride(operand.width);
+}
+
+// For tree steps, where a block owns only a few columns: each tile of 16 columns leaves its sum of squares.
+// Called by whole warps, with 16 neighbouring lanes on one tile.
+OUTRIDER_DEVICE void store_residual(const Residual& residual, int row, int column, float value, float norm, bool real) {
+  const float squares = lane_sum<kTileRows>(value * value);
+  if (!real) return;
+  const int index = row * residual.normed.width + column;
+  residual.values[index] = value;
+  operand_row(residual.normed, row)[column] = to_half(value * norm * kDeferredNormScale);
+  if (column % kTileRows == 0) residual.normed.squares[index / kTileRows] = squares;
+}
+
+// The sum of squares of a row that store_residual() wrote. Called by whole warps, with 16 neighbouring lanes on one
+// row.
+OUTRIDER_DEVICE float deferred_squares(const Operand& operand, int row) {
+  const int pairs = operand.width / (2 * kTileRows);
+  const float2* squares = reinterpret_cast<const float2*>(operand.squares) + row * pairs;
+  float sum = 0;
+#pragma unroll 1
+  for (int first = lane_index() % kTileRows; first < pairs; first += 4 * kTileRows) {
+    std::array<float2, 4> loaded;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) loaded[i] = first + i * kTileRows < pairs ? squares[first + i * kTileRows] : float2{};
+#pragma unroll
+    for (const float2 pair : loaded) sum += pair.x + pair.y;
+  }
+  return lane_sum<kTileRows>(sum);
+}
+
+// Hands `store` each four columns of norm * n(values). A thread reads only the columns 4 * (thread + i * threads).
+OUTRIDER_DEVICE void normalise_row(const float* values, const float* norm, int width, float epsilon, auto&& store) {
+  float squares = 0;
+#pragma unroll 2
+  for (int column = 4 * thread_index(); column < width; column += 4 * thread_count()) {
+    const float4 x = at<float4>(values + column);
+    squares = dot(x, x, squares);
+  }
+  const float factor = inverse_rms(block_sum(squares), width, epsilon);
+#pragma unroll 2
+  for (int column = 4 * thread_index(); column < width; column += 4 * thread_count()) {
+    const float4 x = scaled(at<float4>(values + column), factor);
+    const float4 w = at<float4>(norm + column);
+    store(column, float4{x.x * w.x, x.y * w.y, x.z * w.z, x.w * w.w});
+  }
+}
+
+OUTRIDER_DEVICE void store_operand(half* row, int column, float4 values, bool prompt) {
+  at<Word>(row + (prompt ? prompt_column(column) : column)) = pack_halves(values.x, values.y);
+  at<Word>(row + (prompt ? prompt_column(column + 2) : column + 2)) = pack_halves(values.z, values.w);
+}
+
+// For prompt steps, where a block owns a whole row.
+OUTRIDER_DEVICE void normalise_prompt_row(const Residual& residual, int row) {
+  const Operand& out = residual.normed;
+  normalise_row(residual.values + row * out.width, residual.norm, out.width, out.epsilon,
+                [&](int column, float4 values) { store_operand(operand_row(out, row), column, values, true); });
+}
+
+}  // namespace outrider::ops::cuda

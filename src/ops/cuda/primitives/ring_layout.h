@@ -1,0 +1,34 @@
+// Where the rings of chunk_stream.cuh lie in a block's shared memory.
+#pragma once
+
+#include <algorithm>
+#include <stdexcept>
+
+#include "ops/cuda/runtime/context.h"
+
+namespace outrider::ops::cuda {
+
+inline constexpr int kMaxStages = 6;
+// The rings' barriers come first in a block's shared memory.
+inline constexpr int kBarrierBytes = kStreamWarps * kMaxStages * 8;
+
+struct RingLayout {
+  int offset = 0;
+  int bytes = 0;      // of one warp
+  bool bulk = false;  // the copy engine fills it, which keeps weights out of the way of the other loads
+  // Cycles between a block's first requests. Made all at once, they would stall the kernel that is still running.
+  int pace = 0;
+};
+
+// Rings from `offset` on, of `wanted` bytes each if that fits, but no fewer than `least`.
+inline RingLayout fit_rings(const Card& card, int offset, int warps, int least, int wanted, bool half) {
+  const int room = (card.shared_bytes - offset) / warps;
+  if (room < least)
+    throw std::runtime_error(
+        "this GPU has too little shared memory for this many rows of such wide weights; lower --max-requests");
+  const int half_room = std::max(least, (card.half_shared_bytes() - offset) / warps);
+  const int bytes = std::min(wanted, half && card.overlaps_kernels ? half_room : room);
+  return {offset, bytes / 16 * 16, card.has_bulk_copies};
+}
+
+}  // namespace outrider::ops::cuda

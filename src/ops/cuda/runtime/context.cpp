@@ -1,0 +1,74 @@
+#include "ops/cuda/runtime/context.h"
+
+namespace outrider::ops::cuda {
+
+std::byte* Context::scratch_bytes(Scratch use, std::size_t bytes) {
+  auto& [memory, capacity] = scratch_[use];
+  if (bytes > capacity) {
+    memory = buffers_.emplace_back(allocate_zeroed(bytes)).get();
+    capacity = bytes;
+  }
+  return memory;
+}
+
+void Context::rehearse(const std::function<void()>& launches) {
+  upcoming_.clear();
+  rehearsing_ = true;
+  try {
+    launches();
+  } catch (...) {
+    rehearsing_ = false;
+    upcoming_.clear();
+    throw;
+  }
+  rehearsing_ = false;
+}
+
+MainWeights Context::weights_after(const MainWeights& own) {
+  if (rehearsing_) {
+    upcoming_.push_back(own);
+    return {};
+  }
+  if (!upcoming_.empty()) upcoming_.pop_front();
+  return next_weights();
+}
+
+// Returns the kernel's static shared memory.
+int Context::prepare(const void* kernel) {
+  if (const auto known = static_shared_bytes_.find(kernel); known != static_shared_bytes_.end()) return known->second;
+  cudaFuncAttributes attributes{};
+  check(cudaFuncGetAttributes(&attributes, kernel));
+  const int bytes = static_cast<int>(attributes.sharedSizeBytes);
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, card.shared_bytes - bytes));
+  // Kernels can share a multiprocessor only if they divide its cache alike.
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, cudaSharedmemCarveoutMaxShared));
+  return static_shared_bytes_[kernel] = bytes;
+}
+
+// Returns the dynamic shared memory to ask for. Left alone, the card often puts two blocks of one kernel on one
+// multiprocessor and none on another, and the kernel takes twice as long. So every other kernel asks for just over
+// half the shared memory: its blocks cannot pair up, and they leave room for one block of the next kernel on each.
+int Context::spread(const Grid& grid, int static_bytes) {
+  if (grid.footprint == Footprint::Slight || !card.overlaps_kernels) return grid.shared_bytes;
+  const bool half = grid.footprint == Footprint::Half && static_cast<int>(grid.blocks.x) <= card.multiprocessors &&
+                    grid.shared_bytes + static_bytes <= card.half_shared_bytes();
+  follows_larger_half_ = half && !follows_larger_half_;
+  return follows_larger_half_ ? card.half_shared_bytes() + (2 << 10) - static_bytes : grid.shared_bytes;
+}
+
+void Context::launch_untyped(const void* kernel, const Grid& grid, void* arguments) {
+  if (rehearsing_) return;
+  const int shared_bytes = spread(grid, prepare(kernel));
+  cudaLaunchAttribute overlap{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
+  overlap.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config{.gridDim = grid.blocks,
+                                  .blockDim = dim3(grid.threads),
+                                  .dynamicSmemBytes = static_cast<std::size_t>(shared_bytes),
+                                  .stream = stream,
+                                  .attrs = &overlap,
+                                  .numAttrs = card.overlaps_kernels && !separated_ ? 1U : 0U};
+  separated_ = false;
+  check(cudaLaunchKernelExC(&config, kernel, &arguments));
+}
+
+}  // namespace outrider::ops::cuda

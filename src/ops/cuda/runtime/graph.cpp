@@ -1,0 +1,25 @@
+#include "ops/cuda/runtime/graph.h"
+
+namespace outrider::ops::cuda {
+
+Graph::Graph(Context& context, const std::function<void()>& launches) {
+  context.rehearse(launches);
+  check(cudaStreamBeginCapture(context.stream, cudaStreamCaptureModeRelaxed));
+  cudaGraph_t captured = nullptr;
+  try {
+    launches();
+  } catch (...) {
+    cudaStreamEndCapture(context.stream, &captured);
+    const Graph discarded(captured);
+    throw;
+  }
+  check(cudaStreamEndCapture(context.stream, &captured));
+  const Graph graph(captured);
+  cudaGraphExec_t executable = nullptr;
+  check(cudaGraphInstantiate(&executable, graph.get()));
+  graph_.reset(executable);
+}
+
+void Graph::play(cudaStream_t stream) const { check(cudaGraphLaunch(graph_.get(), stream)); }
+
+}  // namespace outrider::ops::cuda

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <functional>
+
+#include "ops/cuda/runtime/context.h"
+#include "ops/cuda/runtime/handles.h"
+
+namespace outrider::ops::cuda {
+
+// The launches of a step as a CUDA graph.
+class Graph {
+ public:
+  // Calls `launches` twice; see Context::rehearse().
+  Graph(Context& context, const std::function<void()>& launches);
+
+  void play(cudaStream_t stream) const;
+
+ private:
+  GraphExec graph_;
+};
+
+}  // namespace outrider::ops::cuda

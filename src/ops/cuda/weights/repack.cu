@@ -1,0 +1,145 @@
+// Moves the bits of a file's blocks to where codecs.cuh reads them. One warp fills one chunk.
+#include <cstdint>
+
+#include "ops/cuda/operators.h"
+#include "ops/cuda/weights/codecs.cuh"
+
+namespace outrider::ops::cuda {
+namespace {
+
+constexpr int kWarps = 4;
+
+struct RepackArguments {
+  Tiles to;
+  int first_tile;
+  const std::uint8_t* from;
+  int rows;
+  int row_size;
+};
+
+template <WeightType Type>
+__device__ Word level(const Source& row, int column) {
+  const int block = column / 32;
+  const int index = column % 32;
+  if constexpr (Type == WeightType::Q8_0) {
+    return row[34 * block + 2 + index] ^ 0x80U;
+  } else if constexpr (Type == WeightType::Q6_K) {
+    const Word low = row[block / 4 * 64 + block % 2 * 32 + index] >> (block % 4 / 2 * 4) & 15;
+    return low | (row[128 + block / 4 * 32 + index] >> (block % 4 * 2) & 3) << 4;
+  } else {
+    const Word low = row[(Type == WeightType::Q4_K ? 16 : 48) + block / 2 * 32 + index] >> (block % 2 * 4) & 15;
+    return Type == WeightType::Q4_K ? low : low | (row[16 + index] >> block & 1) << 4;
+  }
+}
+
+template <WeightType Type>
+__device__ uint2 lane_levels(const Source& row, int block) {
+  std::array<Word, 2> words{};
+#pragma unroll
+  for (int byte = 0; byte < 8; ++byte) {
+    words[byte / 4] |= level<Type>(row, 32 * block + lane_index() % 4 * 8 + level_column(byte)) << (byte % 4 * 8);
+  }
+  return {words[0], words[1]};
+}
+
+__device__ uint4 k_header(const Source& row) {
+  std::array<Word, 4> slabs{};
+#pragma unroll
+  for (int block = 0; block < 8; ++block) {
+    const Word scale = block < 4 ? row[4 + block] & 63 : (row[8 + block] & 15) | (row[block] >> 6) << 4;
+    const Word minimum = block < 4 ? row[8 + block] & 63 : row[8 + block] >> 4 | (row[4 + block] >> 6) << 4;
+    slabs[block / 2] |= (scale | minimum << 8) << (block % 2 * 16);
+  }
+  return {row.word(0) ^ 0x80000000U, slabs[0] | (slabs[3] & 0x03030303U) << 6, slabs[1] | (slabs[3] & 0x0c0c0c0cU) << 4,
+          slabs[2] | (slabs[3] & 0x30303030U) << 2};
+}
+
+template <WeightType Type>
+__device__ void fill_floats(std::byte* chunk, const Source& row, int half) {
+  constexpr int kParts = Type == WeightType::F32 ? 2 : 1;
+  const int lane = lane_index();
+  for (int block = 0; block < 2; ++block) {
+    for (int part = 0; part < kParts; ++part) {
+      const int from = ((4 * block + lane % 4) * kParts + part) * 16;
+      at<uint4>(chunk + (((2 * block + half) * kParts + part) * kWarp + lane) * 16) = {
+          row.word(from), row.word(from + 4), row.word(from + 8), row.word(from + 12)};
+    }
+  }
+}
+
+__device__ void fill_bytes(std::byte* chunk, const Source& row, int half) {
+  const int lane = lane_index();
+  for (int block = 0; block < 4; ++block) {
+    at<uint2>(chunk + (block * kWarp + lane) * 16 + half * 8) = lane_levels<WeightType::Q8_0>(row, block);
+    if (lane % 4 != 0) continue;
+    const int scale = (block / 2 * 8 + lane / 4) * 4 + block % 2 * 2 + half;
+    at<std::uint16_t>(chunk + Slab<WeightType::Q8_0>::kScales + 2 * scale) = row.pair(34 * block);
+  }
+}
+
+template <WeightType Type>
+__device__ void fill_nibbles(std::byte* chunk, const std::array<Source, 2>& rows) {
+  using Format = Slab<Type>;
+  const int lane = lane_index();
+  for (int slab = 0; slab < 4; ++slab) {
+    const int share = slab * kWarp + lane;
+    std::array<Word, 2> high{};
+#pragma unroll
+    for (int word = 0; word < 4; ++word) {
+      const uint2 levels = lane_levels<Type>(rows[word % 2], 2 * slab + word / 2);
+      at<Word>(chunk + share * 16 + word * 4) = (levels.x & 0x0f0f0f0fU) | (levels.y & 0x0f0f0f0fU) << 4;
+      const uint2 top{levels.x >> 4 & 0x03030303U, levels.y >> 4 & 0x03030303U};
+      if constexpr (Type == WeightType::Q5_K) high[0] |= (top.x | top.y << 1) << (2 * word);
+      if constexpr (Type == WeightType::Q6_K) high[word / 2] |= (top.x | top.y << 2) << (word % 2 * 4);
+    }
+    if constexpr (Type == WeightType::Q5_K) at<Word>(chunk + Format::kHighBits + share * 4) = high[0];
+    if constexpr (Type == WeightType::Q6_K) at<uint2>(chunk + Format::kHighBits + share * 8) = {high[0], high[1]};
+  }
+  if (lane % 4 != 0) return;
+  if constexpr (Type == WeightType::Q6_K) {
+    for (int slab = 0; slab < 4; ++slab) {
+      at<uint2>(chunk + Format::kScales + (slab * 8 + lane / 4) * 8) = {rows[0].word(192 + 4 * slab) ^ 0x80808080U,
+                                                                        rows[1].word(192 + 4 * slab) ^ 0x80808080U};
+    }
+    at<Word>(chunk + Format::kFactors + lane) = rows[0].pair(208) | rows[1].pair(208) << 16;
+  } else {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      at<uint4>(chunk + Format::kHeaders + (lane / 4 + 8 * half) * 16) = k_header(rows[half]);
+    }
+  }
+}
+
+template <WeightType Type>
+__global__ void repack_kernel(RepackArguments a) {
+  const int tile = block_index();
+  const int chunk = static_cast<int>(blockIdx.y) * kWarps + warp_index();
+  if (chunk >= a.to.chunks) return;
+  const int offset = chunk * (a.to.chunk_size / kTileRows);
+  const auto source = [&](int half) {
+    const int row = tile * kTileRows + lane_index() / 4 + 8 * half;
+    return Source{a.from + static_cast<std::size_t>(row) * a.row_size + offset, row < a.rows ? a.row_size - offset : 0};
+  };
+  std::byte* to = a.to.tile(a.first_tile + tile) + chunk * a.to.chunk_size;
+  if constexpr (is_coded(Type)) {
+    CodedShare<CodeOf<Type>>::fill(to, {source(0), source(1)}, lane_index());
+  } else if constexpr (!is_quantised(Type)) {
+    for (int half = 0; half < 2; ++half) fill_floats<Type>(to, source(half), half);
+  } else if constexpr (Type == WeightType::Q8_0) {
+    for (int half = 0; half < 2; ++half) fill_bytes(to, source(half), half);
+  } else {
+    fill_nibbles<Type>(to, {source(0), source(1)});
+  }
+}
+
+}  // namespace
+
+void repack(Context& context, const Matrix& to, int first_tile, const std::byte* from, int rows) {
+  const RepackArguments arguments{Tiles(to), first_tile, reinterpret_cast<const std::uint8_t*>(from), rows,
+                                  static_cast<int>(row_bytes(to.type, to.columns))};
+  const Grid grid{dim3(ceil_div(rows, kTileRows), ceil_div(arguments.to.chunks, kWarps)), kWarps * kWarp};
+  context.separate();
+  with_type<true>(to.type, [&](auto tag) { context.launch(repack_kernel<decltype(tag)::kType>, grid, arguments); });
+}
+
+}  // namespace outrider::ops::cuda

@@ -1,0 +1,39 @@
+// The CPU's side of cpu_job.h.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <thread>
+#include <vector>
+
+#include "ops/offload/job_worker.h"
+
+namespace outrider::ops::cuda {
+
+// Its threads make no CUDA call, so nothing that waits for the GPU can hold them up.
+class JobRunner {
+ public:
+  // CPU jobs name `layers` by their index.
+  JobRunner(std::vector<FeedForward> layers, int threads, CpuJob& cpu_job, Ticketed<std::uint32_t>* inputs,
+            float* results);
+  JobRunner(const JobRunner&) = delete;
+  JobRunner& operator=(const JobRunner&) = delete;
+  ~JobRunner() { stop(); }
+
+  static bool can_run(const FeedForward& layer);
+
+  // It watches for CPU jobs from the start of a step until its end, and soon after that it sleeps.
+  void expect_cpu_jobs(bool expected);
+
+ private:
+  enum class State : std::uint8_t { Resting, Watching, Stopping };
+
+  void watch(int index);
+  void stop();
+
+  CpuJobBoard board_;
+  alignas(128) std::atomic<State> state_ = State::Resting;
+  std::vector<std::thread> threads_;
+};
+
+}  // namespace outrider::ops::cuda

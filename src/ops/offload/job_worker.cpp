@@ -1,0 +1,317 @@
+#include "ops/offload/job_worker.h"
+
+#include <algorithm>
+#include <bitset>
+#include <chrono>
+#include <cstring>
+#include <thread>
+#include <utility>
+
+#include "ops/cpu/kernels.h"
+#include "ops/expert_arithmetic.h"
+
+namespace outrider::ops::cuda {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+constexpr int kBlockTiles = kInputBlock / kTileRows;
+constexpr int kPartTiles = 8;  // of a down matrix
+
+int blocks_of(const FeedForward& layer) { return layer.gate.rows / kInputBlock; }
+int pieces_of(const FeedForward& layer) { return blocks_of(layer) + layer.down.rows / kTileRows / kPartTiles; }
+
+// The first of the pieces that `owner` has of an expert; it has every `threads`-th from there.
+int first_piece(int expert, int owner, int threads) { return (owner + expert) % threads; }
+
+// Calls `use` for each range of a task, in the order in which they are multiplied.
+void for_each_range(const FeedForward& layer, int expert, int piece, const auto& use) {
+  const int part = piece - blocks_of(layer);
+  if (part >= 0) return use(TileRange{Tiles(layer.down), expert, part * kPartTiles, kPartTiles});
+  use(TileRange{Tiles(layer.gate), expert, piece * kBlockTiles, kBlockTiles});
+  use(TileRange{Tiles(layer.up), expert, piece * kBlockTiles, kBlockTiles});
+}
+
+}  // namespace
+
+CpuJobBoard::CpuJobBoard(std::vector<FeedForward> all_layers, int threads, CpuJob& mailbox,
+                         Ticketed<std::uint32_t>* rows, float* out)
+    : layers(std::move(all_layers)),
+      cpu_job(mailbox),
+      inputs(rows),
+      results(out),
+      widest_hidden(std::ranges::max(layers, {}, blocks_of).gate.rows),
+      claims(threads),
+      hidden(static_cast<std::size_t>(kMostCpuJobItems) * widest_hidden / kInputBlock) {}
+
+JobWorker::JobWorker(CpuJobBoard& board, int index)
+    : board_(board),
+      index_(index),
+      threads_(static_cast<int>(board.claims.size())),
+      hidden_(static_cast<std::size_t>(kMostCpuJobRows) * board.widest_hidden / kSlab) {}
+
+bool JobWorker::work() {
+  constexpr int kBetweenLooks = 4 << 10;
+  const auto [header, ticket] = std::atomic_ref(board_.cpu_job.header).load(std::memory_order_acquire);
+  if (ticket != ticket_) {
+    ticket_ = ticket;
+    if (read_cpu_job(header)) run_cpu_job();
+    return true;
+  }
+  Prefetcher& queue = latest_warming().queue;
+  if (queue.asked() == queue.added()) {
+    __builtin_ia32_pause();
+    return false;
+  }
+  queue.ask_until(queue.asked() + kBetweenLooks);
+  return true;
+}
+
+JobWorker::Warming& JobWorker::latest_warming() {
+  const Warning warning = std::atomic_ref(board_.cpu_job.warning).load(std::memory_order_relaxed);
+  Warming& warming = warmings_[warning.layer() % 2];
+  if (std::exchange(warming.warning, warning) == warning) return warming;
+  const FeedForward& layer = board_.layers[warning.layer()];
+  warming.queue.clear();
+  warming.ends.clear();
+  for (int guess = 0; guess < warning.count(); ++guess) {
+    const int expert = warning.expert(guess);
+    warming.first_ranges[guess] = warming.ends.size();
+    for (int piece = first_piece(expert, index_, threads_); piece < pieces_of(layer); piece += threads_) {
+      for_each_range(layer, expert, piece, [&](const TileRange& range) {
+        warming.queue.add(range.bytes());
+        warming.ends.push_back(warming.queue.added());
+      });
+    }
+  }
+  return warming;
+}
+
+// These three return false if the others have finished the CPU job, so that the GPU may be writing the next.
+template <class Value>
+bool JobWorker::receive(Ticketed<Value>& sent, void* to) const {
+  do {
+    const Ticketed<Value> word = std::atomic_ref(sent).load(std::memory_order_acquire);
+    if (word.ticket == ticket_) {
+      std::memcpy(to, &word.value, sizeof(Value));
+      return true;
+    }
+  } while (!is_done());
+  return false;
+}
+
+bool JobWorker::read_row(int row) {
+  constexpr int kLineWords = 8;
+  const int words = board_.layers[layer_].gate.columns / kSlab * kSlabWords;
+  Ticketed<std::uint32_t>* from = board_.inputs + row * words;
+  rows_.resize(std::max<std::size_t>(rows_.size(), (row + 1) * words / kSlabWords));
+  auto* to = reinterpret_cast<std::uint32_t*>(rows_.data()) + row * words;
+  for (int i = 0; i < words; i += kLineWords) __builtin_prefetch(from + i);
+  for (int i = 0; i < words; ++i) {
+    if (!receive(from[i], to + i)) return false;
+  }
+  return true;
+}
+
+bool JobWorker::read_cpu_job(CpuJobHeader header) {
+  layer_ = header.layer;
+  items_.resize(header.count);
+  std::bitset<kMostCpuJobRows> has_row;
+  for (int i = 0; i < header.count; ++i) {
+    items_[i].place = i;
+    if (!receive(board_.cpu_job.items[i], &items_[i].sent)) return false;
+    const auto row = static_cast<std::uint8_t>(items_[i].sent.row);
+    if (!has_row[row] && !read_row(row)) return false;
+    has_row[row] = true;
+  }
+  std::ranges::sort(items_, {}, [](const Item& item) {
+    return (item.sent.guess * kMaxExperts + item.sent.expert) * kMostCpuJobRows + item.sent.row;
+  });
+  jobs_.clear();
+  for (int i = 0; i < std::ssize(items_); ++i) {
+    const CpuJobItem& item = items_[i].sent;
+    if (jobs_.empty() || jobs_.back().expert != item.expert) jobs_.push_back({item.expert, item.guess, i, i});
+    ++jobs_.back().end;
+  }
+  return true;
+}
+
+bool JobWorker::is_done() const {
+  const std::uint32_t done = std::atomic_ref(board_.cpu_job.done_ticket).load(std::memory_order_acquire);
+  return static_cast<std::int32_t>(done - ticket_) >= 0;
+}
+
+// A job's results come after the next job's hidden values, by when the others have made theirs.
+void JobWorker::list_tasks(int owner, std::vector<Task>& tasks) const {
+  const FeedForward& layer = board_.layers[layer_];
+  const auto add = [&](int job, int first, int end) {
+    if (job < 0 || job >= std::ssize(jobs_)) return;
+    for (int piece = first_piece(jobs_[job].expert, owner, threads_); piece < end; piece += threads_) {
+      if (piece >= first) tasks.push_back({job, piece});
+    }
+  };
+  tasks.clear();
+  for (int job = 0; job <= std::ssize(jobs_); ++job) {
+    add(job, 0, blocks_of(layer));
+    add(job - 1, blocks_of(layer), pieces_of(layer));
+  }
+}
+
+void JobWorker::plan_reads() {
+  const Warming& warming = warmings_[layer_ % 2];
+  const Warning& warning = warming.warning;
+  auto next_ranges = warming.first_ranges;
+  cold_.clear();
+  reads_.clear();
+  first_reads_.clear();
+  std::int64_t work = 0;
+  for (const Task& task : tasks_) {
+    const Job& job = jobs_[task.job];
+    const bool guessed =
+        warning.layer() == layer_ && job.guess < warning.count() && warning.expert(job.guess) == job.expert;
+    first_reads_.push_back(reads_.size());
+    for_each_range(board_.layers[layer_], job.expert, task.piece, [&](const TileRange& range) {
+      if (!guessed || warming.ends[next_ranges[job.guess]++] > warming.queue.asked()) cold_.add(range.bytes());
+      work += std::ssize(range.bytes()) * (job.end - job.first);
+      reads_.push_back({cold_.added(), work});
+    });
+  }
+}
+
+void JobWorker::run_cpu_job() {
+  // Taking a task from a thread that is about to run it from its cache would only delay it.
+  constexpr std::chrono::microseconds kPatience{8};
+  constexpr std::chrono::microseconds kLongWait{100};
+  list_tasks(index_, tasks_);
+  plan_reads();
+  assembled_ = nullptr;
+  while (!is_done()) {
+    while (try_task(index_, tasks_)) {
+    }
+    report_tasks();
+    for (const auto idle_since = Clock::now(); !is_done() && !try_task(index_, tasks_); __builtin_ia32_pause()) {
+      const auto idle = Clock::now() - idle_since;
+      if (idle > kPatience && !try_others() && idle > kLongWait) std::this_thread::yield();
+    }
+  }
+}
+
+bool JobWorker::try_others() {
+  for (int i = 1; i < threads_; ++i) {
+    const int owner = (index_ + i) % threads_;
+    list_tasks(owner, others_tasks_);
+    if (!try_task(owner, others_tasks_)) continue;
+    report_tasks();
+    return true;
+  }
+  return false;
+}
+
+// Runs the owner's next task, unless it has none left or that one's inputs are not there yet.
+bool JobWorker::try_task(int owner, std::span<const Task> tasks) {
+  std::atomic<std::uint64_t>& claims = board_.claims[owner].word;
+  std::uint64_t seen = claims.load(std::memory_order_acquire);
+  const bool begun = seen >> 32 == ticket_;
+  const std::size_t next = begun ? static_cast<std::uint32_t>(seen) : 0;
+  if (next >= tasks.size() || (!begun && is_done())) return false;
+  const Job& job = jobs_[tasks[next].job];
+  const int part = tasks[next].piece - blocks_of(board_.layers[layer_]);
+  if (part >= 0 && assembled_ != &job && !has_hidden(job)) return false;
+  if (!claims.compare_exchange_strong(seen, std::uint64_t{ticket_} << 32 | (next + 1))) return false;
+  const bool own = owner == index_;
+  if (own) next_read_ = first_reads_[next];
+  part < 0 ? make_hidden(job, tasks[next].piece, own) : make_results(job, part, own);
+  ++unreported_;
+  return true;
+}
+
+void JobWorker::report_tasks() {
+  const int count = std::exchange(unreported_, 0);
+  const auto total = std::ssize(jobs_) * pieces_of(board_.layers[layer_]);
+  if (count == 0 || board_.finished_tasks.fetch_add(count) + count < total) return;
+  board_.finished_tasks.store(0, std::memory_order_relaxed);
+  std::atomic_ref(board_.cpu_job.done_ticket).store(ticket_, std::memory_order_release);
+}
+
+bool JobWorker::has_hidden(const Job& job) const {
+  const int blocks = blocks_of(board_.layers[layer_]);
+  int made = 0;  // all are read, so that the cache misses overlap
+  for (int block = 0; block < blocks; ++block) {
+    made += board_.hidden[(job.end - 1) * blocks + block].ticket.load(std::memory_order_acquire) == ticket_ ? 1 : 0;
+  }
+  return made == blocks;
+}
+
+// Memory should not rest while warm tiles are multiplied. What is cold is asked for over all the work, each range
+// before its turn, and after that come the next layer's guesses.
+Prefetcher& JobWorker::pace_prefetches(std::span<const std::byte> weights, int steps, bool own) {
+  constexpr int kFreePace = 192;  // bytes that memory delivers in about the time of a slab's arithmetic
+  if (!own) {
+    stolen_.clear();
+    stolen_.add(weights);
+    stolen_.ask_until(stolen_.added());
+    return stolen_;
+  }
+  const std::int64_t work_before = next_read_ > 0 ? reads_[next_read_ - 1].work_end : 0;
+  const Read& read = reads_[next_read_++];
+  cold_.ask_until(read.cold_end);
+  std::int64_t bytes = std::int64_t{kFreePace} * steps;
+  constexpr std::size_t kLookAhead = 24;
+  for (std::size_t i = next_read_; i < std::min(reads_.size(), next_read_ + kLookAhead); ++i) {
+    const std::int64_t due = reads_[i].cold_end - cold_.asked();
+    bytes = std::max(bytes, due * (read.work_end - work_before) / (reads_[i - 1].work_end - work_before));
+  }
+  Prefetcher& ahead = cold_.asked() < cold_.added() ? cold_ : latest_warming().queue;
+  ahead.set_pace(static_cast<int>((bytes + steps - 1) / steps));
+  return ahead;
+}
+
+void JobWorker::multiply(const TileRange& range, const Job& job, bool own, const auto& row_of, int partial_sums,
+                         const auto& out_of) {
+  const Tiles& weights = range.weights;
+  const int rows = job.end - job.first;
+  const int tile_slabs = weights.chunks * chunk_columns(weights.type) / kSlab;
+  Prefetcher& ahead = pace_prefetches(range.bytes(), range.count * tile_slabs * rows, own);
+  const TileProduct product = tile_product(weights.type);
+  for (int tile = 0; tile < range.count; ++tile) {
+    for (int i = 0; i < rows; ++i) {
+      product(weights, weights.tile(range.first + tile, range.expert), row_of(i), partial_sums,
+              out_of(i) + tile * kTileRows, ahead);
+    }
+  }
+}
+
+void JobWorker::make_hidden(const Job& job, int block, bool own) {
+  const FeedForward& layer = board_.layers[layer_];
+  std::array<std::array<float, std::size_t{2} * kInputBlock>, kMostCpuJobRows> values;  // the gate's, then the others
+  const auto input = [&](int i) { return &rows_[items_[job.first + i].sent.row * layer.gate.columns / kSlab]; };
+  int column = 0;
+  for_each_range(layer, job.expert, block, [&](const TileRange& range) {
+    multiply(range, job, own, input, kExpertLanes, [&](int i) { return &values[i][column]; });
+    column += kInputBlock;
+  });
+  for (int i = 0; i < job.end - job.first; ++i) {
+    cpu::avx2::kKernels.silu_gate(values[i].data(), &values[i][kInputBlock], kInputBlock, values[i].data());
+    CpuJobBoard::HiddenBlock& made = board_.hidden[(job.first + i) * blocks_of(layer) + block];
+    made.block = round_block(values[i].data());
+    made.ticket.store(ticket_, std::memory_order_release);
+  }
+}
+
+void JobWorker::make_results(const Job& job, int part, bool own) {
+  const FeedForward& layer = board_.layers[layer_];
+  const int blocks = blocks_of(layer);
+  if (std::exchange(assembled_, &job) != &job) {
+    for (int i = 0; i < (job.end - job.first) * blocks; ++i) {
+      place_block(board_.hidden[job.first * blocks + i].block, i, hidden_.data());
+    }
+  }
+  for_each_range(layer, job.expert, blocks + part, [&](const TileRange& range) {
+    const auto input = [&](int i) { return &hidden_[i * blocks / 2]; };
+    float* first_result = board_.results + range.first * kTileRows;
+    multiply(range, job, own, input, 1,
+             [&](int i) { return first_result + items_[job.first + i].place * layer.down.rows; });
+  });
+}
+
+}  // namespace outrider::ops::cuda

@@ -1,0 +1,260 @@
+// How a chunk of a coded type lies in GPU memory, and what a lane reads from it. The host can run all of this.
+//
+// If the type's blocks end in plain codes, those come first, dealt out to the lanes:
+//   4 bits  [slab][lane][block][half] a word of nibbles in the order of level_column()
+//   8 bits  [slab][block][lane][half] 8 bytes in the same order
+// The rest of each stored block follows as the file has it, with the tile's rows interleaved: [unit][g][half].
+#pragma once
+
+#include <array>
+#include <bit>
+#include <cstddef>
+#include <cstdint>
+#include <type_traits>
+
+#ifdef __CUDACC__
+#include <cuda_fp16.h>
+#endif
+
+#include "formats/generic_blocks.h"
+#include "formats/half.h"
+#include "ops/tiles/layout.h"
+
+namespace outrider::ops::cuda {
+
+using Word = std::uint32_t;
+using Pairs = std::array<Word, 4>;
+using EightBytes = std::array<Word, 2>;
+
+// Byte i of a lane's 8 levels is its column level_column(i). This order lets both readers unpack with plain masks.
+constexpr int level_column(int byte) { return byte / 2 + byte % 2 * 4; }
+constexpr int level_byte(int column) { return column % 4 * 2 + column / 4; }
+
+#ifdef __CUDACC__
+// Each file of kernels has its own copy, since they are not linked together.
+static __device__ const CodeBooks kDeviceCodeBooks = kCodeBooks;
+#endif
+
+// The part of a file's row that falls in one chunk. Past the matrix's edge it reads as zeros.
+struct Source {
+  using Word = std::uint32_t;
+  const std::uint8_t* bytes;
+  int size;
+
+  OUTRIDER_UNPACK Word operator[](int index) const { return index < size ? bytes[index] : 0; }
+  [[nodiscard]] OUTRIDER_UNPACK Word pair(int index) const { return (*this)[index] | (*this)[index + 1] << 8; }
+  [[nodiscard]] OUTRIDER_UNPACK Word word(int index) const { return pair(index) | pair(index + 2) << 16; }
+  [[nodiscard]] OUTRIDER_UNPACK Source from(int index) const { return {bytes + index, size - index}; }
+};
+
+// Each of the selector's four low nibbles, which must be below 8, picks a byte of `low` and `high`.
+OUTRIDER_UNPACK Word pick_bytes(Word low, Word high, Word selector) {
+  Word result = 0;
+#ifdef __CUDA_ARCH__
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(selector));
+#else
+  const std::uint64_t both = std::uint64_t{high} << 32 | low;
+  for (int i = 0; i < 4; ++i) result |= (both >> (8 * (selector >> (4 * i) & 15)) & 255) << (8 * i);
+#endif
+  return result;
+}
+
+OUTRIDER_UNPACK EightBytes in_level_order(Codes<Word> codes) {
+  return {pick_bytes(codes.low, codes.high, 0x5140), pick_bytes(codes.low, codes.high, 0x7362)};
+}
+
+// One unit of rows g and g + 8.
+template <class Unit>
+struct alignas(2 * sizeof(Unit)) UnitPair {
+  Unit halves[2];
+};
+
+// A reader for generic_blocks.h.
+struct ChunkReader {
+  using Word = std::uint32_t;
+  const std::byte* start;
+  int g;
+  int lower;
+
+  template <class Unit>
+  [[nodiscard]] OUTRIDER_UNPACK Word read(int at) const {
+    const UnitPair<Unit> both = reinterpret_cast<const UnitPair<Unit>*>(start + at * kTileRows)[g];
+    return lower != 0 ? both.halves[1] : both.halves[0];
+  }
+  [[nodiscard]] OUTRIDER_UNPACK Word word(int at) const { return read<std::uint32_t>(at); }
+  [[nodiscard]] OUTRIDER_UNPACK Word pair(int at) const { return read<std::uint16_t>(at); }
+  [[nodiscard]] OUTRIDER_UNPACK Word byte(int at) const { return read<std::uint8_t>(at); }
+  OUTRIDER_UNPACK static float number(Word word) { return static_cast<float>(static_cast<int>(word)); }
+#ifdef __CUDA_ARCH__
+  [[nodiscard]] OUTRIDER_UNPACK float half(int at) const { return __half2float(__ushort_as_half(pair(at))); }
+  OUTRIDER_UNPACK static float from_bits(Word word) { return __uint_as_float(word); }
+  OUTRIDER_UNPACK static Word grid(Word index) { return __ldg(kDeviceCodeBooks.points + index); }
+#else
+  [[nodiscard]] OUTRIDER_UNPACK float half(int at) const { return float_from_f16(pair(at)); }
+  OUTRIDER_UNPACK static float from_bits(Word word) { return std::bit_cast<float>(word); }
+  OUTRIDER_UNPACK static Word grid(Word index) { return kCodeBooks.points[index]; }
+#endif
+};
+
+// Whether all of a row's weights in a chunk share an FP32 factor.
+constexpr bool has_chunk_factor(WeightType type) { return type == WeightType::NVFP4 || type == WeightType::FP8; }
+
+// A lane's share of a slab. `half` is 0 for row g and 1 for row g + 8.
+template <class Code>
+class CodedShare {
+ public:
+  static constexpr bool kIsE4m3 = Code::kCodeBits == 8;
+  static constexpr bool kIsE2m1 = std::is_base_of_v<coded::DoubledE2m1, Code>;
+
+  // What makes every level a byte without a sign.
+  static constexpr int unsigned_offset() { return kIsLinear<Code> ? -Code::level(0) : 128; }
+
+  OUTRIDER_UNPACK CodedShare(const std::byte* chunk, int slab, int lane) : chunk_(chunk), slab_(slab), lane_(lane) {
+    for (int i = 0; i < kLoads; ++i) body_[i] = reinterpret_cast<const Quad*>(chunk)[quad_index(slab, i, lane)];
+  }
+
+  // Every lane of a warp calls this, with its own two rows.
+  OUTRIDER_UNPACK static void fill(std::byte* chunk, const std::array<Source, 2>& rows, int lane) {
+    for (int block = 0; block < chunk_columns(Code::kType) / kCodedBlock; ++block) {
+      const int stored = block / kBlocksOf<Code>;
+      for (int half = 0; half < 2; ++half) {
+        const Source row = rows[half].from(stored * kStoredBytes);
+        if constexpr (kLoads > 0) {
+          const Codes<Word> codes = Code::codes(row, block % kBlocksOf<Code>, lane % 4);
+          Word* quad = reinterpret_cast<Quad*>(chunk)[quad_index(block / 2, block % kLoads, lane)].words;
+          if constexpr (kIsE4m3) {
+            quad[2 * half] = in_level_order(codes)[0];
+            quad[2 * half + 1] = in_level_order(codes)[1];
+          } else {
+            quad[block % 2 * 2 + half] = codes.low | codes.high << 4;
+          }
+        }
+        if (block % kBlocksOf<Code> != 0 || lane % 4 != 0) continue;
+        fill_head(chunk + head_offset(stored), row, lane / 4 * 2 + half);
+      }
+    }
+  }
+
+  // Each level plus `Offset`, modulo 256.
+  template <int Offset>
+  [[nodiscard]] OUTRIDER_UNPACK EightBytes levels(int block, int half) const {
+    if constexpr (kIsLinear<Code>) {
+      const auto shifted = [](Word codes) {
+        constexpr int kZero = Code::level(0) + Offset;
+        // The sum must not carry into the next byte.
+        constexpr Word kAdded = (kZero & 127) * kEachByte;
+        return (codes + kAdded) ^ (kZero < 0 ? 128 * kEachByte : 0);
+      };
+      const EightBytes bytes =
+          in_level_order(with_fifth_bits<Code>(codes(block, half), reader(block, half), lane_ & 3));
+      return {shifted(bytes[0]), shifted(bytes[1])};
+    } else {
+      constexpr Word kFirst = level_bytes<Code>(0, Offset);
+      constexpr Word kSecond = level_bytes<Code>(4, Offset);
+      constexpr Word kThird = level_bytes<Code>(8, Offset);
+      constexpr Word kFourth = level_bytes<Code>(12, Offset);
+      const Word all = nibbles(block, half);
+      const Word within = all & 0x77777777;
+      const Word table = (all >> 1 & 0x44444444) | 0x32103210;
+      const auto four = [&](int shift) {
+        return pick_bytes(pick_bytes(kFirst, kSecond, within >> shift), pick_bytes(kThird, kFourth, within >> shift),
+                          table >> shift);
+      };
+      return {four(0), four(16)};
+    }
+  }
+
+  // FP4 and E4M3 codes with their bits moved to FP16's places, where they are worth 2^-15 of a level and 2^-8 of a
+  // number.
+  [[nodiscard]] OUTRIDER_UNPACK Pairs shrunk_floats(int block, int half) const {
+    if constexpr (kIsE4m3) {
+      const auto odd_bytes = [](Word word) { return (word & 0x80008000) | (word >> 1 & 0x3f803f80); };
+      const Word first = body_[block].words[2 * half];
+      const Word second = body_[block].words[2 * half + 1];
+      return {odd_bytes(first << 8), odd_bytes(second << 8), odd_bytes(first), odd_bytes(second)};
+    } else {
+      const Word all = nibbles(block, half);
+      const Word low = (all << 1 & 0x0e0e0e0e) | (all << 4 & 0x80808080);
+      const Word high = (all >> 3 & 0x0e0e0e0e) | (all & 0x80808080);
+      return {pick_bytes(low, 0, 0x1404), pick_bytes(low, 0, 0x3424), pick_bytes(high, 0, 0x1404),
+              pick_bytes(high, 0, 0x3424)};
+    }
+  }
+
+  // For the types that have one: a row's factor in this chunk.
+  [[nodiscard]] OUTRIDER_UNPACK float factor(int half) const { return ChunkReader::from_bits(reader(0, half).word(0)); }
+
+  // NVFP4's E4M3 scales for this lane's columns of both rows, shrunk in the same way.
+  [[nodiscard]] OUTRIDER_UNPACK Word shrunk_scales(int block) const {
+    const int at = Code::kScales + 4 * slab_;
+    const Word selector = 0x0400 + 0x0101 * (2 * block + own_part());
+    return (pick_bytes(reader(0, 0).word(at), reader(0, 1).word(at), selector) & 0x007f007f) << 7;
+  }
+
+  // Of a block's parts, the one with this lane's columns.
+  [[nodiscard]] OUTRIDER_UNPACK int own_part() const { return Code::kParts == 2 ? lane_ >> 1 & 1 : 0; }
+
+  [[nodiscard]] OUTRIDER_UNPACK float scale(int block, int half, int part) const {
+    return Code::scale(reader(block, half), stored_index(block), part);
+  }
+
+  [[nodiscard]] OUTRIDER_UNPACK float negated_minimum(int block, int half, int part) const {
+    return Code::negated_minimum(reader(block, half), stored_index(block), part);
+  }
+
+ private:
+  struct alignas(16) Quad {
+    Word words[4];
+  };
+
+  static constexpr int kStoredBytes = block_size(Code::kType).bytes;
+  static constexpr int kLoads = Code::kBody == kStoredBytes ? 0 : kIsE4m3 ? 2 : 1;
+
+  OUTRIDER_UNPACK static int quad_index(int slab, int load, int lane) { return (slab * kLoads + load) * kWarp + lane; }
+
+  OUTRIDER_UNPACK static int head_offset(unsigned stored) {
+    constexpr int kBodyBytes = chunk_columns(Code::kType) / kSlab * kLoads * kWarp * sizeof(Quad);
+    return kBodyBytes + stored * (Code::kBody * kTileRows);
+  }
+
+  OUTRIDER_UNPACK static void fill_head(std::byte* head, const Source& row, int place) {
+    constexpr Units kUnits = Code::kUnits;
+    for (int at = 0; at < Code::kBody;) {
+      const int size = kUnits.size_at(at);
+      for (int i = 0; i < size; ++i) head[at * kTileRows + place * size + i] = static_cast<std::byte>(row[at + i]);
+      at += size;
+    }
+  }
+
+  [[nodiscard]] OUTRIDER_UNPACK int stored_index(int block) const {
+    return (2 * slab_ + block) & (kBlocksOf<Code> - 1);
+  }
+
+  [[nodiscard]] OUTRIDER_UNPACK ChunkReader reader(int block, int half) const {
+    return {chunk_ + head_offset(static_cast<unsigned>(2 * slab_ + block) / kBlocksOf<Code>), lane_ >> 2, half};
+  }
+
+  [[nodiscard]] OUTRIDER_UNPACK Codes<Word> codes(int block, int half) const {
+    if constexpr (kLoads > 0) {
+      return coded::split(nibbles(block, half));
+    } else {
+      return Code::codes(reader(block, half), stored_index(block), lane_ & 3);
+    }
+  }
+
+  [[nodiscard]] OUTRIDER_UNPACK Word nibbles(int block, int half) const {
+    if constexpr (kLoads > 0) {
+      return body_[0].words[2 * block + half];
+    } else {
+      const Codes<Word> both = codes(block, half);
+      return both.low | both.high << 4;
+    }
+  }
+
+  const std::byte* chunk_;
+  int slab_;
+  int lane_;
+  std::array<Quad, kLoads> body_;
+};
+
+}  // namespace outrider::ops::cuda

@@ -1,0 +1,87 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "ops/step.h"
+#include "spec/planner/chain.h"
+
+namespace outrider::spec {
+
+// The model's final states at a request's latest positions, on the device.
+struct HiddenRing {
+  static constexpr int kRows = 2 * ops::kMaxTreeRows;
+
+  std::byte* data = nullptr;  // null if no drafter reads them
+  std::size_t row_bytes = 0;
+
+  [[nodiscard]] float* at(int position) const {
+    return data == nullptr ? nullptr : reinterpret_cast<float*>(data + position % kRows * row_bytes);
+  }
+};
+
+// What a drafter may know of a request. The device addresses may change between rounds.
+struct Text {
+  std::vector<TokenId> tokens;  // once decoding, the model has consumed all but the last
+  ops::Draw draw;               // how its tokens are chosen
+  std::byte* cache = nullptr;
+  const std::int32_t* pages = nullptr;
+  HiddenRing hidden;
+
+  [[nodiscard]] int size() const { return static_cast<int>(tokens.size()); }
+  // For the token that follows the text and these drafts.
+  [[nodiscard]] ops::Draw draw_after(std::span<const TokenId> drafts, int row) const {
+    ops::Draw next = draw;
+    next.row = row;
+    next.position = size() + static_cast<int>(drafts.size());
+    for (const TokenId token : drafts) next.recent[next.recent_count++] = token;
+    return next;
+  }
+};
+
+// The draw must have asked for runners-up.
+inline void push_drawn(Chain& chain, const ops::Drawn& drawn) {
+  RunnersUp others;
+  for (int i = 0; i < kRunnersUp; ++i) others[i] = {drawn.runners_up[i].token, drawn.runners_up[i].confidence};
+  chain.push(drawn.token, drawn.confidence, others);
+}
+
+class Drafter {
+ public:
+  // What it keeps of one request.
+  struct State {
+    virtual ~State() = default;
+  };
+  struct Job {
+    const Text* text;
+    State* state;
+    Chain* chain;
+    int limit;  // of the chain's size
+  };
+
+  Drafter() = default;
+  Drafter(const Drafter&) = delete;
+  Drafter& operator=(const Drafter&) = delete;
+  virtual ~Drafter() = default;
+
+  [[nodiscard]] virtual std::string_view name() const = 0;
+
+  // Around each prompt step of the model: the first may ask for hidden states, the second may reuse the step.
+  virtual void before_prompt(ops::Step& /*step*/) {}
+  virtual void after_prompt(ops::Step& /*step*/, const Text& /*text*/) {}
+  // When the prompt has been read and has given the first token.
+  virtual std::unique_ptr<State> open(const Text& text) = 0;
+  // Lengthens each chain, which starts a round empty, and returns the rows that it ran for that. A stepwise drafter
+  // adds one position a call. The others are called at most once a round, and add what they have, up to the limit.
+  virtual int extend(std::span<const Job> jobs) = 0;
+  // The rows that the round's first extend() would run for this request only to catch up.
+  [[nodiscard]] virtual int rows_behind(const Text& /*text*/, const State& /*state*/) const { return 0; }
+  // Before each verification, with all requests that it serves, drafting or not.
+  virtual void keep_up(std::span<const Job> /*jobs*/) {}
+};
+
+}  // namespace outrider::spec
