@@ -10,11 +10,11 @@ Graph::Graph(Context& context, const std::function<void()>& launches) {
     launches();
   } catch (...) {
     cudaStreamEndCapture(context.stream, &captured);
-    const Graph discarded(captured);
+    const CapturedGraph discarded(captured);
     throw;
   }
   check(cudaStreamEndCapture(context.stream, &captured));
-  const Graph graph(captured);
+  const CapturedGraph graph(captured);
   cudaGraphExec_t executable = nullptr;
   check(cudaGraphInstantiate(&executable, graph.get()));
   graph_.reset(executable);

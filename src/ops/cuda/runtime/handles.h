@@ -30,7 +30,7 @@ using Handle = std::unique_ptr<std::remove_pointer_t<Pointer>, Destroyer<Destroy
 
 using Stream = Handle<cudaStream_t, cudaStreamDestroy>;
 using Event = Handle<cudaEvent_t, cudaEventDestroy>;
-using Graph = Handle<cudaGraph_t, cudaGraphDestroy>;
+using CapturedGraph = Handle<cudaGraph_t, cudaGraphDestroy>;
 using GraphExec = Handle<cudaGraphExec_t, cudaGraphExecDestroy>;
 
 // Host memory that kernels can address.
