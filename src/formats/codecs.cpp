@@ -22,7 +22,7 @@ constexpr std::size_t kQ6Group = 16;
 float ratio(float value, float step) { return std::abs(step) < 1e-30F ? 0 : value / step; }
 
 // The nearest of 0..top, without a library call so that loops over it are vectorised. NaN gives 0.
-int nearest_level(float value, int top) {
+int nearest_quant(float value, int top) {
   return static_cast<int>(std::min(static_cast<float>(top), std::max(0.0F, value + 0.5F)));
 }
 
@@ -56,18 +56,18 @@ struct Bf16Block {
 
 struct Q8Block {
   std::uint16_t scale;
-  std::array<std::int8_t, kGroup> levels;
+  std::array<std::int8_t, kGroup> quants;
 
   void decode(float* out) const {
     const float step = float_from_f16(scale);
-    for (std::size_t i = 0; i < kGroup; ++i) out[i] = step * static_cast<float>(levels[i]);
+    for (std::size_t i = 0; i < kGroup; ++i) out[i] = step * static_cast<float>(quants[i]);
   }
 
   void encode(const float* in) {
     scale = f16_at_least(std::abs(farthest_from_zero(in, kGroup)) / 127);
     const float inverse = ratio(1, float_from_f16(scale));
     for (std::size_t i = 0; i < kGroup; ++i) {
-      levels[i] = static_cast<std::int8_t>(nearest_level((in[i] * inverse) + 127, 254) - 127);
+      quants[i] = static_cast<std::int8_t>(nearest_quant((in[i] * inverse) + 127, 254) - 127);
     }
   }
 };
@@ -96,7 +96,7 @@ struct GroupScales {
   [[nodiscard]] float step(std::size_t group) const { return float_from_f16(scale_factor) * six_bits(group, 0); }
   [[nodiscard]] float minimum(std::size_t group) const { return float_from_f16(minimum_factor) * six_bits(group, 4); }
 
-  // Chooses the scales, and gives each value's level in 0..top.
+  // Chooses the scales, and gives each value's quant in 0..top.
   std::array<std::uint8_t, kGroups * kGroup> fit(const float* in, int top) {
     std::array<float, kGroups> minimums{};
     std::array<float, kGroups> highest{};
@@ -113,20 +113,20 @@ struct GroupScales {
     minimum_factor = f16_at_least(std::ranges::max(minimums) / 63);
     std::array<float, kGroups> steps{};
     for (std::size_t group = 0; group < kGroups; ++group) {
-      set_six_bits(group, 4, nearest_level(ratio(minimums[group], float_from_f16(minimum_factor)), 63));
+      set_six_bits(group, 4, nearest_quant(ratio(minimums[group], float_from_f16(minimum_factor)), 63));
       steps[group] = std::max(0.0F, highest[group] + minimum(group)) / static_cast<float>(top);
     }
     scale_factor = f16_at_least(std::ranges::max(steps) / 63);
-    std::array<std::uint8_t, kGroups * kGroup> levels{};
+    std::array<std::uint8_t, kGroups * kGroup> quants{};
     for (std::size_t group = 0; group < kGroups; ++group) {
-      set_six_bits(group, 0, nearest_level(ratio(steps[group], float_from_f16(scale_factor)), 63));
+      set_six_bits(group, 0, nearest_quant(ratio(steps[group], float_from_f16(scale_factor)), 63));
       const float inverse = ratio(1, step(group));
       const float offset = minimum(group);
       for (std::size_t i = group * kGroup; i < (group + 1) * kGroup; ++i) {
-        levels[i] = static_cast<std::uint8_t>(nearest_level((in[i] + offset) * inverse, top));
+        quants[i] = static_cast<std::uint8_t>(nearest_quant((in[i] + offset) * inverse, top));
       }
     }
-    return levels;
+    return quants;
   }
 };
 
@@ -137,8 +137,8 @@ struct Nibbles {
   [[nodiscard]] int get(std::size_t group, std::size_t i) const {
     return (bytes[(group / 2 * kGroup) + i] >> (group % 2 * 4)) & 15;
   }
-  void set(std::size_t group, std::size_t i, int level) {
-    bytes[(group / 2 * kGroup) + i] |= (level & 15) << (group % 2 * 4);
+  void set(std::size_t group, std::size_t i, int quant) {
+    bytes[(group / 2 * kGroup) + i] |= (quant & 15) << (group % 2 * 4);
   }
 };
 
@@ -157,9 +157,9 @@ struct Q4Block {
   }
 
   void encode(const float* in) {
-    const auto levels = scales.fit(in, 15);
+    const auto quants = scales.fit(in, 15);
     for (std::size_t group = 0; group < kGroups; ++group) {
-      for (std::size_t i = 0; i < kGroup; ++i) low.set(group, i, levels[(group * kGroup) + i]);
+      for (std::size_t i = 0; i < kGroup; ++i) low.set(group, i, quants[(group * kGroup) + i]);
     }
   }
 };
@@ -174,18 +174,18 @@ struct Q5Block {
       const float step = scales.step(group);
       const float minimum = scales.minimum(group);
       for (std::size_t i = 0; i < kGroup; ++i) {
-        const int level = low.get(group, i) | (((high[i] >> group) & 1) << 4);
-        out[(group * kGroup) + i] = (step * static_cast<float>(level)) - minimum;
+        const int quant = low.get(group, i) | (((high[i] >> group) & 1) << 4);
+        out[(group * kGroup) + i] = (step * static_cast<float>(quant)) - minimum;
       }
     }
   }
 
   void encode(const float* in) {
-    const auto levels = scales.fit(in, 31);
+    const auto quants = scales.fit(in, 31);
     for (std::size_t group = 0; group < kGroups; ++group) {
       for (std::size_t i = 0; i < kGroup; ++i) {
-        low.set(group, i, levels[(group * kGroup) + i]);
-        high[i] |= (levels[(group * kGroup) + i] >> 4) << group;
+        low.set(group, i, quants[(group * kGroup) + i]);
+        high[i] |= (quants[(group * kGroup) + i] >> 4) << group;
       }
     }
   }
@@ -220,8 +220,8 @@ struct Q6Block {
       const Place at = place(group);
       const float group_step = step(group);
       for (std::size_t i = 0; i < kQ6Group; ++i) {
-        const int level = ((low[at.low + i] >> at.low_shift) & 15) | (((high[at.high + i] >> at.high_shift) & 3) << 4);
-        out[(group * kQ6Group) + i] = group_step * static_cast<float>(level - 32);
+        const int quant = ((low[at.low + i] >> at.low_shift) & 15) | (((high[at.high + i] >> at.high_shift) & 3) << 4);
+        out[(group * kQ6Group) + i] = group_step * static_cast<float>(quant - 32);
       }
     }
   }
@@ -233,14 +233,14 @@ struct Q6Block {
     }
     scale_factor = f16_at_least(std::abs(farthest_from_zero(steps.data(), kScales)) / 127);
     for (std::size_t group = 0; group < kScales; ++group) {
-      const int scale = nearest_level(ratio(steps[group], float_from_f16(scale_factor)) + 127, 254) - 127;
+      const int scale = nearest_quant(ratio(steps[group], float_from_f16(scale_factor)) + 127, 254) - 127;
       scales[group] = static_cast<std::int8_t>(scale);
       const Place at = place(group);
       const float inverse = ratio(1, step(group));
       for (std::size_t i = 0; i < kQ6Group; ++i) {
-        const int level = nearest_level((in[(group * kQ6Group) + i] * inverse) + 32, 63);
-        low[at.low + i] |= (level & 15) << at.low_shift;
-        high[at.high + i] |= (level >> 4) << at.high_shift;
+        const int quant = nearest_quant((in[(group * kQ6Group) + i] * inverse) + 32, 63);
+        low[at.low + i] |= (quant & 15) << at.low_shift;
+        high[at.high + i] |= (quant >> 4) << at.high_shift;
       }
     }
   }
@@ -269,20 +269,20 @@ void with_block(WeightType type, const Visit& visit) {
   }
 }
 
-template <class Code>
-void decode_coded(const std::byte* row, std::span<float> values) {
-  for (std::size_t block = 0; block < values.size() / kCodedBlock; ++block) {
-    const auto index = static_cast<int>(block % kBlocksOf<Code>);
-    const RowReader reader{row + block / kBlocksOf<Code> * block_size(Code::kType).bytes};
+template <class Format>
+void decode_generic(const std::byte* row, std::span<float> values) {
+  for (std::size_t block = 0; block < values.size() / kGenericBlock; ++block) {
+    const auto index = static_cast<int>(block % kBlocksOf<Format>);
+    const RowReader reader{row + block / kBlocksOf<Format> * block_size(Format::kType).bytes};
     for (int octet = 0; octet < kOctets; ++octet) {
-      const int part = octet * Code::kParts / kOctets;
-      const float scale = Code::scale(reader, index, part);
-      const auto [low, high] = whole_codes<Code>(reader, index, octet);
+      const int part = octet * Format::kParts / kOctets;
+      const float scale = Format::scale(reader, index, part);
+      const auto [low, high] = whole_codes<Format>(reader, index, octet);
       const std::uint64_t codes = low | std::uint64_t{high} << 32;
       for (std::size_t i = 0; i < 8; ++i) {
-        float value = scale * code_value<Code>(codes >> (8 * i) & 255);
-        if constexpr (Code::kHasMinimum) value += Code::negated_minimum(reader, index, part);
-        values[block * kCodedBlock + 8 * octet + i] = value;
+        float value = scale * code_value<Format>(codes >> (8 * i) & 255);
+        if constexpr (Format::kHasMinimum) value += Format::negated_minimum(reader, index, part);
+        values[block * kGenericBlock + 8 * octet + i] = value;
       }
     }
   }
@@ -306,7 +306,8 @@ std::string_view type_name(WeightType type) {
 
 void decode_weights(WeightType type, std::span<const std::byte> bytes, std::span<float> values) {
   const std::size_t blocks = block_count(type, values.size(), bytes.size());
-  if (is_coded(type)) return with_code(type, [&]<class Code>(Code) { decode_coded<Code>(bytes.data(), values); });
+  if (is_generic(type))
+    return with_format(type, [&]<class Format>(Format) { decode_generic<Format>(bytes.data(), values); });
   const std::size_t stride = block_size(type).values;
   with_block(type, [&](auto block) {
     for (std::size_t i = 0; i < blocks; ++i) {

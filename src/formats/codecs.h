@@ -12,7 +12,7 @@ std::string_view type_name(WeightType type);
 
 // Both take one row, or whole blocks: bytes.size() == row_bytes(type, values.size()).
 void decode_weights(WeightType type, std::span<const std::byte> bytes, std::span<float> values);
-// Rounds to the nearest level without a search, which is enough for drafters and tests. Not for coded types.
+// Rounds to the nearest quant without a search, which is enough for drafters and tests. Not for generic types.
 void encode_weights(WeightType type, std::span<const float> values, std::span<std::byte> bytes);
 
 }  // namespace outrider

@@ -1,7 +1,7 @@
-// The bits of each coded type, written once for the plain decoder, the CPU's vectors and the GPU's lanes.
+// The bits of each generic type, written once for the plain decoder, the CPU's vectors and the GPU's lanes.
 //
 // A type's stored block holds one or more blocks of 32 columns. A block is four octets of 8 columns, and has kParts
-// scales. A weight is scale * level + negated minimum, with level = Code::level(code).
+// scales. A weight is scale * quant + negated minimum, with quant = Format::quant(code).
 //
 // The functions take a reader of one stored block, of one row or of a vector of rows. A reader has
 //   word(at), pair(at), byte(at)  the 32, 16 or 8 bits at an offset, which must be one of the type's Units
@@ -23,7 +23,7 @@
 
 namespace outrider {
 
-inline constexpr int kCodedBlock = 32;
+inline constexpr int kGenericBlock = 32;
 inline constexpr int kOctets = 4;
 inline constexpr std::uint32_t kEachByte = 0x01010101;
 
@@ -71,7 +71,7 @@ inline constexpr CodeBooks kCodeBooks = [] {
   return grid;
 }();
 
-namespace coded {
+namespace generic {
 
 // From an array at `at` with `bits` bits for each block, that of `block` and whatever lies above it in its word.
 OUTRIDER_UNPACK auto entry(const auto& r, int at, int block, int bits) {
@@ -97,31 +97,31 @@ struct Basics {
   static constexpr Units kUnits{WordsBegin, WordsEnd};
   static constexpr int kParts = 1;
   static constexpr bool kHasMinimum = false;
-  static constexpr int kCodeBits = 4;  // or 5, with fifth_bits(); or 8 for E4M3 numbers, which have no levels
+  static constexpr int kCodeBits = 4;  // or 5, with fifth_bits(); or 8 for E4M3 numbers, which have no quants
   // Where the block's tail begins, if that is nothing but 4 or 8 bits for each column.
   static constexpr int kBody = block_size(Type).bytes;
 };
 
 template <int Zero>
 struct Linear {
-  static constexpr int level(int code) { return code - Zero; }
+  static constexpr int quant(int code) { return code - Zero; }
 };
 
 // Bit 3 of a code is the sign, and the rest picks a byte.
 template <std::uint64_t Magnitudes>
 struct Signed {
-  static constexpr int level(int code) {
+  static constexpr int quant(int code) {
     return static_cast<int>(Magnitudes >> (code % 8 * 8) & 255) * (code < 8 ? 1 : -1);
   }
 };
 
 using DoubledE2m1 = Signed<0x0c08060403020100>;
-using Iq2Levels = Signed<0x2b1908>;
+using Iq2Quants = Signed<0x2b1908>;
 
-struct Iq4Levels {
-  static constexpr int level(int code) {
-    constexpr int kLevels[] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
-    return kLevels[code];
+struct Iq4Quants {
+  static constexpr int quant(int code) {
+    constexpr int kQuants[] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
+    return kQuants[code];
   }
 };
 
@@ -148,9 +148,9 @@ struct Q40 : Plain<WeightType::Q4_0, 4, false>, Linear<8> {};
 struct Q41 : Plain<WeightType::Q4_1, 4, true>, Linear<0> {};
 struct Q50 : Plain<WeightType::Q5_0, 5, false>, Linear<16> {};
 struct Q51 : Plain<WeightType::Q5_1, 5, true>, Linear<0> {};
-struct Iq4Nl : Plain<WeightType::IQ4_NL, 4, false>, Iq4Levels {};
+struct Iq4Nl : Plain<WeightType::IQ4_NL, 4, false>, Iq4Quants {};
 
-struct Iq4Xs : Nibbles<WeightType::IQ4_XS, 4, 8>, Iq4Levels {
+struct Iq4Xs : Nibbles<WeightType::IQ4_XS, 4, 8>, Iq4Quants {
   OUTRIDER_UNPACK static auto scale(const auto& r, int block, int /*part*/) {
     return r.half(0) * r.number(((entry(r, 4, block, 4) & 15) | (r.pair(2) >> (2 * block) & 3) << 4) - 32);
   }
@@ -220,7 +220,7 @@ OUTRIDER_UNPACK auto odd_scale(const auto& r, auto four_bits, float unit) {
 // Each block has 16 bits for each octet.
 OUTRIDER_UNPACK auto octet_pair(const auto& r, int block, int octet) { return entry(r, 2 + 8 * block, octet, 16); }
 
-struct Iq2Xxs : Basics<WeightType::IQ2_XXS, 2>, Iq2Levels {
+struct Iq2Xxs : Basics<WeightType::IQ2_XXS, 2>, Iq2Quants {
   OUTRIDER_UNPACK static auto codes(const auto& r, int block, int octet) {
     const auto point = r.word(2 + 8 * block) >> (8 * octet) & 255;
     return with_seven_signs(split(r.grid(point + CodeBooks::kIq2Xxs)), r.word(6 + 8 * block) >> (7 * octet));
@@ -230,7 +230,7 @@ struct Iq2Xxs : Basics<WeightType::IQ2_XXS, 2>, Iq2Levels {
   }
 };
 
-struct Iq2Xs : Basics<WeightType::IQ2_XS, 2>, Iq2Levels {
+struct Iq2Xs : Basics<WeightType::IQ2_XS, 2>, Iq2Quants {
   static constexpr int kParts = 2;
   OUTRIDER_UNPACK static auto codes(const auto& r, int block, int octet) {
     const auto both = octet_pair(r, block, octet);
@@ -241,7 +241,7 @@ struct Iq2Xs : Basics<WeightType::IQ2_XS, 2>, Iq2Levels {
   }
 };
 
-struct Iq2S : Basics<WeightType::IQ2_S, 2>, Iq2Levels {
+struct Iq2S : Basics<WeightType::IQ2_S, 2>, Iq2Quants {
   static constexpr int kParts = 2;
   OUTRIDER_UNPACK static auto codes(const auto& r, int block, int octet) {
     const auto point = (r.word(2 + 4 * block) >> (8 * octet) & 255) | (entry(r, 66, block, 8) >> (2 * octet) & 3) << 8;
@@ -302,7 +302,7 @@ struct E4m3 : Basics<Type, WordsBegin, Body> {
   static constexpr int kBody = Body;
   template <class Reader>
   OUTRIDER_UNPACK static CodesOf<Reader> codes(const Reader& r, int block, int octet) {
-    const int at = Body + kCodedBlock * block + 8 * octet;
+    const int at = Body + kGenericBlock * block + 8 * octet;
     return {r.pair(at) | r.pair(at + 2) << 16, r.pair(at + 4) | r.pair(at + 6) << 16};
   }
 };
@@ -315,7 +315,7 @@ struct Mxfp8 : E4m3<WeightType::MXFP8, 1, 1> {
   OUTRIDER_UNPACK static auto scale(const auto& r, int /*block*/, int /*part*/) { return half_power(r, r.byte(0)) * 2; }
 };
 
-template <class... Code>
+template <class... Format>
 struct List {};
 using All =
     List<Q40, Q41, Q50, Q51, Q2K, Q3K, Iq4Nl, Iq4Xs, Mxfp4, Iq3S, Iq3Xxs, Iq2S, Iq2Xs, Iq2Xxs, Nvfp4, Fp8, Mxfp8>;
@@ -329,50 +329,50 @@ constexpr auto find(List<First, Rest...> /*codes*/) {
   }
 }
 
-}  // namespace coded
+}  // namespace generic
 
 template <WeightType Type>
-using CodeOf = decltype(coded::find<Type>(coded::All{}));
+using FormatOf = decltype(generic::find<Type>(generic::All{}));
 
-// Calls `use` with the description of a coded type.
+// Calls `use` with the description of a generic type.
 #ifdef __CUDACC__
 #pragma nv_exec_check_disable
 #endif
-template <class Use, class... Code>
-OUTRIDER_UNPACK void with_code_among(coded::List<Code...> /*codes*/, WeightType type, const Use& use) {
-  static_cast<void>(((type == Code::kType && (use(Code{}), true)) || ...));
+template <class Use, class... Format>
+OUTRIDER_UNPACK void with_format_among(generic::List<Format...> /*codes*/, WeightType type, const Use& use) {
+  static_cast<void>(((type == Format::kType && (use(Format{}), true)) || ...));
 }
 
-OUTRIDER_UNPACK void with_code(WeightType type, const auto& use) { with_code_among(coded::All{}, type, use); }
+OUTRIDER_UNPACK void with_format(WeightType type, const auto& use) { with_format_among(generic::All{}, type, use); }
 
 // In one stored block.
-template <class Code>
-inline constexpr int kBlocksOf = block_size(Code::kType).values / kCodedBlock;
+template <class Format>
+inline constexpr int kBlocksOf = block_size(Format::kType).values / kGenericBlock;
 
-// Whether level = code + level(0).
-template <class Code>
-inline constexpr bool kIsLinear = Code::level(8) == Code::level(0) + 8;
+// Whether quant = code + quant(0).
+template <class Format>
+inline constexpr bool kIsLinear = Format::quant(8) == Format::quant(0) + 8;
 
-template <class Code, class Reader>
+template <class Format, class Reader>
 OUTRIDER_UNPACK CodesOf<Reader> with_fifth_bits(CodesOf<Reader> codes, const Reader& r, int octet) {
-  if constexpr (Code::kCodeBits == 5) {
-    const auto bits = Code::fifth_bits(r, octet);
-    return {codes.low | coded::spread(bits) << 4, codes.high | coded::spread(bits >> 4) << 4};
+  if constexpr (Format::kCodeBits == 5) {
+    const auto bits = Format::fifth_bits(r, octet);
+    return {codes.low | generic::spread(bits) << 4, codes.high | generic::spread(bits >> 4) << 4};
   } else {
     return codes;
   }
 }
 
-template <class Code, class Reader>
+template <class Format, class Reader>
 OUTRIDER_UNPACK CodesOf<Reader> whole_codes(const Reader& r, int block, int octet) {
-  return with_fifth_bits<Code>(Code::codes(r, block, octet), r, octet);
+  return with_fifth_bits<Format>(Format::codes(r, block, octet), r, octet);
 }
 
-// The levels of codes `first` to `first` + 3, plus `offset`, as bytes.
-template <class Code>
-constexpr std::uint32_t level_bytes(int first, int offset) {
+// The quants of codes `first` to `first` + 3, plus `offset`, as bytes.
+template <class Format>
+constexpr std::uint32_t quant_bytes(int first, int offset) {
   std::uint32_t bytes = 0;
-  for (int i = 0; i < 4; ++i) bytes |= static_cast<std::uint32_t>((Code::level(first + i) + offset) & 255) << (8 * i);
+  for (int i = 0; i < 4; ++i) bytes |= static_cast<std::uint32_t>((Format::quant(first + i) + offset) & 255) << (8 * i);
   return bytes;
 }
 

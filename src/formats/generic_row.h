@@ -1,4 +1,4 @@
-// Reads a coded type as it is stored, one row at a time.
+// Reads a generic type as it is stored, one row at a time.
 #pragma once
 
 #include <array>
@@ -38,15 +38,15 @@ constexpr float float_from_e4m3(std::uint32_t code) {
 }
 
 // What a code stands for before it is scaled.
-template <class Code>
+template <class Format>
 float code_value(std::size_t code) {
   static constexpr auto kValues = [] {
-    std::array<float, 1 << Code::kCodeBits> values{};
-    for (int i = 0; i < 1 << Code::kCodeBits; ++i) {
-      if constexpr (Code::kCodeBits == 8) {
+    std::array<float, 1 << Format::kCodeBits> values{};
+    for (int i = 0; i < 1 << Format::kCodeBits; ++i) {
+      if constexpr (Format::kCodeBits == 8) {
         values[i] = float_from_e4m3(i);
       } else {
-        values[i] = static_cast<float>(Code::level(i));
+        values[i] = static_cast<float>(Format::quant(i));
       }
     }
     return values;

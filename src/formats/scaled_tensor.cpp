@@ -108,7 +108,7 @@ class Finder {
     const StoredTensor& scales = required(part);
     if (!scales.type) {
       found_.type = WeightType::MXFP8;
-      return take_scales(part, kCodedBlock, scales.type_name == "U8" || scales.type_name == "F8_E8M0",
+      return take_scales(part, kGenericBlock, scales.type_name == "U8" || scales.type_name == "F8_E8M0",
                          "MXFP8 has a U8");
     }
     found_.type = WeightType::FP8;
@@ -198,10 +198,10 @@ void for_each_block(const Row& row, std::byte* out, const auto& fill) {
 
 bool write_nvfp4(const Row& row, std::byte* out) {
   for_each_block<WeightType::NVFP4>(row, out, [&](int first, int count, std::byte* block) {
-    std::memcpy(block + coded::Nvfp4::kScales, row.scales + first / kNvfp4Group, count / kNvfp4Group);
+    std::memcpy(block + generic::Nvfp4::kScales, row.scales + first / kNvfp4Group, count / kNvfp4Group);
     const std::uint8_t* codes = row.codes + first / 2;
     for (int i = 0; i < count / 8; ++i) {
-      put_word(block + coded::Nvfp4::kBody + 4L * i, interleave_nibbles(word_at(codes + 4L * i)));
+      put_word(block + generic::Nvfp4::kBody + 4L * i, interleave_nibbles(word_at(codes + 4L * i)));
     }
   });
   return largest(row.scales, row.columns / kNvfp4Group, 0xff) < kE4m3Nan;
@@ -211,13 +211,14 @@ bool write_gguf_nvfp4(const Row& row, std::byte* out) {
   constexpr int kGroups = kGgufNvfp4Block.values / kNvfp4Group;
   for_each_block<WeightType::NVFP4>(row, out, [&](int first, int count, std::byte* block) {
     const std::uint8_t* stored = row.codes + first / kGgufNvfp4Block.values * kGgufNvfp4Block.bytes;
-    std::byte* codes = block + coded::Nvfp4::kBody;
+    std::byte* codes = block + generic::Nvfp4::kBody;
     for (int group = 0; group < count / kNvfp4Group; group += kGroups, stored += kGgufNvfp4Block.bytes) {
       for (int i = 0; i < kGroups; ++i, codes += 8) {
         // GGUF ignores a scale's sign, and counts "not a number" as 0.
-        block[coded::Nvfp4::kScales + group + i] = static_cast<std::byte>(stored[i] == kE4m3Nan ? 0 : stored[i] & 127);
-        const auto low = coded::split(word_at(stored + kGroups + 8L * i));
-        const auto high = coded::split(word_at(stored + kGroups + 8L * i + 4));
+        block[generic::Nvfp4::kScales + group + i] =
+            static_cast<std::byte>(stored[i] == kE4m3Nan ? 0 : stored[i] & 127);
+        const auto low = generic::split(word_at(stored + kGroups + 8L * i));
+        const auto high = generic::split(word_at(stored + kGroups + 8L * i + 4));
         put_word(codes, low.low | high.low << 4);
         put_word(codes + 4, low.high | high.high << 4);
       }
@@ -226,14 +227,14 @@ bool write_gguf_nvfp4(const Row& row, std::byte* out) {
   return true;
 }
 
-template <class Code>
+template <class Format>
 bool write_e4m3(const Row& row, std::byte* out) {
-  for_each_block<Code::kType>(row, out, [&](int first, int count, std::byte* block) {
-    if (row.scales != nullptr) *block = static_cast<std::byte>(row.scales[first / kCodedBlock]);
-    std::memcpy(block + Code::kBody, row.codes + first, count);
+  for_each_block<Format::kType>(row, out, [&](int first, int count, std::byte* block) {
+    if (row.scales != nullptr) *block = static_cast<std::byte>(row.scales[first / kGenericBlock]);
+    std::memcpy(block + Format::kBody, row.codes + first, count);
   });
   return largest(row.codes, row.columns, 0x7f) < kE4m3Nan &&
-         (row.scales == nullptr || largest(row.scales, row.columns / kCodedBlock, 0xff) < 0xff);
+         (row.scales == nullptr || largest(row.scales, row.columns / kGenericBlock, 0xff) < 0xff);
 }
 
 struct Batch {
@@ -253,8 +254,8 @@ bool write_batch(const Batch& batch) {
     return reinterpret_cast<const std::uint8_t*>(part->bytes.data()) + part->bytes.size() / rows * row;
   };
   auto* write = tensor.scales != nullptr ? write_nvfp4 : write_gguf_nvfp4;
-  if (tensor.type == WeightType::FP8) write = write_e4m3<coded::Fp8>;
-  if (tensor.type == WeightType::MXFP8) write = write_e4m3<coded::Mxfp8>;
+  if (tensor.type == WeightType::FP8) write = write_e4m3<generic::Fp8>;
+  if (tensor.type == WeightType::MXFP8) write = write_e4m3<generic::Mxfp8>;
   for (int i = 0; i < batch.count; ++i) {
     const int row = batch.first + i;
     const std::int64_t factor = tensor.factors != nullptr ? row / tensor.factor_rows * tensor.factors_across : 0;

@@ -23,10 +23,10 @@ inline constexpr auto kWeightTypes = [] {
   return types;
 }();
 
-// A coded type is described once, in generic_blocks.h, for all devices. The others have kernels written for each.
-constexpr bool is_coded(WeightType type) { return type >= WeightType::Q4_0; }
+// A generic type is described once, in generic_blocks.h, for all devices. The others have kernels written for each.
+constexpr bool is_generic(WeightType type) { return type >= WeightType::Q4_0; }
 // Files keep such a type's scales in other tensors; scaled_tensor.h puts them into blocks.
-constexpr bool is_assembled(WeightType type) { return type >= WeightType::NVFP4; }
+constexpr bool has_external_scales(WeightType type) { return type >= WeightType::NVFP4; }
 // Whether the weights are scaled integers, rather than floats.
 constexpr bool is_quantised(WeightType type) { return type >= WeightType::Q8_0 && type < WeightType::FP8; }
 
@@ -67,7 +67,7 @@ constexpr BlockSize block_size(WeightType type) {
 }
 
 // What the length of a row is a multiple of.
-constexpr int column_unit(WeightType type) { return is_assembled(type) ? 32 : block_size(type).values; }
+constexpr int column_unit(WeightType type) { return has_external_scales(type) ? 32 : block_size(type).values; }
 
 constexpr std::size_t row_bytes(WeightType type, std::size_t columns) {
   return (columns + block_size(type).values - 1) / block_size(type).values * block_size(type).bytes;

@@ -1,16 +1,16 @@
 // The arithmetic of a quantised routed expert, fixed so that the CPU and the GPU round alike.
 //
-// Inputs are cut into blocks of 32 with step = max|x| / 127 and levels round_to_level(x, max|x|).
-// A weight is scale * level - minimum, where the level is an integer (twice the number, for FP4), and scale and minimum
+// Inputs are cut into blocks of 32 with step = max|x| / 127 and quants quantise_input(x, max|x|).
+// A weight is scale * quant - minimum, where the quant is an integer (twice the number, for FP4), and scale and minimum
 // are the FP32 products of the file's factors, which are exact but for NVFP4's. With exact integer sums over a block,
 // a partial sum takes in each block as sum = fma(term, step, sum). A type with one scale for a block has
 //   term = scale * dot
-//   term = fma(-minimum, sum of input levels, term)   for Q4_K, Q5_K, Q4_1 and Q5_1
+//   term = fma(-minimum, sum of input quants, term)   for Q4_K, Q5_K, Q4_1 and Q5_1
 // and one with a scale for each half (Q6_K, Q2_K, Q3_K, IQ2_XS, IQ2_S and NVFP4) has
 //   term = fma(second scale, second half's dot, first scale * first half's dot)
 //   term = fma(-second minimum, second half's sum, fma(-first minimum, first half's sum, term))   for Q2_K
-// `down` is one partial sum over all blocks in order. `gate` and `up` have kExpertLanes partial sums, added in order;
-// column c belongs to partial sum (c / kExpertLaneColumns) % kExpertLanes. Then hidden = expert_silu(gate) * up.
+// `down` is one partial sum over all blocks in order. `gate` and `up` have kExpertSplits partial sums, added in order;
+// column c belongs to partial sum (c / kExpertSplitColumns) % kExpertSplits. Then hidden = expert_silu(gate) * up.
 #pragma once
 
 #include <bit>
@@ -22,12 +22,12 @@
 namespace outrider::ops {
 
 inline constexpr int kInputBlock = 32;
-inline constexpr int kExpertLanes = 4;
-inline constexpr int kExpertLaneColumns = 256;
+inline constexpr int kExpertSplits = 4;
+inline constexpr int kExpertSplitColumns = 256;
 
-OUTRIDER_PORTABLE float input_step(float largest) { return largest / 127.0F; }
+OUTRIDER_PORTABLE float input_scale(float largest) { return largest / 127.0F; }
 
-OUTRIDER_PORTABLE int round_to_level(float value, float largest) {
+OUTRIDER_PORTABLE int quantise_input(float value, float largest) {
   constexpr float kSmallest = 1e-30F;  // keeps the quotient finite
   return static_cast<int>(rintf(value * (127.0F / fmaxf(largest, kSmallest))));
 }

@@ -61,7 +61,7 @@ class SimulatedLayer {
  private:
   // The bus has time for one.
   [[nodiscard]] std::vector<ops::HeadStart> head_starts(const std::vector<int>& guessed) const {
-    ops::Guesses guesses{};
+    ops::Prediction guesses{};
     for (const int expert : guessed) {
       if (turn_.states[expert].slot == ops::kNoSlot) guesses.add(expert, true);
     }

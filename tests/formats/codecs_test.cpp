@@ -26,7 +26,7 @@ class Codec : public testing::TestWithParam<WeightType> {
     return result;
   }
 
-  // A little above the rounding error that the type's levels allow on normal values.
+  // A little above the rounding error that the type's quants allow on normal values.
   static double tolerance() {
     constexpr std::array kByType = {0.0, 2.5e-4, 2e-3, 6e-3, 0.085, 0.042, 0.021};
     return kByType.at(static_cast<std::size_t>(GetParam()));
@@ -65,7 +65,8 @@ TEST_P(Codec, RefusesSizesThatDoNotMatch) {
   EXPECT_THROW(encode_weights(GetParam(), values, bytes), std::invalid_argument);
 }
 
-INSTANTIATE_TEST_SUITE_P(, Codec, testing::ValuesIn(kWeightTypes.begin(), std::ranges::find_if(kWeightTypes, is_coded)),
+INSTANTIATE_TEST_SUITE_P(, Codec,
+                         testing::ValuesIn(kWeightTypes.begin(), std::ranges::find_if(kWeightTypes, is_generic)),
                          [](const auto& test) { return std::string(type_name(test.param)); });
 
 using Rows = std::vector<std::vector<float>>;
@@ -88,7 +89,7 @@ TEST(Decoding, GivesTheBitsOfTheGgufPackage) {
     if (type > WeightType::NVFP4) break;
     const std::string name(type_name(type));
     std::vector<float> values;
-    if (is_assembled(type)) {
+    if (has_external_scales(type)) {
       for (const auto& row : assembled_rows(file.tensors(), name + ".weight", 0, 2))
         values.insert(values.end(), row.begin(), row.end());
     } else {

@@ -57,7 +57,7 @@ GgufValues any_values() {
 }
 
 // Safetensors has the first three types.
-constexpr auto kGgufTypes = static_cast<std::size_t>(std::ranges::count(kWeightTypes, false, is_assembled));
+constexpr auto kGgufTypes = static_cast<std::size_t>(std::ranges::count(kWeightTypes, false, has_external_scales));
 
 FileTensors any_tensors(std::size_t types) {
   FileTensors tensors;

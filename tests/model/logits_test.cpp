@@ -135,7 +135,7 @@ FileTensor quantise(FileTensors& tensors, const std::string& name, const std::st
   for (std::int64_t i = 0; i < rows * columns; ++i) {
     const unsigned code = is_fp4 ? random() % 16 : random() % 127 + random() % 2 * 128;
     codes[is_fp4 ? i / 2 : i] |= static_cast<char>(is_fp4 ? code << (i % 2 * 4) : code);
-    values.push_back((is_fp4 ? code_value<coded::Nvfp4>(code) / 2 : float_from_e4m3(code)) *
+    values.push_back((is_fp4 ? code_value<generic::Nvfp4>(code) / 2 : float_from_e4m3(code)) *
                      scales[i / columns / height * grid[1] + i % columns / group]);
   }
   const std::string stem = name.substr(0, name.rfind("weight"));

@@ -134,9 +134,9 @@ class Rig {
   }
   void read_cached(int sequence, int head, int index, double* to) const {
     const auto [values, steps] = ranges(sequence, head, index);
-    const auto* levels = reinterpret_cast<const std::int8_t*>(&pool_[values.first]);
+    const auto* quants = reinterpret_cast<const std::int8_t*>(&pool_[values.first]);
     for (int i = 0; i < size_; ++i) {
-      to[i] = float_from_f16(rounds() ? f16_from_float(levels[i] * float_from_f16(pool_[steps.first + i / kCacheBlock]))
+      to[i] = float_from_f16(rounds() ? f16_from_float(quants[i] * float_from_f16(pool_[steps.first + i / kCacheBlock]))
                                       : pool_[values.first + i]);
     }
   }

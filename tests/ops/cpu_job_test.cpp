@@ -11,7 +11,7 @@
 #include "ops/offload/job_runner.h"
 #include "ops/offload/x86/tile_kernels.h"
 
-namespace outrider::ops::cuda {
+namespace outrider::ops {
 namespace {
 
 using enum WeightType;
@@ -43,23 +43,23 @@ class CpuJobs : public testing::Test {
   }
 
   // expert_arithmetic.h in plain words, in the order of int8_mma.cuh.
-  static std::vector<HostLevelSlab> rounded(const std::vector<float>& values) {
-    std::vector<HostLevelSlab> slabs(values.size() / kSlab);
+  static std::vector<HostQuantSlab> rounded(const std::vector<float>& values) {
+    std::vector<HostQuantSlab> slabs(values.size() / kSlab);
     for (std::size_t block = 0; block < values.size() / kInputBlock; ++block) {
       const std::span own(&values[block * kInputBlock], kInputBlock);
       const float largest = std::abs(std::ranges::max(own, {}, [](float value) { return std::abs(value); }));
-      HostLevelSlab& slab = slabs[block / 2];
-      slab.blocks[block % 2].step = input_step(largest);
+      HostQuantSlab& slab = slabs[block / 2];
+      slab.blocks[block % 2].step = input_scale(largest);
       for (int i = 0; i < kInputBlock; ++i) {
-        const int level = round_to_level(own[i], largest);
-        slab.levels[i / 8 * 16 + i % 4 * 2 + i % 8 / 4 + block % 2 * 8] = static_cast<std::int8_t>(level);
-        slab.blocks[block % 2].sum += static_cast<float>(level);
+        const int quant = quantise_input(own[i], largest);
+        slab.quants[i / 8 * 16 + i % 4 * 2 + i % 8 / 4 + block % 2 * 8] = static_cast<std::int8_t>(quant);
+        slab.blocks[block % 2].sum += static_cast<float>(quant);
       }
     }
     return slabs;
   }
 
-  static std::vector<float> times(const Matrix& stack, int expert, const HostLevelSlab* row, int partial_sums,
+  static std::vector<float> times(const Matrix& stack, int expert, const HostQuantSlab* row, int partial_sums,
                                   TileProduct (*product)(WeightType) = avx2_tile_product) {
     const Tiles tiles(stack);
     Prefetcher idle;
@@ -70,9 +70,9 @@ class CpuJobs : public testing::Test {
     return out;
   }
 
-  static std::vector<float> apply(const FeedForward& layer, int expert, const HostLevelSlab* row) {
-    const std::vector<float> gate = times(layer.gate, expert, row, kExpertLanes);
-    std::vector<float> hidden = times(layer.up, expert, row, kExpertLanes);
+  static std::vector<float> apply(const FeedForward& layer, int expert, const HostQuantSlab* row) {
+    const std::vector<float> gate = times(layer.gate, expert, row, kExpertSplits);
+    std::vector<float> hidden = times(layer.up, expert, row, kExpertSplits);
     for (std::size_t i = 0; i < hidden.size(); ++i) hidden[i] *= expert_silu(gate[i]);
     return times(layer.down, expert, rounded(hidden).data(), 1);
   }
@@ -88,8 +88,8 @@ TEST_F(CpuJobs, Avx512GivesTheBitsOfAvx2) {
   for (const WeightType type : {Q4_K, Q5_K, Q6_K, Q8_0}) {
     const Matrix stack = random_stack(type, 32, 1280, false);
     for (int expert = 0; expert < kExperts; ++expert) {
-      const std::vector<HostLevelSlab> row = rounded(random_values(stack.columns));
-      const int partial_sums = expert % 2 == 0 ? 1 : kExpertLanes;
+      const std::vector<HostQuantSlab> row = rounded(random_values(stack.columns));
+      const int partial_sums = expert % 2 == 0 ? 1 : kExpertSplits;
       ASSERT_EQ(times(stack, expert, row.data(), partial_sums, avx512_tile_product),
                 times(stack, expert, row.data(), partial_sums))
           << static_cast<int>(type);
@@ -108,41 +108,41 @@ TEST_F(CpuJobs, AnyNumberOfThreadsGivesTheSameResultsWhateverWasGuessed) {
   }
   for (const int threads : {1, 2, 5, 23}) {
     const auto cpu_job = std::make_unique<CpuJob>();
-    std::vector<Ticketed<std::uint32_t>> sent_rows(kRows * kWidth / kSlab * kSlabWords);
+    std::vector<Sequenced<std::uint32_t>> sent_rows(kRows * kWidth / kSlab * kSlabWords);
     std::vector<float> results(std::size_t{kRows} * kExperts * kWidth);
     JobRunner runner(layers, threads, *cpu_job, sent_rows.data(), results.data());
     runner.expect_cpu_jobs(true);
-    for (std::uint32_t ticket = 1; ticket <= 48; ticket += 1 + below(3)) {
-      Guesses guesses{.layer = below(4), .warmed_count = below(Guesses::kMostWarmed + 1)};
+    for (std::uint32_t seqno = 1; seqno <= 48; seqno += 1 + below(3)) {
+      Prediction guesses{.layer = below(4), .warmed_count = below(Prediction::kMostWarmed + 1)};
       for (int i = 0; i < guesses.warmed_count; ++i) guesses.warmed[i] = 2 * i + below(2);
-      std::atomic_ref(cpu_job->warning).store(Warning(guesses));
+      std::atomic_ref(cpu_job->warning).store(WarmHint(guesses));
       std::vector<CpuJobItem> items;
       for (int choice = kRows * kExperts - 1; choice >= 0; --choice) {
         if (below(4) != 0 && choice > 0) continue;
         const int expert = choice % kExperts;
         const bool guessed = expert / 2 < guesses.warmed_count && guesses.warmed[expert / 2] == expert;
         items.push_back({static_cast<std::int16_t>(expert), static_cast<std::int8_t>(choice / kExperts),
-                         static_cast<std::int8_t>(guessed ? expert / 2 : Guesses::kMostWarmed)});
+                         static_cast<std::int8_t>(guessed ? expert / 2 : Prediction::kMostWarmed)});
       }
-      const std::vector<HostLevelSlab> inputs = rounded(random_values(kRows * kWidth));
+      const std::vector<HostQuantSlab> inputs = rounded(random_values(kRows * kWidth));
       // The bus keeps no order.
       const CpuJobHeader header{static_cast<std::int16_t>(guesses.layer), static_cast<std::int16_t>(items.size())};
-      std::atomic_ref(cpu_job->header).store({header, ticket});
+      std::atomic_ref(cpu_job->header).store({header, seqno});
       std::this_thread::yield();
-      for (std::size_t i = 0; i < items.size(); ++i) std::atomic_ref(cpu_job->items[i]).store({items[i], ticket});
+      for (std::size_t i = 0; i < items.size(); ++i) std::atomic_ref(cpu_job->items[i]).store({items[i], seqno});
       std::vector<std::uint32_t> words(sent_rows.size());
       std::memcpy(words.data(), inputs.data(), std::span(words).size_bytes());
-      for (std::size_t i = words.size(); i-- > 0;) std::atomic_ref(sent_rows[i]).store({words[i], ticket});
+      for (std::size_t i = words.size(); i-- > 0;) std::atomic_ref(sent_rows[i]).store({words[i], seqno});
 
-      while (std::atomic_ref(cpu_job->done_ticket).load() != ticket) std::this_thread::yield();
+      while (std::atomic_ref(cpu_job->done_seqno).load() != seqno) std::this_thread::yield();
       for (std::size_t i = 0; i < items.size(); ++i) {
         ASSERT_EQ(std::vector(&results[i * kWidth], &results[i * kWidth] + kWidth),
                   apply(layers[guesses.layer], items[i].expert, &inputs[items[i].row * kWidth / kSlab]))
-            << threads << " threads, cpu_job " << ticket;
+            << threads << " threads, cpu_job " << seqno;
       }
     }
   }
 }
 
 }  // namespace
-}  // namespace outrider::ops::cuda
+}  // namespace outrider::ops

@@ -168,7 +168,7 @@ void check_experts(Workbench& bench, const Shape& shape) {
   const bool quantised = std::ranges::any_of(shape.routed, is_quantised);
   const Grid in_tree = sum(layer.update(source.values, true), table);
   const Grid in_prompt = quantised && bench.device.is_gpu() ? sum(layer.update(source.values, false), table) : in_tree;
-  // An input that rounds to the next level disturbs its whole row. Many do after a float product, on FP16 inputs.
+  // An input that rounds to the next quant disturbs its whole row. Many do after a float product, on FP16 inputs.
   const bool all_quantised = std::ranges::all_of(shape.routed, is_quantised);
   const Tolerance tolerance =
       quantised ? Tolerance{.rms = all_quantised ? 6e-3 : 1.2e-2, .slope = 3e-4} : bench.tolerance(2.5);
@@ -208,7 +208,7 @@ TEST_P(ExpertsTest, FloatAndQuantisedWeightsTogether) {
   check_experts(bench(), {8, 2, 256, 64, {BF16, Q6_K, Q8_0}});
 }
 
-TEST_P(ExpertsTest, CodedWeights) {
+TEST_P(ExpertsTest, GenericWeights) {
   check_experts(bench(), {8, 2, 512, 256, {IQ3_S, Q4_K, IQ4_XS}});
   check_experts(bench(), {8, 2, 96, 32, {NVFP4, NVFP4, NVFP4}, NVFP4});
   check_experts(bench(), {8, 2, 1184, 160, {FP8, MXFP8, FP8}, FP8, 160});
@@ -272,52 +272,52 @@ TEST_P(ExpertsTest, ExpertsInHostMemoryGiveTheSameBits) {
 }
 
 // 32 weights, unpacked as the GGUF format describes them.
-struct LevelBlock {
-  std::array<int, kInputBlock> levels{};
+struct QuantBlock {
+  std::array<int, kInputBlock> quants{};
   std::array<float, 2> scales{};
   std::array<float, 2> minima{};
   bool in_halves = false;
 };
 
 // The tests of the formats check these descriptions.
-template <class Code>
-LevelBlock unpack_coded(const std::uint8_t* bytes, int block) {
+template <class Format>
+QuantBlock unpack_generic(const std::uint8_t* bytes, int block) {
   const RowReader reader{reinterpret_cast<const std::byte*>(bytes)};
-  LevelBlock out{.in_halves = Code::kParts == 2};
-  for (int part = 0; part < Code::kParts; ++part) {
-    out.scales[part] = Code::scale(reader, block, part);
-    if constexpr (Code::kHasMinimum) out.minima[part] = -Code::negated_minimum(reader, block, part);
+  QuantBlock out{.in_halves = Format::kParts == 2};
+  for (int part = 0; part < Format::kParts; ++part) {
+    out.scales[part] = Format::scale(reader, block, part);
+    if constexpr (Format::kHasMinimum) out.minima[part] = -Format::negated_minimum(reader, block, part);
   }
   for (int i = 0; i < kInputBlock; ++i) {
-    const auto codes = whole_codes<Code>(reader, block, i / 8);
-    out.levels[i] = static_cast<int>(code_value<Code>((i % 8 < 4 ? codes.low : codes.high) >> (i % 4 * 8) & 255));
+    const auto codes = whole_codes<Format>(reader, block, i / 8);
+    out.quants[i] = static_cast<int>(code_value<Format>((i % 8 < 4 ? codes.low : codes.high) >> (i % 4 * 8) & 255));
   }
   return out;
 }
 
-LevelBlock unpack(WeightType type, const std::uint8_t* row, int block) {
+QuantBlock unpack(WeightType type, const std::uint8_t* row, int block) {
   const std::uint8_t* bytes = row + block * kInputBlock / block_size(type).values * block_size(type).bytes;
   const auto half = [&](int at) { return float_from_f16(bytes[at] | bytes[at + 1] << 8); };
   const int b = block % 8;
-  LevelBlock out{.in_halves = type == Q6_K};
-  if (is_coded(type)) {
-    with_code(type, [&]<class Code>(Code) { out = unpack_coded<Code>(bytes, block % kBlocksOf<Code>); });
+  QuantBlock out{.in_halves = type == Q6_K};
+  if (is_generic(type)) {
+    with_format(type, [&]<class Format>(Format) { out = unpack_generic<Format>(bytes, block % kBlocksOf<Format>); });
   } else if (type == Q8_0) {
     out.scales[0] = half(0);
-    for (int i = 0; i < kInputBlock; ++i) out.levels[i] = (bytes[2 + i] ^ 128) - 128;
+    for (int i = 0; i < kInputBlock; ++i) out.quants[i] = (bytes[2 + i] ^ 128) - 128;
   } else if (type == Q6_K) {
     for (int i = 0; i < 2; ++i) out.scales[i] = half(208) * static_cast<float>((bytes[192 + 2 * b + i] ^ 128) - 128);
     for (int i = 0; i < kInputBlock; ++i) {
       const int low = bytes[b / 4 * 64 + b % 2 * 32 + i] >> (b % 4 / 2 * 4) & 15;
-      out.levels[i] = (low | (bytes[128 + b / 4 * 32 + i] >> (b % 4 * 2) & 3) << 4) - 32;
+      out.quants[i] = (low | (bytes[128 + b / 4 * 32 + i] >> (b % 4 * 2) & 3) << 4) - 32;
     }
   } else {
     const std::uint8_t* six = bytes + 4;
     out.scales[0] = half(0) * static_cast<float>(b < 4 ? six[b] & 63 : (six[b + 4] & 15) | six[b - 4] >> 6 << 4);
     out.minima[0] = half(2) * static_cast<float>(b < 4 ? six[b + 4] & 63 : six[b + 4] >> 4 | six[b] >> 6 << 4);
     for (int i = 0; i < kInputBlock; ++i) {
-      out.levels[i] = bytes[(type == Q4_K ? 16 : 48) + b / 2 * 32 + i] >> (b % 2 * 4) & 15;
-      if (type == Q5_K) out.levels[i] |= (bytes[16 + i] >> b & 1) << 4;
+      out.quants[i] = bytes[(type == Q4_K ? 16 : 48) + b / 2 * 32 + i] >> (b % 2 * 4) & 15;
+      if (type == Q5_K) out.quants[i] |= (bytes[16 + i] >> b & 1) << 4;
     }
   }
   return out;
@@ -325,29 +325,29 @@ LevelBlock unpack(WeightType type, const std::uint8_t* row, int block) {
 
 // expert_arithmetic.h, word for word.
 std::vector<float> exact_product(const Weights& weights, int expert, const std::vector<float>& x, int lanes) {
-  std::vector<int> levels(x.size());
+  std::vector<int> quants(x.size());
   std::vector<float> steps;
   for (std::size_t first = 0; first < x.size(); first += kInputBlock) {
     float largest = 0;
     for (int i = 0; i < kInputBlock; ++i) largest = std::max(largest, std::abs(x[first + i]));
-    for (int i = 0; i < kInputBlock; ++i) levels[first + i] = round_to_level(x[first + i], largest);
-    steps.push_back(input_step(largest));
+    for (int i = 0; i < kInputBlock; ++i) quants[first + i] = quantise_input(x[first + i], largest);
+    steps.push_back(input_scale(largest));
   }
   std::vector<float> out(weights.rows);
   for (int row = 0; row < weights.rows; ++row) {
     const auto* bytes =
         reinterpret_cast<const std::uint8_t*>(weights.data(expert * weights.rows + row, 1).bytes.data());
-    std::array<float, kExpertLanes> sums{};
+    std::array<float, kExpertSplits> sums{};
     for (int block = 0; block < std::ssize(steps); ++block) {
-      const LevelBlock w = unpack(weights.type, bytes, block);
-      const int* in = &levels[block * kInputBlock];
-      const auto first = static_cast<float>(std::inner_product(in, in + 16, w.levels.data(), 0));
-      const auto second = static_cast<float>(std::inner_product(in + 16, in + 32, w.levels.data() + 16, 0));
+      const QuantBlock w = unpack(weights.type, bytes, block);
+      const int* in = &quants[block * kInputBlock];
+      const auto first = static_cast<float>(std::inner_product(in, in + 16, w.quants.data(), 0));
+      const auto second = static_cast<float>(std::inner_product(in + 16, in + 32, w.quants.data() + 16, 0));
       const auto total = [&](int from, int to) { return static_cast<float>(std::accumulate(in + from, in + to, 0)); };
       float term = w.in_halves ? std::fma(w.scales[1], second, w.scales[0] * first) : w.scales[0] * (first + second);
       term = std::fma(-w.minima[0], total(0, w.in_halves ? 16 : 32), term);
       term = std::fma(-w.minima[1], total(16, 32), term);
-      float& partial = sums[block * kInputBlock / kExpertLaneColumns % lanes];
+      float& partial = sums[block * kInputBlock / kExpertSplitColumns % lanes];
       partial = std::fma(term, steps[block], partial);
     }
     out[row] = std::accumulate(sums.begin() + 1, sums.end(), sums[0]);
@@ -384,8 +384,8 @@ TEST_P(ExpertsTest, QuantisedExpertHasTheStatedBits) {
     for (int row = 0; row < kRows; ++row) {
       const int expert = ranked(logits, row)[0];
       const std::vector<float> x(source.values[row], source.values[row + 1]);
-      const std::vector<float> gate = exact_product(layer.routed.gate, expert, x, kExpertLanes);
-      std::vector<float> hidden = exact_product(layer.routed.up, expert, x, kExpertLanes);
+      const std::vector<float> gate = exact_product(layer.routed.gate, expert, x, kExpertSplits);
+      std::vector<float> hidden = exact_product(layer.routed.up, expert, x, kExpertSplits);
       for (int i = 0; i < shape.hidden; ++i) hidden[i] *= expert_silu(gate[i]);
       const std::vector<float> out = exact_product(layer.routed.down, expert, hidden, 1);
       for (int c = 0; c < shape.width; ++c) expected[row][c] = static_cast<float>(table[row][c]) + out[c];

@@ -1,4 +1,4 @@
-// The GPU's layout of the coded types, filled and read on the host.
+// The GPU's layout of the generic types, filled and read on the host.
 #include "ops/tiles/generic_chunk.h"
 
 #include <gtest/gtest.h>
@@ -8,37 +8,38 @@
 
 #include "ops/weights.h"
 
-namespace outrider::ops::cuda {
+namespace outrider::ops {
 namespace {
 
 using Octet = std::array<float, 8>;
 
 // A lane's weights as each of the GPU's two kinds of product reads them.
-template <class Code>
-std::vector<Octet> read_octet(const CodedShare<Code>& share, int block, int half) {
+template <class Format>
+std::vector<Octet> read_octet(const GenericShare<Format>& share, int block, int half) {
   const float scale = share.scale(block, half, share.own_part());
   std::vector<Octet> readings;
-  if constexpr (is_quantised(Code::kType)) {
+  if constexpr (is_quantised(Format::kType)) {
     const auto add = [&](const EightBytes& bytes, int offset) {
       Octet& octet = readings.emplace_back();
       for (int i = 0; i < 8; ++i) {
-        const auto level = static_cast<std::int8_t>((bytes[i / 4] >> (i % 4 * 8)) - offset);
-        float& weight = octet[level_column(i)] = scale * static_cast<float>(level);
-        if constexpr (Code::kHasMinimum) weight += share.negated_minimum(block, half, share.own_part());
+        const auto quant = static_cast<std::int8_t>((bytes[i / 4] >> (i % 4 * 8)) - offset);
+        float& weight = octet[quant_column(i)] = scale * static_cast<float>(quant);
+        if constexpr (Format::kHasMinimum) weight += share.negated_minimum(block, half, share.own_part());
       }
     };
-    add(share.template levels<0>(block, half), 0);
-    add(share.template levels<CodedShare<Code>::unsigned_offset()>(block, half), CodedShare<Code>::unsigned_offset());
+    add(share.template quants<0>(block, half), 0);
+    add(share.template quants<GenericShare<Format>::unsigned_offset()>(block, half),
+        GenericShare<Format>::unsigned_offset());
   }
-  if constexpr (CodedShare<Code>::kIsE4m3 || CodedShare<Code>::kIsE2m1) {
+  if constexpr (GenericShare<Format>::kIsE4m3 || GenericShare<Format>::kIsE2m1) {
     const Pairs pairs = share.shrunk_floats(block, half);
     Octet& octet = readings.emplace_back();
     for (int i = 0; i < 8; ++i) {
       octet[i] =
-          scale * (float_from_f16(pairs[i / 2] >> (i % 2 * 16)) * (CodedShare<Code>::kIsE4m3 ? 0x1p8F : 0x1p15F));
+          scale * (float_from_f16(pairs[i / 2] >> (i % 2 * 16)) * (GenericShare<Format>::kIsE4m3 ? 0x1p8F : 0x1p15F));
     }
   }
-  if constexpr (Code::kType == WeightType::NVFP4) {
+  if constexpr (Format::kType == WeightType::NVFP4) {
     const float halved = float_from_f16(share.shrunk_scales(block) >> (16 * half)) * 0x1p7F;
     EXPECT_EQ(halved * share.factor(half), scale);
   }
@@ -46,9 +47,9 @@ std::vector<Octet> read_octet(const CodedShare<Code>& share, int block, int half
 }
 
 // The chunk reaches past the last row, and past the last column where the type allows that.
-template <class Code>
+template <class Format>
 void check_chunk() {
-  constexpr WeightType kType = Code::kType;
+  constexpr WeightType kType = Format::kType;
   constexpr int kColumns = chunk_columns(kType);
   Random random;
   const Weights weights = random_weights(random, kType, 13, kColumns - (column_unit(kType) == 32 ? 32 : 0));
@@ -60,14 +61,14 @@ void check_chunk() {
   };
   std::vector<std::byte> chunk(chunk_bytes(kType) + 1, std::byte{0xa5});
   for (int lane = 0; lane < kWarp; ++lane)
-    CodedShare<Code>::fill(chunk.data(), {source(lane / 4), source(lane / 4 + 8)}, lane);
+    GenericShare<Format>::fill(chunk.data(), {source(lane / 4), source(lane / 4 + 8)}, lane);
   ASSERT_EQ(chunk.back(), std::byte{0xa5}) << weights.describe();
 
   for (int first = 0; first < kColumns; first += 8) {
     for (int row = 0; row < kTileRows; ++row) {
       Octet wanted{};
       if (row < weights.rows && first < weights.columns) std::copy_n(expected[row] + first, 8, wanted.begin());
-      const CodedShare<Code> share(chunk.data(), first / kSlab, row % 8 * 4 + first / 8 % 4);
+      const GenericShare<Format> share(chunk.data(), first / kSlab, row % 8 * 4 + first / 8 % 4);
       for (const Octet& octet : read_octet(share, first / 32 % 2, row / 8)) {
         ASSERT_TRUE(octet == wanted) << weights.describe() << ", row " << row << ", column " << first;
       }
@@ -75,11 +76,11 @@ void check_chunk() {
   }
 }
 
-TEST(CodedChunk, GivesEachLaneItsWeightsFromTheFilesBytes) {
+TEST(GenericChunk, GivesEachLaneItsWeightsFromTheFilesBytes) {
   for (const WeightType type : kWeightTypes) {
-    with_code(type, []<class Code>(Code) { check_chunk<Code>(); });
+    with_format(type, []<class Format>(Format) { check_chunk<Format>(); });
   }
 }
 
 }  // namespace
-}  // namespace outrider::ops::cuda
+}  // namespace outrider::ops

@@ -130,7 +130,7 @@ TEST_P(ProjectTest, MixedTypesAndOddHeights) {
   check_project(bench(), embedded(bench(), 256), {{Q6_K, 1}});
 }
 
-TEST_P(ProjectTest, CodedTypesBesideTheOthers) {
+TEST_P(ProjectTest, GenericTypesBesideTheOthers) {
   check_project(bench(), embedded(bench(), 1280), {{IQ4_XS, 160}, {Q6_K, 40}, {F32, 4}, {IQ3_S, 1}});
   check_project(bench(), embedded(bench(), 416), {{FP8, 100}, {NVFP4, 40}, {BF16, 4}, {Q5_0, 33}});
   check_project(bench(), embedded(bench(), 256), {{Q8_0, 40}, {NVFP4, 4200}});

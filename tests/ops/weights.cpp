@@ -41,8 +41,8 @@ void make_valid(Random& random, WeightType type, double size, std::byte* block, 
   if (const auto lone = kLoneFactors.find(type); lone != kLoneFactors.end()) {
     put_half(block + lone->second.first, (type == Q6_K || random.below(2) == 0 ? size : -size) / lone->second.second);
   } else if (type == Q4_K || type == Q5_K) {
-    const double middle_level = type == Q4_K ? 7.5 : 15.5;
-    put_half(block, size / (35 * middle_level));
+    const double middle_quant = type == Q4_K ? 7.5 : 15.5;
+    put_half(block, size / (35 * middle_quant));
     put_half(block + 2, size / 35 * random.between(0.8, 1.2));
   } else if (type == Q4_1 || type == Q5_1) {
     put_half(block, size / (type == Q4_1 ? 4.6 : 9.2));

@@ -25,7 +25,7 @@ struct Weights {
 };
 
 // Products keep roughly the size of their inputs. Quantised blocks are random bytes under factors that vary, so they
-// hold every level, scale and minimum.
+// hold every quant, scale and minimum.
 Weights random_weights(Random& random, WeightType type, int rows, int columns, int count = 1);
 Weights encoded_weights(WeightType type, const Grid& values);
 

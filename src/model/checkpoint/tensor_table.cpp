@@ -222,7 +222,7 @@ TensorTable::Slice TensorTable::find(const std::string& name, const std::vector<
                                      int rows) {
   const auto columns = static_cast<int>(shape.back());
   const auto check_shape = [&](const std::vector<std::int64_t>& own, WeightType type) {
-    if (squeezed(own) != squeezed(shape) || (is_assembled(type) && own.back() != columns)) {
+    if (squeezed(own) != squeezed(shape) || (has_external_scales(type) && own.back() != columns)) {
       throw FileError(checkpoint_.path(), fmt::format("tensor {} has the shape {}, but the configuration calls for {}",
                                                       name, own, squeezed(shape)));
     }

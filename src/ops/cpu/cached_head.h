@@ -26,8 +26,8 @@ class CachedHead {
       float largest = 0;
       for (int i = 0; i < kCacheBlock; ++i) largest = std::max(largest, std::abs(values[i]));
       for (int i = 0; i < kCacheBlock; ++i)
-        levels()[first + i] = static_cast<std::int8_t>(round_to_level(values[i], largest));
-      steps()[first / kCacheBlock] = f16_from_float(input_step(largest));
+        quants()[first + i] = static_cast<std::int8_t>(quantise_input(values[i], largest));
+      steps()[first / kCacheBlock] = f16_from_float(input_scale(largest));
     }
   }
 
@@ -35,7 +35,7 @@ class CachedHead {
     if (type_ == CacheType::F16) {
       std::copy_n(halves() + first_slot * size_, slots * size_, to);
     } else {
-      kernels_.widen_levels(levels() + first_slot * size_, steps() + first_slot * size_ / kCacheBlock, slots * size_,
+      kernels_.widen_quants(quants() + first_slot * size_, steps() + first_slot * size_ / kCacheBlock, slots * size_,
                             to);
     }
   }
@@ -49,7 +49,7 @@ class CachedHead {
 
  private:
   [[nodiscard]] Half* halves() const { return reinterpret_cast<Half*>(data_); }
-  [[nodiscard]] std::int8_t* levels() const { return reinterpret_cast<std::int8_t*>(data_); }
+  [[nodiscard]] std::int8_t* quants() const { return reinterpret_cast<std::int8_t*>(data_); }
   [[nodiscard]] Half* steps() const { return reinterpret_cast<Half*>(data_ + kPageTokens * size_); }
 
   const Kernels& kernels_;

@@ -125,7 +125,7 @@ void run_rows(Context& context, const Experts& op, ExpertScratch& scratch, int f
                    .in = in,
                    .sources = &routing.sources[slot],
                    .out = {results.routed_hidden[slot], results.routed_hidden.width},
-                   .partial_sums = kExpertLanes};
+                   .partial_sums = kExpertSplits};
   });
   multiply(context, products);
 

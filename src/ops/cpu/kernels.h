@@ -20,12 +20,12 @@ enum class InputBits : std::uint8_t { Sixteen, Eight };
 // kInputBlock inputs of a quantised matrix.
 struct InputBlock {
   // Each four are stored in the order 0, 2, 1, 3, which is how the bytes of a word split into pairs.
-  std::int16_t levels[kInputBlock];
+  std::int16_t quants[kInputBlock];
   float step;
-  float sum;  // of the levels
+  float sum;  // of the quants
   // For each half. Starting a dot product from these takes an offset of 32 out of the weights.
   std::int32_t offset_starts[2];
-  std::int8_t bytes[kInputBlock];  // the levels in their own order, if they have 8 bits
+  std::int8_t bytes[kInputBlock];  // the quants in their own order, if they have 8 bits
 };
 
 // A quantised product with this many rows or more is fastest for this many outputs at a time. With fewer rows, all
@@ -44,7 +44,7 @@ struct PanelProduct {
   InputBits bits = InputBits::Sixteen;
   const int* sources = nullptr;  // the input row of each row; null means the row itself
   int rows = 0;
-  int partial_sums = 1;  // 1 or kExpertLanes
+  int partial_sums = 1;  // 1 or kExpertSplits
   float* out = nullptr;
   std::size_t out_stride = 0;
   bool accumulate = false;
@@ -105,8 +105,8 @@ struct Kernels {
   // out += scale * x
   void (*add_scaled)(const float* x, float scale, int count, float* out);
   void (*to_halves)(const float* x, int count, Half* out);
-  // out = level * step, with a step for each kCacheBlock levels
-  void (*widen_levels)(const std::int8_t* levels, const Half* steps, int count, Half* out);
+  // out = quant * step, with a step for each kCacheBlock quants
+  void (*widen_quants)(const std::int8_t* quants, const Half* steps, int count, Half* out);
   float (*largest)(const float* x, int count);
   // out = exp(x - peak), and gives their sum.
   float (*exponentials)(const float* x, float peak, int count, float* out);

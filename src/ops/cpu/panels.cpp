@@ -26,9 +26,9 @@ struct Pattern {
 Pattern pattern_of(WeightType type) {
   constexpr std::size_t kShortestRow = 64;
   const std::size_t block = block_size(type).bytes;
-  if (is_coded(type)) {
+  if (is_generic(type)) {
     Units units{};
-    with_code(type, [&]<class Code>(Code) { units = Code::kUnits; });
+    with_format(type, [&]<class Format>(Format) { units = Format::kUnits; });
     return {block, static_cast<std::size_t>(units.words_begin), static_cast<std::size_t>(units.words_end)};
   }
   switch (type) {

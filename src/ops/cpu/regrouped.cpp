@@ -11,9 +11,9 @@ constexpr int kBlocks = 8;
 constexpr int kGroups = 8;
 
 template <int kBits>
-using LevelWords = std::array<std::uint32_t, std::size_t{kBlocks} * kBits>;
+using QuantWords = std::array<std::uint32_t, std::size_t{kBlocks} * kBits>;
 
-// Where a file keeps the low four bits of a group's levels, and the others.
+// Where a file keeps the low four bits of a group's quants, and the others.
 struct FilePlace {
   int low_word;
   int low_shift;
@@ -32,7 +32,7 @@ constexpr FilePlace file_place(int block, int group) {
 template <int kBits>
 constexpr std::uint32_t kHighBits = ((1U << (kBits - 4)) - 1) * 0x01010101;
 
-// The inverse of regrouped_levels().
+// The inverse of regrouped_quants().
 template <int kBits>
 void put_block(const std::array<std::uint32_t, kGroups>& groups, std::uint32_t* words) {
   if constexpr (kBits == 4) {
@@ -48,8 +48,8 @@ void put_block(const std::array<std::uint32_t, kGroups>& groups, std::uint32_t* 
 }
 
 template <int kBits>
-LevelWords<kBits> from_file(const LevelWords<kBits>& file) {
-  LevelWords<kBits> words;
+QuantWords<kBits> from_file(const QuantWords<kBits>& file) {
+  QuantWords<kBits> words;
   for (int block = 0; block < kBlocks; ++block) {
     const FilePlace first = file_place<kBits>(block, 0);
     std::array<std::uint32_t, kGroups> groups;
@@ -63,14 +63,14 @@ LevelWords<kBits> from_file(const LevelWords<kBits>& file) {
 }
 
 template <int kBits>
-LevelWords<kBits> to_file(const LevelWords<kBits>& words) {
-  LevelWords<kBits> file{};
+QuantWords<kBits> to_file(const QuantWords<kBits>& words) {
+  QuantWords<kBits> file{};
   for (int block = 0; block < kBlocks; ++block) {
     for (int group = 0; group < kGroups; ++group) {
-      const std::uint32_t levels = regrouped_levels<kBits>([&](int i) { return words[block * kBits + i]; }, group);
+      const std::uint32_t quants = regrouped_quants<kBits>([&](int i) { return words[block * kBits + i]; }, group);
       const FilePlace place = file_place<kBits>(block, group);
-      file[place.low_word] |= (levels & 0x0f0f0f0f) << place.low_shift;
-      file[place.high_word] |= (levels >> 4 & kHighBits<kBits>) << place.high_shift;
+      file[place.low_word] |= (quants & 0x0f0f0f0f) << place.low_shift;
+      file[place.high_word] |= (quants >> 4 & kHighBits<kBits>) << place.high_shift;
     }
   }
   return file;
@@ -78,8 +78,8 @@ LevelWords<kBits> to_file(const LevelWords<kBits>& words) {
 
 template <int kBits>
 void reorder_blocks(bool for_file, std::span<std::byte> row, std::size_t block_bytes) {
-  for (std::size_t at = kFirstLevelByte<kBits>; at < row.size(); at += block_bytes) {
-    LevelWords<kBits> words;
+  for (std::size_t at = kFirstQuantByte<kBits>; at < row.size(); at += block_bytes) {
+    QuantWords<kBits> words;
     std::memcpy(words.data(), &row[at], sizeof words);
     words = for_file ? to_file<kBits>(words) : from_file<kBits>(words);
     std::memcpy(&row[at], words.data(), sizeof words);

@@ -1,4 +1,4 @@
-// A file spreads the bits of a Q4_K, Q5_K or Q6_K level over words that several blocks of 32 columns share. In a panel
+// A file spreads the bits of a Q4_K, Q5_K or Q6_K quant over words that several blocks of 32 columns share. In a panel
 // each block has kBits words of its own, so one short loop with fixed shifts serves them all.
 //
 // A group is four columns, one in each byte of a word.
@@ -14,13 +14,13 @@
 
 namespace outrider::ops::cpu {
 
-// Where the levels begin in the type's 256 columns.
+// Where the quants begin in the type's 256 columns.
 template <int kBits>
-inline constexpr int kFirstLevelByte = kBits == 6 ? 0 : 16;
+inline constexpr int kFirstQuantByte = kBits == 6 ? 0 : 16;
 
 // word(i) gives the block's word i, of one row or of a vector of rows.
 template <int kBits, class Read>
-[[gnu::always_inline]] inline auto regrouped_levels(const Read& word, int group) {
+[[gnu::always_inline]] inline auto regrouped_quants(const Read& word, int group) {
   if constexpr (kBits == 4) {
     return word(group / 2) >> 4 * (group % 2) & 0x0f0f0f0f;
   } else if constexpr (kBits == 5) {

@@ -27,7 +27,7 @@ enum class HeadStart : std::uint8_t { Cpu, None, Bus, MostlyStaged };
 
 // The experts that a layer will probably miss. While the GPU works on what comes before them, the bus stages some in
 // the GPU's memory and the CPU warms its caches with others.
-struct Guesses {
+struct Prediction {
   static constexpr int kMostStaged = 3;
   static constexpr int kMostWarmed = 5;
 

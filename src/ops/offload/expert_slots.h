@@ -23,10 +23,10 @@ struct LayerExperts {
 struct LayerSlots {
   int kept = 0;
   std::array<std::size_t, kExpertMatrices> starts{};
-  std::array<int, kExpertMatrices> first_guests{};
+  std::array<int, kExpertMatrices> first_temporary{};
 
   [[nodiscard]] constexpr int index(int matrix, int slot) const {
-    return slot < kept ? slot : first_guests[matrix] + slot - kept;
+    return slot < kept ? slot : first_temporary[matrix] + slot - kept;
   }
 };
 
@@ -54,7 +54,7 @@ inline SlotPlan lay_out_slots(std::span<const LayerExperts> layers, int wanted) 
       LayerSlots& slots = plan.layers[i];
       const std::size_t size = layers[i].sizes[matrix];
       const std::size_t first = (guest_room - slots.starts[matrix] + size - 1) / size;
-      slots.first_guests[matrix] = static_cast<int>(first);
+      slots.first_temporary[matrix] = static_cast<int>(first);
       plan.bytes = std::max(plan.bytes, slots.starts[matrix] + (first + layers[i].count - slots.kept) * size);
     }
     plan.longest_section = std::max(plan.longest_section, plan.bytes - plan.layers[0].starts[matrix]);

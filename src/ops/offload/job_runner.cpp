@@ -7,9 +7,9 @@
 #include <system_error>
 #include <utility>
 
-namespace outrider::ops::cuda {
+namespace outrider::ops {
 
-JobRunner::JobRunner(std::vector<FeedForward> layers, int threads, CpuJob& cpu_job, Ticketed<std::uint32_t>* inputs,
+JobRunner::JobRunner(std::vector<FeedForward> layers, int threads, CpuJob& cpu_job, Sequenced<std::uint32_t>* inputs,
                      float* results)
     : board_(std::move(layers), threads, cpu_job, inputs, results) {
   try {
@@ -53,4 +53,4 @@ void JobRunner::watch(int index) {
   }
 }
 
-}  // namespace outrider::ops::cuda
+}  // namespace outrider::ops

@@ -8,13 +8,13 @@
 
 #include "ops/offload/job_worker.h"
 
-namespace outrider::ops::cuda {
+namespace outrider::ops {
 
 // Its threads make no CUDA call, so nothing that waits for the GPU can hold them up.
 class JobRunner {
  public:
   // CPU jobs name `layers` by their index.
-  JobRunner(std::vector<FeedForward> layers, int threads, CpuJob& cpu_job, Ticketed<std::uint32_t>* inputs,
+  JobRunner(std::vector<FeedForward> layers, int threads, CpuJob& cpu_job, Sequenced<std::uint32_t>* inputs,
             float* results);
   JobRunner(const JobRunner&) = delete;
   JobRunner& operator=(const JobRunner&) = delete;
@@ -36,4 +36,4 @@ class JobRunner {
   std::vector<std::thread> threads_;
 };
 
-}  // namespace outrider::ops::cuda
+}  // namespace outrider::ops

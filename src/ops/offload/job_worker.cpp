@@ -10,7 +10,7 @@
 #include "ops/cpu/kernels.h"
 #include "ops/expert_arithmetic.h"
 
-namespace outrider::ops::cuda {
+namespace outrider::ops {
 namespace {
 
 using Clock = std::chrono::steady_clock;
@@ -35,7 +35,7 @@ void for_each_range(const FeedForward& layer, int expert, int piece, const auto&
 }  // namespace
 
 CpuJobBoard::CpuJobBoard(std::vector<FeedForward> all_layers, int threads, CpuJob& mailbox,
-                         Ticketed<std::uint32_t>* rows, float* out)
+                         Sequenced<std::uint32_t>* rows, float* out)
     : layers(std::move(all_layers)),
       cpu_job(mailbox),
       inputs(rows),
@@ -52,9 +52,9 @@ JobWorker::JobWorker(CpuJobBoard& board, int index)
 
 bool JobWorker::work() {
   constexpr int kBetweenLooks = 4 << 10;
-  const auto [header, ticket] = std::atomic_ref(board_.cpu_job.header).load(std::memory_order_acquire);
-  if (ticket != ticket_) {
-    ticket_ = ticket;
+  const auto [header, seqno] = std::atomic_ref(board_.cpu_job.header).load(std::memory_order_acquire);
+  if (seqno != seqno_) {
+    seqno_ = seqno;
     if (read_cpu_job(header)) run_cpu_job();
     return true;
   }
@@ -68,7 +68,7 @@ bool JobWorker::work() {
 }
 
 JobWorker::Warming& JobWorker::latest_warming() {
-  const Warning warning = std::atomic_ref(board_.cpu_job.warning).load(std::memory_order_relaxed);
+  const WarmHint warning = std::atomic_ref(board_.cpu_job.warning).load(std::memory_order_relaxed);
   Warming& warming = warmings_[warning.layer() % 2];
   if (std::exchange(warming.warning, warning) == warning) return warming;
   const FeedForward& layer = board_.layers[warning.layer()];
@@ -89,10 +89,10 @@ JobWorker::Warming& JobWorker::latest_warming() {
 
 // These three return false if the others have finished the CPU job, so that the GPU may be writing the next.
 template <class Value>
-bool JobWorker::receive(Ticketed<Value>& sent, void* to) const {
+bool JobWorker::receive(Sequenced<Value>& sent, void* to) const {
   do {
-    const Ticketed<Value> word = std::atomic_ref(sent).load(std::memory_order_acquire);
-    if (word.ticket == ticket_) {
+    const Sequenced<Value> word = std::atomic_ref(sent).load(std::memory_order_acquire);
+    if (word.seqno == seqno_) {
       std::memcpy(to, &word.value, sizeof(Value));
       return true;
     }
@@ -103,7 +103,7 @@ bool JobWorker::receive(Ticketed<Value>& sent, void* to) const {
 bool JobWorker::read_row(int row) {
   constexpr int kLineWords = 8;
   const int words = board_.layers[layer_].gate.columns / kSlab * kSlabWords;
-  Ticketed<std::uint32_t>* from = board_.inputs + row * words;
+  Sequenced<std::uint32_t>* from = board_.inputs + row * words;
   rows_.resize(std::max<std::size_t>(rows_.size(), (row + 1) * words / kSlabWords));
   auto* to = reinterpret_cast<std::uint32_t*>(rows_.data()) + row * words;
   for (int i = 0; i < words; i += kLineWords) __builtin_prefetch(from + i);
@@ -137,8 +137,8 @@ bool JobWorker::read_cpu_job(CpuJobHeader header) {
 }
 
 bool JobWorker::is_done() const {
-  const std::uint32_t done = std::atomic_ref(board_.cpu_job.done_ticket).load(std::memory_order_acquire);
-  return static_cast<std::int32_t>(done - ticket_) >= 0;
+  const std::uint32_t done = std::atomic_ref(board_.cpu_job.done_seqno).load(std::memory_order_acquire);
+  return static_cast<std::int32_t>(done - seqno_) >= 0;
 }
 
 // A job's results come after the next job's hidden values, by when the others have made theirs.
@@ -159,7 +159,7 @@ void JobWorker::list_tasks(int owner, std::vector<Task>& tasks) const {
 
 void JobWorker::plan_reads() {
   const Warming& warming = warmings_[layer_ % 2];
-  const Warning& warning = warming.warning;
+  const WarmHint& warning = warming.warning;
   auto next_ranges = warming.first_ranges;
   cold_.clear();
   reads_.clear();
@@ -211,13 +211,13 @@ bool JobWorker::try_others() {
 bool JobWorker::try_task(int owner, std::span<const Task> tasks) {
   std::atomic<std::uint64_t>& claims = board_.claims[owner].word;
   std::uint64_t seen = claims.load(std::memory_order_acquire);
-  const bool begun = seen >> 32 == ticket_;
+  const bool begun = seen >> 32 == seqno_;
   const std::size_t next = begun ? static_cast<std::uint32_t>(seen) : 0;
   if (next >= tasks.size() || (!begun && is_done())) return false;
   const Job& job = jobs_[tasks[next].job];
   const int part = tasks[next].piece - blocks_of(board_.layers[layer_]);
   if (part >= 0 && assembled_ != &job && !has_hidden(job)) return false;
-  if (!claims.compare_exchange_strong(seen, std::uint64_t{ticket_} << 32 | (next + 1))) return false;
+  if (!claims.compare_exchange_strong(seen, std::uint64_t{seqno_} << 32 | (next + 1))) return false;
   const bool own = owner == index_;
   if (own) next_read_ = first_reads_[next];
   part < 0 ? make_hidden(job, tasks[next].piece, own) : make_results(job, part, own);
@@ -230,14 +230,14 @@ void JobWorker::report_tasks() {
   const auto total = std::ssize(jobs_) * pieces_of(board_.layers[layer_]);
   if (count == 0 || board_.finished_tasks.fetch_add(count) + count < total) return;
   board_.finished_tasks.store(0, std::memory_order_relaxed);
-  std::atomic_ref(board_.cpu_job.done_ticket).store(ticket_, std::memory_order_release);
+  std::atomic_ref(board_.cpu_job.done_seqno).store(seqno_, std::memory_order_release);
 }
 
 bool JobWorker::has_hidden(const Job& job) const {
   const int blocks = blocks_of(board_.layers[layer_]);
   int made = 0;  // all are read, so that the cache misses overlap
   for (int block = 0; block < blocks; ++block) {
-    made += board_.hidden[(job.end - 1) * blocks + block].ticket.load(std::memory_order_acquire) == ticket_ ? 1 : 0;
+    made += board_.hidden[(job.end - 1) * blocks + block].seqno.load(std::memory_order_acquire) == seqno_ ? 1 : 0;
   }
   return made == blocks;
 }
@@ -287,14 +287,14 @@ void JobWorker::make_hidden(const Job& job, int block, bool own) {
   const auto input = [&](int i) { return &rows_[items_[job.first + i].sent.row * layer.gate.columns / kSlab]; };
   int column = 0;
   for_each_range(layer, job.expert, block, [&](const TileRange& range) {
-    multiply(range, job, own, input, kExpertLanes, [&](int i) { return &values[i][column]; });
+    multiply(range, job, own, input, kExpertSplits, [&](int i) { return &values[i][column]; });
     column += kInputBlock;
   });
   for (int i = 0; i < job.end - job.first; ++i) {
     cpu::avx2::kKernels.silu_gate(values[i].data(), &values[i][kInputBlock], kInputBlock, values[i].data());
     CpuJobBoard::HiddenBlock& made = board_.hidden[(job.first + i) * blocks_of(layer) + block];
     made.block = round_block(values[i].data());
-    made.ticket.store(ticket_, std::memory_order_release);
+    made.seqno.store(seqno_, std::memory_order_release);
   }
 }
 
@@ -314,4 +314,4 @@ void JobWorker::make_results(const Job& job, int part, bool own) {
   });
 }
 
-}  // namespace outrider::ops::cuda
+}  // namespace outrider::ops

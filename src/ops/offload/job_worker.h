@@ -14,27 +14,27 @@
 #include "ops/offload/cpu_job.h"
 #include "ops/offload/tile_product.h"
 
-namespace outrider::ops::cuda {
+namespace outrider::ops {
 
-inline constexpr int kSlabWords = sizeof(HostLevelSlab) / sizeof(std::uint32_t);
+inline constexpr int kSlabWords = sizeof(HostQuantSlab) / sizeof(std::uint32_t);
 
 // What the threads share.
 struct CpuJobBoard {
   struct alignas(128) Claims {
-    std::atomic<std::uint64_t> word = 0;  // a ticket, and how many of one thread's tasks have been taken under it
+    std::atomic<std::uint64_t> word = 0;  // a seqno, and how many of one thread's tasks have been taken under it
   };
 
   struct alignas(64) HiddenBlock {
     RoundedBlock block;
-    std::atomic<std::uint32_t> ticket = 0;
+    std::atomic<std::uint32_t> seqno = 0;
   };
 
-  CpuJobBoard(std::vector<FeedForward> all_layers, int threads, CpuJob& mailbox, Ticketed<std::uint32_t>* rows,
+  CpuJobBoard(std::vector<FeedForward> all_layers, int threads, CpuJob& mailbox, Sequenced<std::uint32_t>* rows,
               float* out);
 
   std::vector<FeedForward> layers;
   CpuJob& cpu_job;
-  Ticketed<std::uint32_t>* inputs;
+  Sequenced<std::uint32_t>* inputs;
   float* results;
   int widest_hidden;
   std::vector<Claims> claims;       // by thread
@@ -85,16 +85,16 @@ class JobWorker {
   };
 
   struct Warming {
-    Warning warning;
+    WarmHint warning;
     Prefetcher queue;
-    std::vector<std::int64_t> ends;                                // of each range in the queue
-    std::array<std::size_t, Guesses::kMostWarmed> first_ranges{};  // of each guess
+    std::vector<std::int64_t> ends;                                   // of each range in the queue
+    std::array<std::size_t, Prediction::kMostWarmed> first_ranges{};  // of each guess
   };
 
   Warming& latest_warming();
   bool read_cpu_job(CpuJobHeader header);
   template <class Value>
-  bool receive(Ticketed<Value>& sent, void* to) const;
+  bool receive(Sequenced<Value>& sent, void* to) const;
   bool read_row(int row);
   void list_tasks(int owner, std::vector<Task>& tasks) const;
   void plan_reads();
@@ -113,11 +113,11 @@ class JobWorker {
   CpuJobBoard& board_;
   int index_;
   int threads_;
-  std::uint32_t ticket_ = 0;
+  std::uint32_t seqno_ = 0;
   int layer_ = 0;
   std::vector<Item> items_;  // by job
   std::vector<Job> jobs_;
-  std::vector<HostLevelSlab> rows_;
+  std::vector<HostQuantSlab> rows_;
   std::vector<Task> tasks_;
   std::vector<Task> others_tasks_;
   int unreported_ = 0;
@@ -128,7 +128,7 @@ class JobWorker {
   std::array<Warming, 2> warmings_;  // the next layer's warning may come before this one's CPU job
   Prefetcher stolen_;
   const Job* assembled_ = nullptr;  // whose rows are in `hidden_`
-  std::vector<HostLevelSlab> hidden_;
+  std::vector<HostQuantSlab> hidden_;
 };
 
-}  // namespace outrider::ops::cuda
+}  // namespace outrider::ops

@@ -9,7 +9,7 @@
 
 #include "ops/tiles/layout.h"
 
-namespace outrider::ops::cuda {
+namespace outrider::ops {
 
 // Asks for ranges of memory in order, a little at a time. A core keeps many more lines in flight if it reads several
 // pages side by side, so each range is cut into strips that advance together.
@@ -81,4 +81,4 @@ class Prefetcher {
   int credit_ = 0;
 };
 
-}  // namespace outrider::ops::cuda
+}  // namespace outrider::ops

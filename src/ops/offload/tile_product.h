@@ -10,11 +10,11 @@
 #include "ops/offload/prefetcher.h"
 #include "ops/tiles/layout.h"
 
-namespace outrider::ops::cuda {
+namespace outrider::ops {
 
-// LevelSlab of int8_mma.cuh.
-struct HostLevelSlab {
-  std::array<std::int8_t, kSlab> levels;
+// QuantSlab of int8_mma.cuh.
+struct HostQuantSlab {
+  std::array<std::int8_t, kSlab> quants;
   struct Block {
     float step;
     float sum;
@@ -24,8 +24,8 @@ struct HostLevelSlab {
 
 // One of a slab's two blocks.
 struct RoundedBlock {
-  std::array<std::int8_t, kSlab / 2> levels;
-  HostLevelSlab::Block factors;
+  std::array<std::int8_t, kSlab / 2> quants;
+  HostQuantSlab::Block factors;
 };
 
 // Whether this processor can take such a matrix.
@@ -33,17 +33,17 @@ bool cpu_multiplies(const Matrix& matrix);
 
 RoundedBlock round_block(const float* values);
 
-inline void place_block(const RoundedBlock& rounded, int block, HostLevelSlab* row) {
-  HostLevelSlab& slab = row[block / 2];
-  for (int t = 0; t < 4; ++t) std::memcpy(&slab.levels[16 * t + block % 2 * 8], &rounded.levels[8 * t], 8);
+inline void place_block(const RoundedBlock& rounded, int block, HostQuantSlab* row) {
+  HostQuantSlab& slab = row[block / 2];
+  for (int t = 0; t < 4; ++t) std::memcpy(&slab.quants[16 * t + block % 2 * 8], &rounded.quants[8 * t], 8);
   slab.blocks[block % 2] = rounded.factors;
 }
 
 // Leaves kTileRows sums in `out`, each made of `partial_sums` parts. `ahead` takes a step for each slab.
-using TileProduct = void (*)(const Tiles& weights, const std::byte* tile, const HostLevelSlab* row, int partial_sums,
+using TileProduct = void (*)(const Tiles& weights, const std::byte* tile, const HostQuantSlab* row, int partial_sums,
                              float* out, Prefetcher& ahead);
 
 // The fastest on this processor.
 TileProduct tile_product(WeightType type);
 
-}  // namespace outrider::ops::cuda
+}  // namespace outrider::ops

@@ -1,7 +1,7 @@
-// How a chunk of a coded type lies in GPU memory, and what a lane reads from it. The host can run all of this.
+// How a chunk of a generic type lies in GPU memory, and what a lane reads from it. The host can run all of this.
 //
 // If the type's blocks end in plain codes, those come first, dealt out to the lanes:
-//   4 bits  [slab][lane][block][half] a word of nibbles in the order of level_column()
+//   4 bits  [slab][lane][block][half] a word of nibbles in the order of quant_column()
 //   8 bits  [slab][block][lane][half] 8 bytes in the same order
 // The rest of each stored block follows as the file has it, with the tile's rows interleaved: [unit][g][half].
 #pragma once
@@ -20,15 +20,15 @@
 #include "formats/half.h"
 #include "ops/tiles/layout.h"
 
-namespace outrider::ops::cuda {
+namespace outrider::ops {
 
 using Word = std::uint32_t;
 using Pairs = std::array<Word, 4>;
 using EightBytes = std::array<Word, 2>;
 
-// Byte i of a lane's 8 levels is its column level_column(i). This order lets both readers unpack with plain masks.
-constexpr int level_column(int byte) { return byte / 2 + byte % 2 * 4; }
-constexpr int level_byte(int column) { return column % 4 * 2 + column / 4; }
+// Byte i of a lane's 8 quants is its column quant_column(i). This order lets both readers unpack with plain masks.
+constexpr int quant_column(int byte) { return byte / 2 + byte % 2 * 4; }
+constexpr int quant_byte(int column) { return column % 4 * 2 + column / 4; }
 
 #ifdef __CUDACC__
 // Each file of kernels has its own copy, since they are not linked together.
@@ -59,7 +59,7 @@ OUTRIDER_UNPACK Word pick_bytes(Word low, Word high, Word selector) {
   return result;
 }
 
-OUTRIDER_UNPACK EightBytes in_level_order(Codes<Word> codes) {
+OUTRIDER_UNPACK EightBytes in_quant_order(Codes<Word> codes) {
   return {pick_bytes(codes.low, codes.high, 0x5140), pick_bytes(codes.low, codes.high, 0x7362)};
 }
 
@@ -100,59 +100,59 @@ struct ChunkReader {
 constexpr bool has_chunk_factor(WeightType type) { return type == WeightType::NVFP4 || type == WeightType::FP8; }
 
 // A lane's share of a slab. `half` is 0 for row g and 1 for row g + 8.
-template <class Code>
-class CodedShare {
+template <class Format>
+class GenericShare {
  public:
-  static constexpr bool kIsE4m3 = Code::kCodeBits == 8;
-  static constexpr bool kIsE2m1 = std::is_base_of_v<coded::DoubledE2m1, Code>;
+  static constexpr bool kIsE4m3 = Format::kCodeBits == 8;
+  static constexpr bool kIsE2m1 = std::is_base_of_v<generic::DoubledE2m1, Format>;
 
-  // What makes every level a byte without a sign.
-  static constexpr int unsigned_offset() { return kIsLinear<Code> ? -Code::level(0) : 128; }
+  // What makes every quant a byte without a sign.
+  static constexpr int unsigned_offset() { return kIsLinear<Format> ? -Format::quant(0) : 128; }
 
-  OUTRIDER_UNPACK CodedShare(const std::byte* chunk, int slab, int lane) : chunk_(chunk), slab_(slab), lane_(lane) {
+  OUTRIDER_UNPACK GenericShare(const std::byte* chunk, int slab, int lane) : chunk_(chunk), slab_(slab), lane_(lane) {
     for (int i = 0; i < kLoads; ++i) body_[i] = reinterpret_cast<const Quad*>(chunk)[quad_index(slab, i, lane)];
   }
 
   // Every lane of a warp calls this, with its own two rows.
   OUTRIDER_UNPACK static void fill(std::byte* chunk, const std::array<Source, 2>& rows, int lane) {
-    for (int block = 0; block < chunk_columns(Code::kType) / kCodedBlock; ++block) {
-      const int stored = block / kBlocksOf<Code>;
+    for (int block = 0; block < chunk_columns(Format::kType) / kGenericBlock; ++block) {
+      const int stored = block / kBlocksOf<Format>;
       for (int half = 0; half < 2; ++half) {
         const Source row = rows[half].from(stored * kStoredBytes);
         if constexpr (kLoads > 0) {
-          const Codes<Word> codes = Code::codes(row, block % kBlocksOf<Code>, lane % 4);
+          const Codes<Word> codes = Format::codes(row, block % kBlocksOf<Format>, lane % 4);
           Word* quad = reinterpret_cast<Quad*>(chunk)[quad_index(block / 2, block % kLoads, lane)].words;
           if constexpr (kIsE4m3) {
-            quad[2 * half] = in_level_order(codes)[0];
-            quad[2 * half + 1] = in_level_order(codes)[1];
+            quad[2 * half] = in_quant_order(codes)[0];
+            quad[2 * half + 1] = in_quant_order(codes)[1];
           } else {
             quad[block % 2 * 2 + half] = codes.low | codes.high << 4;
           }
         }
-        if (block % kBlocksOf<Code> != 0 || lane % 4 != 0) continue;
+        if (block % kBlocksOf<Format> != 0 || lane % 4 != 0) continue;
         fill_head(chunk + head_offset(stored), row, lane / 4 * 2 + half);
       }
     }
   }
 
-  // Each level plus `Offset`, modulo 256.
+  // Each quant plus `Offset`, modulo 256.
   template <int Offset>
-  [[nodiscard]] OUTRIDER_UNPACK EightBytes levels(int block, int half) const {
-    if constexpr (kIsLinear<Code>) {
+  [[nodiscard]] OUTRIDER_UNPACK EightBytes quants(int block, int half) const {
+    if constexpr (kIsLinear<Format>) {
       const auto shifted = [](Word codes) {
-        constexpr int kZero = Code::level(0) + Offset;
+        constexpr int kZero = Format::quant(0) + Offset;
         // The sum must not carry into the next byte.
         constexpr Word kAdded = (kZero & 127) * kEachByte;
         return (codes + kAdded) ^ (kZero < 0 ? 128 * kEachByte : 0);
       };
       const EightBytes bytes =
-          in_level_order(with_fifth_bits<Code>(codes(block, half), reader(block, half), lane_ & 3));
+          in_quant_order(with_fifth_bits<Format>(codes(block, half), reader(block, half), lane_ & 3));
       return {shifted(bytes[0]), shifted(bytes[1])};
     } else {
-      constexpr Word kFirst = level_bytes<Code>(0, Offset);
-      constexpr Word kSecond = level_bytes<Code>(4, Offset);
-      constexpr Word kThird = level_bytes<Code>(8, Offset);
-      constexpr Word kFourth = level_bytes<Code>(12, Offset);
+      constexpr Word kFirst = quant_bytes<Format>(0, Offset);
+      constexpr Word kSecond = quant_bytes<Format>(4, Offset);
+      constexpr Word kThird = quant_bytes<Format>(8, Offset);
+      constexpr Word kFourth = quant_bytes<Format>(12, Offset);
       const Word all = nibbles(block, half);
       const Word within = all & 0x77777777;
       const Word table = (all >> 1 & 0x44444444) | 0x32103210;
@@ -164,7 +164,7 @@ class CodedShare {
     }
   }
 
-  // FP4 and E4M3 codes with their bits moved to FP16's places, where they are worth 2^-15 of a level and 2^-8 of a
+  // FP4 and E4M3 codes with their bits moved to FP16's places, where they are worth 2^-15 of a quant and 2^-8 of a
   // number.
   [[nodiscard]] OUTRIDER_UNPACK Pairs shrunk_floats(int block, int half) const {
     if constexpr (kIsE4m3) {
@@ -186,20 +186,20 @@ class CodedShare {
 
   // NVFP4's E4M3 scales for this lane's columns of both rows, shrunk in the same way.
   [[nodiscard]] OUTRIDER_UNPACK Word shrunk_scales(int block) const {
-    const int at = Code::kScales + 4 * slab_;
+    const int at = Format::kScales + 4 * slab_;
     const Word selector = 0x0400 + 0x0101 * (2 * block + own_part());
     return (pick_bytes(reader(0, 0).word(at), reader(0, 1).word(at), selector) & 0x007f007f) << 7;
   }
 
   // Of a block's parts, the one with this lane's columns.
-  [[nodiscard]] OUTRIDER_UNPACK int own_part() const { return Code::kParts == 2 ? lane_ >> 1 & 1 : 0; }
+  [[nodiscard]] OUTRIDER_UNPACK int own_part() const { return Format::kParts == 2 ? lane_ >> 1 & 1 : 0; }
 
   [[nodiscard]] OUTRIDER_UNPACK float scale(int block, int half, int part) const {
-    return Code::scale(reader(block, half), stored_index(block), part);
+    return Format::scale(reader(block, half), stored_index(block), part);
   }
 
   [[nodiscard]] OUTRIDER_UNPACK float negated_minimum(int block, int half, int part) const {
-    return Code::negated_minimum(reader(block, half), stored_index(block), part);
+    return Format::negated_minimum(reader(block, half), stored_index(block), part);
   }
 
  private:
@@ -207,19 +207,19 @@ class CodedShare {
     Word words[4];
   };
 
-  static constexpr int kStoredBytes = block_size(Code::kType).bytes;
-  static constexpr int kLoads = Code::kBody == kStoredBytes ? 0 : kIsE4m3 ? 2 : 1;
+  static constexpr int kStoredBytes = block_size(Format::kType).bytes;
+  static constexpr int kLoads = Format::kBody == kStoredBytes ? 0 : kIsE4m3 ? 2 : 1;
 
   OUTRIDER_UNPACK static int quad_index(int slab, int load, int lane) { return (slab * kLoads + load) * kWarp + lane; }
 
   OUTRIDER_UNPACK static int head_offset(unsigned stored) {
-    constexpr int kBodyBytes = chunk_columns(Code::kType) / kSlab * kLoads * kWarp * sizeof(Quad);
-    return kBodyBytes + stored * (Code::kBody * kTileRows);
+    constexpr int kBodyBytes = chunk_columns(Format::kType) / kSlab * kLoads * kWarp * sizeof(Quad);
+    return kBodyBytes + stored * (Format::kBody * kTileRows);
   }
 
   OUTRIDER_UNPACK static void fill_head(std::byte* head, const Source& row, int place) {
-    constexpr Units kUnits = Code::kUnits;
-    for (int at = 0; at < Code::kBody;) {
+    constexpr Units kUnits = Format::kUnits;
+    for (int at = 0; at < Format::kBody;) {
       const int size = kUnits.size_at(at);
       for (int i = 0; i < size; ++i) head[at * kTileRows + place * size + i] = static_cast<std::byte>(row[at + i]);
       at += size;
@@ -227,18 +227,18 @@ class CodedShare {
   }
 
   [[nodiscard]] OUTRIDER_UNPACK int stored_index(int block) const {
-    return (2 * slab_ + block) & (kBlocksOf<Code> - 1);
+    return (2 * slab_ + block) & (kBlocksOf<Format> - 1);
   }
 
   [[nodiscard]] OUTRIDER_UNPACK ChunkReader reader(int block, int half) const {
-    return {chunk_ + head_offset(static_cast<unsigned>(2 * slab_ + block) / kBlocksOf<Code>), lane_ >> 2, half};
+    return {chunk_ + head_offset(static_cast<unsigned>(2 * slab_ + block) / kBlocksOf<Format>), lane_ >> 2, half};
   }
 
   [[nodiscard]] OUTRIDER_UNPACK Codes<Word> codes(int block, int half) const {
     if constexpr (kLoads > 0) {
-      return coded::split(nibbles(block, half));
+      return generic::split(nibbles(block, half));
     } else {
-      return Code::codes(reader(block, half), stored_index(block), lane_ & 3);
+      return Format::codes(reader(block, half), stored_index(block), lane_ & 3);
     }
   }
 
@@ -257,4 +257,4 @@ class CodedShare {
   std::array<Quad, kLoads> body_;
 };
 
-}  // namespace outrider::ops::cuda
+}  // namespace outrider::ops

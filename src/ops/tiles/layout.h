@@ -11,7 +11,7 @@
 #include "formats/weight_type.h"
 #include "ops/tensors.h"
 
-namespace outrider::ops::cuda {
+namespace outrider::ops {
 
 inline constexpr int kWarp = 32;
 // Of a block that streams weights. In a lean schedule they have 64 registers each, and take half a multiprocessor.
@@ -74,4 +74,4 @@ constexpr int prompt_column(int column) { return (column & ~30) | ((column & 6) 
 // In a tree step a norm's operand holds norm * x times this, and its reader divides by the root mean square.
 inline constexpr float kDeferredNormScale = 1.0F / 16;
 
-}  // namespace outrider::ops::cuda
+}  // namespace outrider::ops

@@ -9,7 +9,7 @@
 
 namespace outrider::ops::cpu::OUTRIDER_ISA {
 
-// How inputs are multiplied. 8-bit levels can go either way.
+// How inputs are multiplied. 8-bit quants can go either way.
 enum class Dot : std::uint8_t { Bytes, Pairs };
 
 // A routed expert seldom has many rows.
@@ -31,13 +31,13 @@ OUTRIDER_INLINE void add_bytes(const Codec (&codecs)[2], int block, int part, co
                                Ints (&dots)[kRows][2]) {
   constexpr int kPartGroups = kBlockGroups / Codec::kParts;
   // As many groups as 16-bit sums hold.
-  constexpr int kRun = kMultipliesWholeBytes ? kPartGroups : 32767 / (2 * 127 * Codec::kTopLevel);
+  constexpr int kRun = kMultipliesWholeBytes ? kPartGroups : 32767 / (2 * 127 * Codec::kTopQuant);
   OUTRIDER_UNROLL
   for (int first = part * kPartGroups; first < (part + 1) * kPartGroups; first += kRun) {
     Ints sums[kRows][2] = {};
     OUTRIDER_UNROLL
     for (int group = first; group < first + kRun; ++group) {
-      const Words weights[2] = {codecs[0].levels(block, group), codecs[1].levels(block, group)};
+      const Words weights[2] = {codecs[0].quants(block, group), codecs[1].quants(block, group)};
       OUTRIDER_UNROLL
       for (int r = 0; r < kRows; ++r) {
         const Ints input = splat(load<std::int32_t>(inputs[r]->bytes + 4L * group));
@@ -62,7 +62,7 @@ OUTRIDER_INLINE void add_pairs(const Codec (&codecs)[2], int block, int group, c
     const Words weights[2] = {codecs[0].pairs(block, group, odd), codecs[1].pairs(block, group, odd)};
     OUTRIDER_UNROLL
     for (int r = 0; r < kRows; ++r) {
-      const Ints input = splat(load<std::int32_t>(inputs[r]->levels + 4L * group + 2L * odd));
+      const Ints input = splat(load<std::int32_t>(inputs[r]->quants + 4L * group + 2L * odd));
       dots[r][0] = settled(add_pair_products(dots[r][0], weights[0], input));
       dots[r][1] = settled(add_pair_products(dots[r][1], weights[1], input));
     }

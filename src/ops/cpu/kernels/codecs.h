@@ -1,8 +1,8 @@
 // How each quantised type is read from a panel, in which lane i holds the words of row i.
 //
-// A span is kExpertLaneColumns columns: one block of a K type, or up to eight of Q8_0. Within it, a block is
-// kInputBlock columns and a group is the four columns of one word. levels() gives a group as unsigned bytes up to
-// kTopLevel, and pairs() gives its even or its odd columns in 16 bits. Both are offset() above the true levels.
+// A span is kExpertSplitColumns columns: one block of a K type, or up to eight of Q8_0. Within it, a block is
+// kInputBlock columns and a group is the four columns of one word. quants() gives a group as unsigned bytes up to
+// kTopQuant, and pairs() gives its even or its odd columns in 16 bits. Both are offset() above the true quants.
 #pragma once
 
 #include <cstddef>
@@ -12,7 +12,7 @@
 
 namespace outrider::ops::cpu::OUTRIDER_ISA {
 
-inline constexpr int kSpanBlocks = kExpertLaneColumns / kInputBlock;
+inline constexpr int kSpanBlocks = kExpertSplitColumns / kInputBlock;
 inline constexpr int kBlockGroups = kInputBlock / 4;
 
 // The rows of one of a panel's two vectors. Offsets are those within the file's block.
@@ -35,7 +35,7 @@ OUTRIDER_INLINE Words even_or_odd(Words bytes, int odd) {
 class Q8 {
  public:
   static constexpr int kBlockBytes = 34 * kPanelRows;
-  static constexpr int kScalesAhead = 0;  // of the levels, in bytes
+  static constexpr int kScalesAhead = 0;  // of the quants, in bytes
   static constexpr int kParts = 1;        // of a block, each with its own scale
   static constexpr bool kHasMinimum = false;
 
@@ -56,14 +56,14 @@ class Q8 {
 template <int kBits>
 class Regrouped {
  public:
-  static constexpr int kTopLevel = (1 << kBits) - 1;
+  static constexpr int kTopQuant = (1 << kBits) - 1;
 
   OUTRIDER_INLINE explicit Regrouped(Span span) : span_(span) {}
-  [[nodiscard]] OUTRIDER_INLINE Words levels(int block, int group) const {
-    return regrouped_levels<kBits>([&](int index) { return word(block, index); }, group);
+  [[nodiscard]] OUTRIDER_INLINE Words quants(int block, int group) const {
+    return regrouped_quants<kBits>([&](int index) { return word(block, index); }, group);
   }
   [[nodiscard]] OUTRIDER_INLINE Words pairs(int block, int group, int odd) const {
-    if constexpr (kBits != 4) return even_or_odd(levels(block, group), odd);
+    if constexpr (kBits != 4) return even_or_odd(quants(block, group), odd);
     const int nibble = 2 * odd + group % 2;
     const auto shifted = as<Words>(as<Pairs>(word(block, group / 2)) >> 4 * nibble);
     return nibble == 3 ? shifted : shifted & 0x000f000f;
@@ -74,7 +74,7 @@ class Regrouped {
 
  private:
   [[nodiscard]] OUTRIDER_INLINE Words word(int block, int index) const {
-    return span_.words(kFirstLevelByte<kBits> + 4L * kBits * block + 4L * index);
+    return span_.words(kFirstQuantByte<kBits> + 4L * kBits * block + 4L * index);
   }
 
   Span span_;

@@ -78,10 +78,10 @@ OUTRIDER_INLINE Floats shrunk_e4m3(Halves pair, int column) {
   return widen(as<Halves>(as<SignedHalves>(column == 0 ? pair << 8 : pair) >> 1) & 0xbf80);
 }
 
-template <class Code, int kRows>
+template <class Format, int kRows>
 void multiply_e4m3_tile(const PanelProduct& product, int first_row) {
-  constexpr int kStoredBytes = block_size(Code::kType).bytes * kPanelRows;
-  const int blocks = product.columns / kCodedBlock;
+  constexpr int kStoredBytes = block_size(Format::kType).bytes * kPanelRows;
+  const int blocks = product.columns / kGenericBlock;
   const float* inputs[kRows];
   OUTRIDER_UNROLL
   for (int r = 0; r < kRows; ++r) inputs[r] = product.values + source_row(product, first_row + r) * product.columns;
@@ -90,28 +90,28 @@ void multiply_e4m3_tile(const PanelProduct& product, int first_row) {
   for (int first = 0; first < product.outputs; first += kPanelRows) {
     Floats sums[kRows][2] = {};
     for (int block = 0; block < blocks; ++block) {
-      const PanelReader readers[2] = {reader_of<Code>(panel, block, 0), reader_of<Code>(panel, block, 1)};
-      const Floats scales[2] = {Code::scale(readers[0], 0, 0) * 256, Code::scale(readers[1], 0, 0) * 256};
-      const std::ptrdiff_t start = Code::kBody + (block & (kBlocksOf<Code> - 1)) * kCodedBlock;
-      for (int column = 0; column < kCodedBlock; column += 2) {
+      const PanelReader readers[2] = {reader_of<Format>(panel, block, 0), reader_of<Format>(panel, block, 1)};
+      const Floats scales[2] = {Format::scale(readers[0], 0, 0) * 256, Format::scale(readers[1], 0, 0) * 256};
+      const std::ptrdiff_t start = Format::kBody + (block & (kBlocksOf<Format> - 1)) * kGenericBlock;
+      for (int column = 0; column < kGenericBlock; column += 2) {
         prefetch_ahead<2 * kPanelRows>(readers[0].start + (start + column) * kPanelRows);
         OUTRIDER_UNROLL
         for (int c = 0; c < 2; ++c) {
           const Floats low = shrunk_e4m3(readers[0].pairs(start + column), c) * scales[0];
           const Floats high = shrunk_e4m3(readers[1].pairs(start + column), c) * scales[1];
-          add_column(sums, low, high, inputs, block * kCodedBlock + column + c);
+          add_column(sums, low, high, inputs, block * kGenericBlock + column + c);
         }
       }
     }
-    panel += std::ptrdiff_t{kStoredBytes} * ((blocks + kBlocksOf<Code> - 1) / kBlocksOf<Code>);
+    panel += std::ptrdiff_t{kStoredBytes} * ((blocks + kBlocksOf<Format> - 1) / kBlocksOf<Format>);
     write_tile(product, first_row, first, sums);
   }
 }
 
-template <class Code>
+template <class Format>
 void multiply_e4m3(const PanelProduct& product) {
   for_each_tile<kFloatTileRows>(product.rows,
-                                [&]<int kRows>(int first) { multiply_e4m3_tile<Code, kRows>(product, first); });
+                                [&]<int kRows>(int first) { multiply_e4m3_tile<Format, kRows>(product, first); });
 }
 
 template <class Codec>
@@ -128,9 +128,9 @@ void multiply_floats(const PanelProduct& product) {
   } else if (product.type == WeightType::F16) {
     multiply<F16>(product);
   } else if (product.type == WeightType::FP8) {
-    multiply_e4m3<coded::Fp8>(product);
+    multiply_e4m3<generic::Fp8>(product);
   } else if (product.type == WeightType::MXFP8) {
-    multiply_e4m3<coded::Mxfp8>(product);
+    multiply_e4m3<generic::Mxfp8>(product);
   } else {
     multiply<F32>(product);
   }

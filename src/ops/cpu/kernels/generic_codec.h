@@ -1,4 +1,4 @@
-// The coded types. A span of a panel is unpacked to levels and scales, which all types then multiply in the same way.
+// The generic types. A span of a panel is unpacked to quants and scales, which all types then multiply in the same way.
 #pragma once
 
 #include <cstddef>
@@ -28,73 +28,73 @@ struct PanelReader : Span {
 };
 
 // The reader of the stored block that holds a panel's `block`.
-template <class Code>
+template <class Format>
 OUTRIDER_INLINE PanelReader reader_of(const std::byte* panel, unsigned block, int vector) {
-  constexpr std::size_t kBytes = std::size_t{block_size(Code::kType).bytes} * kPanelRows;
-  return {{panel + block / kBlocksOf<Code> * kBytes, vector}};
+  constexpr std::size_t kBytes = std::size_t{block_size(Format::kType).bytes} * kPanelRows;
+  return {{panel + block / kBlocksOf<Format> * kBytes, vector}};
 }
 
-// What makes every level positive, and keeps it below 64 if that is possible.
-template <class Code>
-inline constexpr int kLevelOffset = [] {
-  for (int code = 0; code < 1 << Code::kCodeBits; ++code) {
-    if (Code::level(code) < -32 || Code::level(code) > 31) return 128;
+// What makes every quant positive, and keeps it below 64 if that is possible.
+template <class Format>
+inline constexpr int kQuantOffset = [] {
+  for (int code = 0; code < 1 << Format::kCodeBits; ++code) {
+    if (Format::quant(code) < -32 || Format::quant(code) > 31) return 128;
   }
-  return Code::kHasMinimum ? 0 : 32;
+  return Format::kHasMinimum ? 0 : 32;
 }();
 
 // One vector's rows of a span.
 struct UnpackedSpan {
-  Words levels[kSpanBlocks][kBlockGroups];
+  Words quants[kSpanBlocks][kBlockGroups];
   Floats scales[kSpanBlocks][2];
   Floats negated_minima[kSpanBlocks][2];
 };
 
-template <class Code>
-OUTRIDER_INLINE Words offset_levels(Words codes) {
-  constexpr int kOffset = kLevelOffset<Code>;
-  if constexpr (kIsLinear<Code>) {
-    constexpr std::uint32_t kZero = (Code::level(0) + kOffset) * kEachByte;
+template <class Format>
+OUTRIDER_INLINE Words offset_quants(Words codes) {
+  constexpr int kOffset = kQuantOffset<Format>;
+  if constexpr (kIsLinear<Format>) {
+    constexpr std::uint32_t kZero = (Format::quant(0) + kOffset) * kEachByte;
     return codes + kZero;
   } else {
-    static constexpr std::uint32_t kTable[] = {level_bytes<Code>(0, kOffset), level_bytes<Code>(4, kOffset),
-                                               level_bytes<Code>(8, kOffset), level_bytes<Code>(12, kOffset)};
+    static constexpr std::uint32_t kTable[] = {quant_bytes<Format>(0, kOffset), quant_bytes<Format>(4, kOffset),
+                                               quant_bytes<Format>(8, kOffset), quant_bytes<Format>(12, kOffset)};
     return look_up(kTable, codes);
   }
 }
 
 // Not a function of its own: for some types GCC 12 overlooks its stores, and drops the call.
-template <class Code>
+template <class Format>
 OUTRIDER_INLINE void unpack_span(const std::byte* span, int blocks, UnpackedSpan* vectors) {
   for (int block = 0; block < blocks; ++block) {
-    const int index = block & (kBlocksOf<Code> - 1);
+    const int index = block & (kBlocksOf<Format> - 1);
     for (int v = 0; v < 2; ++v) {
-      const PanelReader reader = reader_of<Code>(span, block, v);
+      const PanelReader reader = reader_of<Format>(span, block, v);
       // Read before anything is stored, so that a word is loaded once.
       Codes<Words> codes[kOctets];
       OUTRIDER_UNROLL
-      for (int octet = 0; octet < kOctets; ++octet) codes[octet] = whole_codes<Code>(reader, index, octet);
+      for (int octet = 0; octet < kOctets; ++octet) codes[octet] = whole_codes<Format>(reader, index, octet);
       OUTRIDER_UNROLL
-      for (int part = 0; part < Code::kParts; ++part) {
-        vectors[v].scales[block][part] = Code::scale(reader, index, part);
-        if constexpr (Code::kHasMinimum)
-          vectors[v].negated_minima[block][part] = Code::negated_minimum(reader, index, part);
+      for (int part = 0; part < Format::kParts; ++part) {
+        vectors[v].scales[block][part] = Format::scale(reader, index, part);
+        if constexpr (Format::kHasMinimum)
+          vectors[v].negated_minima[block][part] = Format::negated_minimum(reader, index, part);
       }
       OUTRIDER_UNROLL
       for (int octet = 0; octet < kOctets; ++octet) {
-        vectors[v].levels[block][2 * octet] = offset_levels<Code>(codes[octet].low);
-        vectors[v].levels[block][2 * octet + 1] = offset_levels<Code>(codes[octet].high);
+        vectors[v].quants[block][2 * octet] = offset_quants<Format>(codes[octet].low);
+        vectors[v].quants[block][2 * octet + 1] = offset_quants<Format>(codes[octet].high);
       }
     }
   }
 }
 
 // A codec, like those of codecs.h, over an unpacked span.
-template <int Parts, bool HasMinimum, int TopLevel = 63>
+template <int Parts, bool HasMinimum, int TopQuant = 63>
 struct Unpacked {
   static constexpr int kParts = Parts;
   static constexpr bool kHasMinimum = HasMinimum;
-  static constexpr int kTopLevel = TopLevel;
+  static constexpr int kTopQuant = TopQuant;
   const UnpackedSpan* span;
   int offset_in_32s;
 
@@ -109,9 +109,9 @@ struct Unpacked {
   [[nodiscard]] OUTRIDER_INLINE Floats negated_minimum(int block, int part) const {
     return span->negated_minima[block][part];
   }
-  [[nodiscard]] OUTRIDER_INLINE Words levels(int block, int group) const { return span->levels[block][group]; }
+  [[nodiscard]] OUTRIDER_INLINE Words quants(int block, int group) const { return span->quants[block][group]; }
   [[nodiscard]] OUTRIDER_INLINE Words pairs(int block, int group, int odd) const {
-    return even_or_odd(levels(block, group), odd);
+    return even_or_odd(quants(block, group), odd);
   }
 };
 

@@ -18,7 +18,7 @@ void multiply_tile(const PanelProduct& product, int first_row) {
     const InputBlock* inputs[kRows];
     OUTRIDER_UNROLL
     for (int r = 0; r < kRows; ++r) inputs[r] = product.blocks + source_row(product, first_row + r) * blocks;
-    Floats sums[kExpertLanes][kRows][2];
+    Floats sums[kExpertSplits][kRows][2];
     for (int i = 0; i < partial_sums; ++i) {
       OUTRIDER_UNROLL
       for (int r = 0; r < kRows; ++r) sums[i][r][0] = sums[i][r][1] = Floats{};
@@ -73,7 +73,7 @@ void multiply_quantised(const PanelProduct& product) {
 }
 
 void quantise(const float* values, int count, InputBits bits, InputBlock* blocks) {
-  const float top_level = bits == InputBits::Eight ? 127.0F : 32767.0F;
+  const float top_quant = bits == InputBits::Eight ? 127.0F : 32767.0F;
   for (InputBlock* block = blocks; block < blocks + count / kInputBlock; ++block, values += kInputBlock) {
     Floats sizes{};
     OUTRIDER_UNROLL
@@ -81,19 +81,19 @@ void quantise(const float* values, int count, InputBits bits, InputBlock* blocks
       sizes = larger(as<Floats>(load<Words>(values + i) & 0x7fffffff), sizes);
     }
     const float largest = largest_lane(sizes)[0];
-    const float levels_per_unit = top_level / (largest > 1e-30F ? largest : 1e-30F);
+    const float quants_per_unit = top_quant / (largest > 1e-30F ? largest : 1e-30F);
     Words halves[2] = {};
     OUTRIDER_UNROLL
     for (int i = 0; i < kInputBlock; i += kLanes) {
-      const Ints levels = to_ints(rounded(load(values + i) * levels_per_unit));
-      halves[2 * i / kInputBlock] += as<Words>(levels);
-      store(block->levels + i, __builtin_convertvector(rearrange<pair_order>(levels), Halves));
-      if (bits == InputBits::Eight) store(block->bytes + i, __builtin_convertvector(levels, Bytes));
+      const Ints quants = to_ints(rounded(load(values + i) * quants_per_unit));
+      halves[2 * i / kInputBlock] += as<Words>(quants);
+      store(block->quants + i, __builtin_convertvector(rearrange<pair_order>(quants), Halves));
+      if (bits == InputBits::Eight) store(block->bytes + i, __builtin_convertvector(quants, Bytes));
     }
     // Unsigned, so that inputs that are not finite give nonsense rather than an overflow.
     const std::uint32_t first = sum_of_lanes(halves[0])[0];
     const std::uint32_t second = sum_of_lanes(halves[1])[0];
-    block->step = largest / top_level;
+    block->step = largest / top_quant;
     block->sum = static_cast<float>(as<std::int32_t>(first + second));
     block->offset_starts[0] = as<std::int32_t>(-first * 32);
     block->offset_starts[1] = as<std::int32_t>(-second * 32);

@@ -29,9 +29,9 @@ void to_halves(const float* x, int count, Half* out) {
   for (int i = 0; i < count; i += kLanes) store(out + i, narrow(load(x + i)));
 }
 
-void widen_levels(const std::int8_t* levels, const Half* steps, int count, Half* out) {
+void widen_quants(const std::int8_t* quants, const Half* steps, int count, Half* out) {
   for (int i = 0; i < count; i += kLanes) {
-    const Ints raised = __builtin_convertvector(load<Bytes>(levels + i) ^ 128, Ints);
+    const Ints raised = __builtin_convertvector(load<Bytes>(quants + i) ^ 128, Ints);
     store(out + i, narrow(to_floats(raised - 128) * widen(Halves{} + steps[i / kCacheBlock])));
   }
 }
@@ -74,7 +74,7 @@ const Kernels kKernels = {
     .sigmoid_gate = sigmoid_gate,
     .add_scaled = add_scaled,
     .to_halves = to_halves,
-    .widen_levels = widen_levels,
+    .widen_quants = widen_quants,
     .largest = largest,
     .exponentials = exponentials,
 };

@@ -1,5 +1,5 @@
 // Quantised products that unpack a span of a panel once, into the first-level cache, and then pass the rows over it.
-// They serve the coded types, and the others when there are many rows.
+// They serve the generic types, and the others when there are many rows.
 #include <cstddef>
 #include <cstdint>
 
@@ -50,7 +50,7 @@ template <Dot kDot, class Codec>
   });
 }
 
-// One vector's rows of a block, with the true levels in 16 bits.
+// One vector's rows of a block, with the true quants in 16 bits.
 struct WideBlock {
   Words pairs[kBlockGroups][2];
   Floats scales[2];
@@ -109,7 +109,7 @@ void add_byte_span(const SpanProduct& span) {
     const Codec codec({span.weights, v});
     for (int block = 0; block < span.blocks; ++block) {
       OUTRIDER_UNROLL
-      for (int group = 0; group < kBlockGroups; ++group) vectors[v].levels[block][group] = codec.levels(block, group);
+      for (int group = 0; group < kBlockGroups; ++group) vectors[v].quants[block][group] = codec.quants(block, group);
       OUTRIDER_UNROLL
       for (int part = 0; part < Codec::kParts; ++part) {
         vectors[v].scales[block][part] = codec.scale(block, part);
@@ -117,17 +117,17 @@ void add_byte_span(const SpanProduct& span) {
       }
     }
   }
-  using Staged = Unpacked<Codec::kParts, Codec::kHasMinimum, Codec::kTopLevel>;
+  using Staged = Unpacked<Codec::kParts, Codec::kHasMinimum, Codec::kTopQuant>;
   add_staged<Dot::Bytes, Staged>({vectors, Codec::offset() / 32}, {vectors + 1, Codec::offset() / 32}, span);
 }
 
-template <class Code>
-void add_coded_span(const SpanProduct& span) {
+template <class Format>
+void add_generic_span(const SpanProduct& span) {
   UnpackedSpan vectors[2];
-  unpack_span<Code>(span.weights, span.blocks, vectors);
-  using Codec = Unpacked<Code::kParts, Code::kHasMinimum>;
-  const Codec codecs[2] = {{vectors, kLevelOffset<Code> / 32}, {vectors + 1, kLevelOffset<Code> / 32}};
-  if (span.bits == InputBits::Eight && (kLevelOffset<Code> < 128 || kMultipliesWholeBytes)) {
+  unpack_span<Format>(span.weights, span.blocks, vectors);
+  using Codec = Unpacked<Format::kParts, Format::kHasMinimum>;
+  const Codec codecs[2] = {{vectors, kQuantOffset<Format> / 32}, {vectors + 1, kQuantOffset<Format> / 32}};
+  if (span.bits == InputBits::Eight && (kQuantOffset<Format> < 128 || kMultipliesWholeBytes)) {
     add_staged<Dot::Bytes>(codecs[0], codecs[1], span);
   } else if (span.rows < kLeastWidenedRows) {
     add_staged<Dot::Pairs>(codecs[0], codecs[1], span);
@@ -146,8 +146,8 @@ Staging staging_of(bool bytes) {
   constexpr BlockSize kStored = block_size(kType);
   if constexpr (kType == WeightType::Q8_0) {
     return {add_pair_span<Codec>, kStored};
-  } else if constexpr (is_coded(kType)) {
-    return {add_coded_span<Codec>, kStored};
+  } else if constexpr (is_generic(kType)) {
+    return {add_generic_span<Codec>, kStored};
   } else {
     return {bytes ? add_byte_span<Codec> : add_pair_span<Codec>, kStored};
   }
@@ -161,8 +161,8 @@ Staging staging_of(const PanelProduct& product) {
   if (product.type == Q5_K) return staging_of<Q5_K, Q4OrQ5<5>>(bytes);
   if (product.type == Q6_K) return staging_of<Q6_K, Q6>(bytes);
   Staging staging{};
-  with_code(product.type, [&]<class Code>(Code) {
-    if constexpr (is_quantised(Code::kType)) staging = staging_of<Code::kType, Code>(bytes);
+  with_format(product.type, [&]<class Format>(Format) {
+    if constexpr (is_quantised(Format::kType)) staging = staging_of<Format::kType, Format>(bytes);
   });
   return staging;
 }
@@ -174,7 +174,7 @@ class StagedProduct {
         staging_(staging_of(product)),
         blocks_(product.columns / kInputBlock),
         spans_((blocks_ + kSpanBlocks - 1) / kSpanBlocks),
-        span_bytes_(bytes_of(kExpertLaneColumns)),
+        span_bytes_(bytes_of(kExpertSplitColumns)),
         panel_bytes_(bytes_of(product.columns)) {}
 
   void multiply(int first_row, int rows) {

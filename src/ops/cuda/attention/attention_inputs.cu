@@ -17,8 +17,8 @@ OUTRIDER_DEVICE void store_rounded(std::byte* page, int first, const float* valu
 #pragma unroll 1
   for (int i = lane_index(); i < size; i += kWarp) {
     const float largest = lane_max(fabsf(values[i]));
-    page[first + i] = static_cast<std::byte>(round_to_level(values[i], largest));
-    if (lane_index() == 0) steps[(first + i) / kCacheBlock] = to_half(input_step(largest));
+    page[first + i] = static_cast<std::byte>(quantise_input(values[i], largest));
+    if (lane_index() == 0) steps[(first + i) / kCacheBlock] = to_half(input_scale(largest));
   }
 }
 

@@ -53,10 +53,10 @@ OUTRIDER_DEVICE const std::byte* from_lane(const std::byte* own, int lane) {
   return reinterpret_cast<const std::byte*>(__shfl_sync(kAllLanes, reinterpret_cast<std::uintptr_t>(own), lane));
 }
 
-OUTRIDER_DEVICE uint4 widen_levels(Word first, Word second, half step) {
+OUTRIDER_DEVICE uint4 widen_quants(Word first, Word second, half step) {
   // A byte b under the exponent byte 0x64 is the FP16 number 1024 + b.
-  const auto pair = [&](Word levels, Word selector) {
-    const half2 raised = as_halves(__byte_perm(levels ^ 0x80808080U, 0x64646464U, selector));
+  const auto pair = [&](Word quants, Word selector) {
+    const half2 raised = as_halves(__byte_perm(quants ^ 0x80808080U, 0x64646464U, selector));
     return as_word(__hmul2(__hsub2(raised, __float2half2_rn(1024 + 128)), __half2half2(step)));
   };
   return {pair(first, 0x4140), pair(first, 0x4342), pair(second, 0x4140), pair(second, 0x4342)};
@@ -69,20 +69,20 @@ OUTRIDER_DEVICE void widen_tile(const std::byte* own_page, int own_slot, int to_
   for (int i = not_hoisted(thread_index()); i < kKeys * kRuns; i += thread_count()) {
     const std::byte* page = from_lane(own_page, i / kRuns);
     const int first = __shfl_sync(kAllLanes, own_slot, i / kRuns) * Size + i % kRuns * 16;
-    std::array<uint4, 2> levels;
+    std::array<uint4, 2> quants;
     std::array<half, 2> steps;
 #pragma unroll
     for (int part = 0; part < 2; ++part, page += to_values) {
-      levels[part] = __ldcg(reinterpret_cast<const uint4*>(page + first));
+      quants[part] = __ldcg(reinterpret_cast<const uint4*>(page + first));
       steps[part] = __ldcg(reinterpret_cast<const half*>(page + kPageTokens * Size) + first / kCacheBlock);
     }
 #pragma unroll
     for (int part = 0; part < 2; ++part) {
       const int key = part * kKeys + i / kRuns;
       at<uint4>(tile_piece<Size>(stage, key, i % kRuns * 2)) =
-          widen_levels(levels[part].x, levels[part].y, steps[part]);
+          widen_quants(quants[part].x, quants[part].y, steps[part]);
       at<uint4>(tile_piece<Size>(stage, key, i % kRuns * 2 + 1)) =
-          widen_levels(levels[part].z, levels[part].w, steps[part]);
+          widen_quants(quants[part].z, quants[part].w, steps[part]);
     }
   }
 }

@@ -163,13 +163,13 @@ void keep_paths(Context& context, const KeepPaths& op) {
 }
 
 void embed(Context& context, const Embed& op) {
-  context.launch(is_coded(op.table.type) ? embed_kernel<true> : embed_kernel<false>,
+  context.launch(is_generic(op.table.type) ? embed_kernel<true> : embed_kernel<false>,
                  {dim3(context.size.rows), kThreads, row_size(op.table)},
                  {context.step, op, Tiles(op.table), context.is_prompt()});
 }
 
 void join(Context& context, const MtpInput& op) {
-  context.launch(is_coded(op.table.type) ? join_kernel<true> : join_kernel<false>,
+  context.launch(is_generic(op.table.type) ? join_kernel<true> : join_kernel<false>,
                  {dim3(context.size.rows, 2), kThreads, row_size(op.table)},
                  {context.step, op, Tiles(op.table), context.is_prompt()});
 }

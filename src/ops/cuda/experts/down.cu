@@ -34,15 +34,15 @@ OUTRIDER_DEVICE std::uint32_t acquire(const std::uint32_t& word) {
 // Reads of one address of the host take their turns across the bus, so only the first block to come looks there.
 OUTRIDER_DEVICE void wait_for_cpu_job(const CpuJobLink& link) {
   CpuJobRecord& record = *link.record;
-  const std::uint32_t ticket = record.ticket;
-  if (atomicExch(&record.watched_ticket, ticket) == ticket) {
-    while (acquire(record.done_ticket) != ticket) {
+  const std::uint32_t seqno = record.seqno;
+  if (atomicExch(&record.watched_seqno, seqno) == seqno) {
+    while (acquire(record.done_seqno) != seqno) {
     }
     return;
   }
   int polls = 0;
-  while (acquire_from_host(link.cpu_job->done_ticket) != ticket) polls = min(polls + 1, INT_MAX - 1);
-  asm volatile("st.release.gpu.u32 [%0], %1;" ::"l"(&record.done_ticket), "r"(ticket) : "memory");
+  while (acquire_from_host(link.cpu_job->done_seqno) != seqno) polls = min(polls + 1, INT_MAX - 1);
+  asm volatile("st.release.gpu.u32 [%0], %1;" ::"l"(&record.done_seqno), "r"(seqno) : "memory");
   *link.cpu_share = share_after_cpu_job(*link.cpu_share, polls);
 }
 
@@ -160,8 +160,8 @@ void launch_down(Context& context, ExpertArguments a, int lean_rows) {
   const int choices = context.size.rows * (a.routing.active + 1);
   constexpr int kTileBytes = kTileRows * sizeof(float);
   const int steps = std::max(ceil_div(a.routing.max_groups, kStreamWarps) * a.down.chunks, 2 * a.shared_down.chunks);
-  const bool coded = is_coded(a.down.type) || is_coded(a.shared_down.type);
-  const bool lean = !coded && context.size.rows <= lean_rows && steps <= kLeanChunks;
+  const bool generic = is_generic(a.down.type) || is_generic(a.shared_down.type);
+  const bool lean = !generic && context.size.rows <= lean_rows && steps <= kLeanChunks;
   const int chunk_size = std::max(a.down.chunk_size, a.shared_down.chunk_size);
   int result_bytes = (choices + context.size.rows) * kTileBytes;
   if (!lean && a.routing.end + kTileBytes + result_bytes + kStreamWarps * (2 * chunk_size + kListBytes) >
@@ -172,7 +172,7 @@ void launch_down(Context& context, ExpertArguments a, int lean_rows) {
   }
   const Grid grid = lay_out(context.card, a, context.full_grid(a.down.tiles), kStreamWarps,
                             a.routing.end + kTileBytes + result_bytes, lean, chunk_size, 2);
-  if (coded) return context.launch(down_kernel<false, false, true>, grid, a);
+  if (generic) return context.launch(down_kernel<false, false, true>, grid, a);
   if (lean && context.size.rows == 1) return context.launch(down_kernel<true, true>, grid, a);
   context.launch(lean ? down_kernel<true, false> : down_kernel<false, false>, grid, a);
 }

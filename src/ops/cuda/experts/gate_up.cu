@@ -6,9 +6,9 @@
 namespace outrider::ops::cuda {
 namespace {
 
-static_assert(kStreamWarps == 4 * kExpertLanes);
+static_assert(kStreamWarps == 4 * kExpertSplits);
 constexpr int kPieceBytes = 2048;  // of a paced prefetch
-constexpr int kRoles = 2 * kExpertLanes;
+constexpr int kRoles = 2 * kExpertSplits;
 // The partial sums of one row of a group are [role][column], and padding against bank conflicts.
 constexpr int kPlaceFloats = kRoles * kInputBlock + 4;
 
@@ -18,13 +18,13 @@ OUTRIDER_DEVICE void store_hidden(const ExpertArguments& a, const float* partial
   const auto total = [&](int first_role, WeightType type) {
     float sum = partial[first_role * kInputBlock + lane];
 #pragma unroll
-    for (int i = 1; i < kExpertLanes; ++i) sum += partial[(first_role + i) * kInputBlock + lane];
+    for (int i = 1; i < kExpertSplits; ++i) sum += partial[(first_role + i) * kInputBlock + lane];
     return is_quantised(type) ? sum : sum * a.deferred_scales[member.row];
   };
-  const float hidden = expert_silu(total(0, a.gate.type)) * total(kExpertLanes, a.up.type);
+  const float hidden = expert_silu(total(0, a.gate.type)) * total(kExpertSplits, a.up.type);
   const int column = part * kInputBlock + lane;
   if (is_quantised(a.down.type)) {
-    store_levels(a.hidden.levels + member.choice * level_stride(a.gate.rows), column, hidden);
+    store_quants(a.hidden.quants + member.choice * quant_stride(a.gate.rows), column, hidden);
   } else {
     operand_row(a.hidden.halves, member.choice)[column] = to_half(hidden);
   }
@@ -73,9 +73,9 @@ __global__ void __launch_bounds__(kStreamWarps* kWarp / (Lean ? 1 : 2), 2)
   const int stride = static_cast<int>(gridDim.x) / parts;
   const int role = warp % kRoles;
   const int own_tile = warp / kRoles;
-  const Tiles& weights = role < kExpertLanes ? a.gate : a.up;
+  const Tiles& weights = role < kExpertSplits ? a.gate : a.up;
   const auto slice_of = [&](WeightType type) {
-    return Slice{weights.chunks, warp % kExpertLanes, kExpertLanes, kExpertLaneColumns / chunk_columns(type)};
+    return Slice{weights.chunks, warp % kExpertSplits, kExpertSplits, kExpertSplitColumns / chunk_columns(type)};
   };
   Entry entry(slice_of(weights.type));
   entry.item = not_hoisted(entry.item);
@@ -96,7 +96,7 @@ __global__ void __launch_bounds__(kStreamWarps* kWarp / (Lean ? 1 : 2), 2)
     const Slice slice = slice_of(kType);
     auto stream =
         start_stream<kHeight>(tag, a.ring, warp, chunks_of<Lean>(a, weights, warp, slice, entry, count, [&](int item) {
-                                const SlotTable& slots = role < kExpertLanes ? a.gate_slots : a.up_slots;
+                                const SlotTable& slots = role < kExpertSplits ? a.gate_slots : a.up_slots;
                                 return slots.of(routing.expert(group_of(item))) * weights.tiles + 2 * part + own_tile;
                               }));
     multiply_items<is_quantised(kType), Lean>(
@@ -150,11 +150,11 @@ void launch_gate_up(Context& context, ExpertArguments a, int lean_rows) {
   const int parts = a.gate.rows / kInputBlock;
   const int items = ceil_div(a.routing.max_groups, std::max(1, context.card.multiprocessors / parts));
   const int chunk_size = std::max(a.gate.chunk_size, a.up.chunk_size);
-  const int steps = ceil_div(a.input.halves.width, kExpertLanes * kExpertLaneColumns) * kExpertLaneColumns /
+  const int steps = ceil_div(a.input.halves.width, kExpertSplits * kExpertSplitColumns) * kExpertSplitColumns /
                     std::min(chunk_columns(a.gate.type), chunk_columns(a.up.type));
   a.places = std::clamp(context.size.rows, 2, kGroupRows);
-  const bool coded = is_coded(a.gate.type) || is_coded(a.up.type);
-  const bool lean = !coded && context.size.rows <= lean_rows && items * steps <= kLeanChunks &&
+  const bool generic = is_generic(a.gate.type) || is_generic(a.up.type);
+  const bool lean = !generic && context.size.rows <= lean_rows && items * steps <= kLeanChunks &&
                     items * a.places * kPlaceBytes <= context.card.shared_bytes / 3;
   if (!lean) a.places = kGroupRows;
 
@@ -163,7 +163,7 @@ void launch_gate_up(Context& context, ExpertArguments a, int lean_rows) {
                             lean ? kStreamWarps : kRoles, a.routing.weights + partial_bytes, lean,
                             lean ? chunk_size : 2 * chunk_size, 2);
   a.foresight = plan_foresight(context, a);
-  if (coded) return context.launch(gate_up_kernel<false, false, true>, grid, a);
+  if (generic) return context.launch(gate_up_kernel<false, false, true>, grid, a);
   if (lean && context.size.rows == 1) return context.launch(gate_up_kernel<true, true>, grid, a);
   context.launch(lean ? gate_up_kernel<true, false> : gate_up_kernel<false, false>, grid, a);
 }

@@ -7,23 +7,23 @@
 namespace outrider::ops::cuda {
 
 // 64 columns of a rounded row.
-struct alignas(16) LevelSlab {
-  std::array<std::int8_t, kSlab> levels;  // [t][block][8]
-  std::array<float2, 2> blocks;           // the step, and the sum of the levels
+struct alignas(16) QuantSlab {
+  std::array<std::int8_t, kSlab> quants;  // [t][block][8]
+  std::array<float2, 2> blocks;           // the step, and the sum of the quants
 };
 
-constexpr int level_stride(int width) { return operand_stride(width) / kSlab; }
+constexpr int quant_stride(int width) { return operand_stride(width) / kSlab; }
 
 // Called by a whole warp, with one column of a block in each lane.
-OUTRIDER_DEVICE void store_levels(LevelSlab* row, int column, float value) {
+OUTRIDER_DEVICE void store_quants(QuantSlab* row, int column, float value) {
   const float largest = __uint_as_float(__reduce_max_sync(kAllLanes, __float_as_uint(fabsf(value))));
-  const int level = round_to_level(value, largest);
-  const int sum = __reduce_add_sync(kAllLanes, level);
+  const int quant = quantise_input(value, largest);
+  const int sum = __reduce_add_sync(kAllLanes, quant);
   const int lane = column & (kWarp - 1);
   const int block = column / kInputBlock % 2;
-  LevelSlab& slab = row[column / kSlab];
-  slab.levels[lane / 8 * 16 + block * 8 + level_byte(lane % 8)] = static_cast<std::int8_t>(level);
-  if (lane == 0) slab.blocks[block] = {input_step(largest), static_cast<float>(sum)};
+  QuantSlab& slab = row[column / kSlab];
+  slab.quants[lane / 8 * 16 + block * 8 + quant_byte(lane % 8)] = static_cast<std::int8_t>(quant);
+  if (lane == 0) slab.blocks[block] = {input_scale(largest), static_cast<float>(sum)};
 }
 
 // Which terms of expert_arithmetic.h a type has.
@@ -34,28 +34,28 @@ struct Terms {
 };
 
 template <WeightType Type>
-  requires(is_coded(Type))
+  requires(is_generic(Type))
 struct Terms<Type> {
-  static constexpr bool kHasHalves = CodeOf<Type>::kParts == 2;
-  static constexpr bool kHasMinimum = CodeOf<Type>::kHasMinimum;
+  static constexpr bool kHasHalves = FormatOf<Type>::kParts == 2;
+  static constexpr bool kHasMinimum = FormatOf<Type>::kHasMinimum;
 };
 
-// `inputs` holds 8 levels of row lane / 4; `first` and `second` describe rows 2t and 2t + 1.
+// `inputs` holds 8 quants of row lane / 4; `first` and `second` describe rows 2t and 2t + 1.
 template <WeightType Type>
 OUTRIDER_DEVICE void add_block(Sums& sums, const Slab<Type>& slab, int block, uint2 inputs, float2 first,
                                float2 second) {
-  const uint2 upper = slab.levels(block, 0);
-  const uint2 lower = slab.levels(block, 1);
+  const uint2 upper = slab.quants(block, 0);
+  const uint2 lower = slab.quants(block, 1);
   const Fragment weights{upper.x, lower.x, upper.y, lower.y};
-  std::array<int, 4> dots = multiply_levels(weights, inputs.x, inputs.y);
+  std::array<int, 4> dots = multiply_quants(weights, inputs.x, inputs.y);
   std::array<int, 4> late_dots{};
   [[maybe_unused]] std::array<int, 4> late_sums{};
   if constexpr (Terms<Type>::kHasHalves) {
     const bool late = lane_index() % 4 >= 2;
     const uint2 late_inputs{late ? inputs.x : 0, late ? inputs.y : 0};
-    late_dots = multiply_levels(weights, late_inputs.x, late_inputs.y);
+    late_dots = multiply_quants(weights, late_inputs.x, late_inputs.y);
     if constexpr (Terms<Type>::kHasMinimum) {
-      late_sums = multiply_levels({kEachByte, kEachByte, kEachByte, kEachByte}, late_inputs.x, late_inputs.y);
+      late_sums = multiply_quants({kEachByte, kEachByte, kEachByte, kEachByte}, late_inputs.x, late_inputs.y);
     }
   }
 #pragma unroll
@@ -79,20 +79,20 @@ OUTRIDER_DEVICE void add_block(Sums& sums, const Slab<Type>& slab, int block, ui
 
 // This lane's part of one chunk's columns of a group of rows.
 template <WeightType Type>
-struct LevelInputs {
+struct QuantInputs {
   static constexpr int kSlabs = chunk_columns(Type) / kSlab;
-  std::array<uint4, kSlabs> levels;
+  std::array<uint4, kSlabs> quants;
   float4 blocks;  // lane 4g + t holds the steps and sums of slab t of row g, and hands them round
 };
 
 // `row` is row lane / 4 of the group; lanes without a row point at any other.
 template <WeightType Type>
-OUTRIDER_DEVICE LevelInputs<Type> load_levels(const LevelSlab* row, int chunk) {
-  constexpr int kSlabs = LevelInputs<Type>::kSlabs;
-  const LevelSlab* slabs = row + chunk * kSlabs;
-  LevelInputs<Type> inputs;
+OUTRIDER_DEVICE QuantInputs<Type> load_quants(const QuantSlab* row, int chunk) {
+  constexpr int kSlabs = QuantInputs<Type>::kSlabs;
+  const QuantSlab* slabs = row + chunk * kSlabs;
+  QuantInputs<Type> inputs;
 #pragma unroll
-  for (int slab = 0; slab < kSlabs; ++slab) inputs.levels[slab] = at<uint4>(&slabs[slab].levels[lane_index() % 4 * 16]);
+  for (int slab = 0; slab < kSlabs; ++slab) inputs.quants[slab] = at<uint4>(&slabs[slab].quants[lane_index() % 4 * 16]);
   inputs.blocks = at<float4>(&slabs[lane_index() % kSlabs].blocks);
   return inputs;
 }
@@ -100,7 +100,7 @@ OUTRIDER_DEVICE LevelInputs<Type> load_levels(const LevelSlab* row, int chunk) {
 // `chunks` holds one chunk of each tile.
 template <WeightType Type, std::size_t Height>
 OUTRIDER_DEVICE void multiply_rounded(std::array<Sums, Height>& sums, const std::byte* chunks,
-                                      const LevelInputs<Type>& inputs) {
+                                      const QuantInputs<Type>& inputs) {
   constexpr bool kHasMinimum = Terms<Type>::kHasMinimum;
   const int lane = lane_index();
 #pragma unroll
@@ -113,7 +113,7 @@ OUTRIDER_DEVICE void multiply_rounded(std::array<Sums, Height>& sums, const std:
     };
     const float2 first = fetch(0);
     const float2 second = fetch(1);
-    const uint4 both = inputs.levels[block / 2];
+    const uint4 both = inputs.quants[block / 2];
 #pragma unroll
     for (std::size_t i = 0; i < Height; ++i) {
       add_block(sums[i], Slab<Type>(chunks + i * chunk_bytes(Type), block / 2, lane), block % 2,

@@ -44,8 +44,8 @@ const Chosen* choose_ahead(Context& context, const Experts& op, const float* log
   return chosen;
 }
 
-LevelSlab* scratch_levels(Context& context, Scratch use, int rows, int width) {
-  return context.scratch<LevelSlab>(use, static_cast<std::size_t>(rows) * level_stride(width));
+QuantSlab* scratch_quants(Context& context, Scratch use, int rows, int width) {
+  return context.scratch<QuantSlab>(use, static_cast<std::size_t>(rows) * quant_stride(width));
 }
 
 }  // namespace
@@ -59,7 +59,7 @@ void experts_tree(Context& context, const Experts& op, ExpertCache& cache) {
   const int stride = logit_stride(experts);
   auto* logits = context.scratch<float>(Scratch::RouterLogits, static_cast<std::size_t>(rows) * stride);
   const Operand shared_hidden = context.scratch_operand(Scratch::SharedHidden, rows, op.shared.gate.rows);
-  const Rounding rounding{op.in_norm, scratch_levels(context, Scratch::InputLevels, rows, in.width),
+  const Rounding rounding{op.in_norm, scratch_quants(context, Scratch::InputQuants, rows, in.width),
                           context.scratch<float>(Scratch::InputScales, rows)};
   TreeProducts work{
       .in = in,
@@ -71,16 +71,16 @@ void experts_tree(Context& context, const Experts& op, ExpertCache& cache) {
                            operand_stride(shared_hidden.width)}},
       .residual = op.residual,
       .rounding = rounding};
-  const Forecast forecast = cache.forecast(context, op);
-  if (forecast.logits != nullptr) {
-    work.products[work.count++] = {.weights = forecast.router, .out = forecast.logits, .out_stride = kMaxExperts};
+  const NextRouter next_router = cache.next_router(context, op);
+  if (next_router.logits != nullptr) {
+    work.products[work.count++] = {.weights = next_router.router, .out = next_router.logits, .out_stride = kMaxExperts};
     work.ends_in_guess = true;
   }
   launch_products(context, work);
   const Chosen* chosen = choose_ahead(context, op, logits);
 
   const RoutedTiles routed =
-      cache.bring(context, op, {.logits = logits, .levels = rounding.levels, .next_logits = forecast.logits});
+      cache.bring(context, op, {.logits = logits, .quants = rounding.quants, .next_logits = next_router.logits});
   const ExpertArguments arguments{.step = context.step,
                                   .routing = {rows, experts, op.active},
                                   .logits = logits,
@@ -93,10 +93,10 @@ void experts_tree(Context& context, const Experts& op, ExpertCache& cache) {
                                   .up_slots = routed.slots[1],
                                   .down_slots = routed.slots[2],
                                   .cpu_jobs = routed.cpu_jobs,
-                                  .input = {in, rounding.levels},
+                                  .input = {in, rounding.quants},
                                   .deferred_scales = rounding.deferred_scales,
                                   .hidden = {context.scratch_operand(Scratch::Hidden, choices, hidden),
-                                             scratch_levels(context, Scratch::HiddenLevels, choices, hidden)},
+                                             scratch_quants(context, Scratch::HiddenQuants, choices, hidden)},
                                   .shared_hidden = shared_hidden,
                                   .residual = op.residual};
   launch_gate_up(context, arguments, op.crossovers.gate_up_rows);

@@ -2,7 +2,7 @@
 //
 // Both have two schedules with the same bits. The lean one takes half a multiprocessor with 16 warps, which suits few
 // rows: the next kernel waits beside it. The wide one has the registers to load its inputs ahead, and an instance with
-// the coded types.
+// the generic types.
 #pragma once
 
 #include "ops/cuda/experts/int8_mma.cuh"
@@ -19,7 +19,7 @@ inline constexpr int kListBytes = 4 * (kLeanChunks + 1);
 // Rows in both forms; a matrix takes the one that suits its type.
 struct ExpertInput {
   Operand halves;
-  LevelSlab* levels;
+  QuantSlab* quants;
 };
 
 // Memory rests while the rows are routed, so the gate/up kernel asks the L2 cache for weights that come later.
@@ -126,7 +126,7 @@ OUTRIDER_DEVICE void multiply_items(Stream& stream, Slice slice, int count, cons
   constexpr WeightType kType = Stream::kType;
   const auto load = [&](int row, int chunk) {
     if constexpr (Rounded) {
-      return load_levels<kType>(input.levels + row * level_stride(input.halves.width), chunk);
+      return load_quants<kType>(input.quants + row * quant_stride(input.halves.width), chunk);
     } else {
       return lane_part(operand_row(input.halves, row));
     }

@@ -12,7 +12,7 @@
 
 namespace outrider::ops::cuda {
 
-struct LevelSlab;
+struct QuantSlab;
 
 enum class Output : std::uint8_t { Floats, Gated, Residual, NewResidual };
 
@@ -30,7 +30,7 @@ constexpr bool writes_residual(const Product& product) { return product.output >
 // Extra blocks round the normed residual for the routed experts, which saves a launch.
 struct Rounding {
   const float* norm = nullptr;
-  LevelSlab* levels = nullptr;
+  QuantSlab* quants = nullptr;
   float* deferred_scales = nullptr;  // what each row of the FP16 operand is still to be multiplied by
 };
 
@@ -46,10 +46,10 @@ struct TreeProducts {
   [[nodiscard]] std::span<const Product> all() const { return std::span(products).first(count); }
 };
 
-// The coded types have kernels of their own, and no lean schedule.
-inline bool has_coded_type(const TreeProducts& work) {
+// The generic types have kernels of their own, and no lean schedule.
+inline bool has_generic_type(const TreeProducts& work) {
   return std::ranges::any_of(work.products,
-                             [](const Product& p) { return is_coded(p.weights.type) || is_coded(p.up.type); });
+                             [](const Product& p) { return is_generic(p.weights.type) || is_generic(p.up.type); });
 }
 
 // Chunk c of a tile is in slice c % slices, and slice s in part s % parts. A slice is one chain of tensor-core products

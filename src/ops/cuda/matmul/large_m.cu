@@ -134,7 +134,7 @@ template <WeightType Type, int Groups, bool Warpgroups>
 OUTRIDER_DEVICE void multiply_part(const LargeMArguments& a, const Place& place, int warp) {
   using Codec = CodecOf<Type>::Is;
   constexpr int kSlabs = chunk_columns(Type) / kSlab;
-  constexpr int kUnrolled = is_coded(Type) ? 1 : kSlabs;  // they are many
+  constexpr int kUnrolled = is_generic(Type) ? 1 : kSlabs;  // they are many
   constexpr int kStageSlabs = std::min(kSlabs, stage_slabs(Groups, Warpgroups));
   constexpr int kChunkStages = kSlabs / kStageSlabs;
   constexpr int kStageBytes = kStageSlabs * Groups * kGroupRows * kSlab * sizeof(half);
@@ -327,7 +327,7 @@ void launch_wide(Context& context, const LargeMPlan& plan) {
   context.launch(stage_rows_kernel, {staging, kStagingThreads, 0, Footprint::Slight}, a);
   const int groups = a.block_rows / kGroupRows;
   context.launch(
-      has_coded_type(a.work) ? kernel_for<true>(context.card, groups) : kernel_for<false>(context.card, groups),
+      has_generic_type(a.work) ? kernel_for<true>(context.card, groups) : kernel_for<false>(context.card, groups),
       plan.grid, a);
   if (a.part_sums == nullptr) return;
   int widest = 0;

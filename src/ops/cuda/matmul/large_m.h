@@ -13,11 +13,11 @@ inline constexpr int kGroupWarps = 4;  // of a warpgroup; each takes one tile
 inline constexpr int kMostRowStages = 8;
 inline constexpr int kGroupSumBytes = kGroupRows * kTileRows * sizeof(float);
 
-constexpr bool has_wide_kernel(int groups, bool warpgroups, bool coded) {
-  return groups == 4 || (warpgroups && (groups == 8 || !coded));
+constexpr bool has_wide_kernel(int groups, bool warpgroups, bool generic) {
+  return groups == 4 || (warpgroups && (groups == 8 || !generic));
 }
 // The registers of a block set this.
-constexpr int most_warpgroups(int groups, bool coded) { return groups == 16 ? 3 : (coded ? 4 : 5); }
+constexpr int most_warpgroups(int groups, bool generic) { return groups == 16 ? 3 : (generic ? 4 : 5); }
 // The most slabs of the rows in one stage of their ring.
 constexpr int stage_slabs(int groups, bool warpgroups) {
   return std::min((warpgroups ? 16 : 8) / groups, kLargestChunk / kSlab);

@@ -64,12 +64,12 @@ int cost_of(const Card& card, const TreeProducts& work, const SumOrders& orders,
 }
 
 BlockShape choose_shape(const Card& card, const TreeProducts& work, const SumOrders& orders) {
-  const bool coded = has_coded_type(work);
+  const bool generic = has_generic_type(work);
   BlockShape best{4, 1};
   int least = INT_MAX;
   for (const int groups : {4, 8, 16}) {
-    if (!has_wide_kernel(groups, card.has_warpgroups, coded)) continue;
-    for (BlockShape shape{groups, 1}; shape.warpgroups <= most_warpgroups(groups, coded); ++shape.warpgroups) {
+    if (!has_wide_kernel(groups, card.has_warpgroups, generic)) continue;
+    for (BlockShape shape{groups, 1}; shape.warpgroups <= most_warpgroups(groups, generic); ++shape.warpgroups) {
       const int cost = cost_of(card, work, orders, shape);
       if (cost >= least || spare_bytes(card, work, shape) < 0) continue;
       least = cost;
@@ -105,7 +105,7 @@ bool suits_wide(const Card& card, const TreeProducts& work) {
   const bool mixed = std::ranges::any_of(
       work.all(), [](const Product& p) { return p.output == Output::Gated && p.up.type != p.weights.type; });
   const int repeats = (work.rows - 1) / (2 * kGroupRows);
-  if (mixed || work.rounding.levels != nullptr || repeats == 0) return false;
+  if (mixed || work.rounding.quants != nullptr || repeats == 0) return false;
   return card.always_wide ||
          std::int64_t{tiles_of(work)} * kTileRows * work.in.width * repeats >= kLeastSaving * card.multiprocessors;
 }

@@ -105,7 +105,7 @@ template <WeightType Type, int Rows, bool Warpgroups>
 __global__ void __launch_bounds__(kThreads, Warpgroups || Rows == 64 ? 2 : 1)
     prompt_product_kernel(const __grid_constant__ PromptProduct p) {
   constexpr int kSlabs = chunk_columns(Type) / kSlab;
-  constexpr int kUnrolled = is_coded(Type) ? 1 : kSlabs;  // they are many, and the products set the pace
+  constexpr int kUnrolled = is_generic(Type) ? 1 : kSlabs;  // they are many, and the products set the pace
   constexpr int kChunksAhead = 8 / kSlabs;
   if (!p.beside_previous) wait_for_inputs();
   release_next_kernel();

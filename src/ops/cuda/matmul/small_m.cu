@@ -18,7 +18,7 @@ __device__ void round_row(const TreeProducts& work, int row) {
   constexpr int kBatch = 4;
   const int width = work.in.width;
   const Rounding& job = work.rounding;
-  if (job.levels == nullptr || row >= work.rows) return wait_for_inputs();
+  if (job.quants == nullptr || row >= work.rows) return wait_for_inputs();
   if (thread_index() < kWarp) prefetch(reinterpret_cast<const std::byte*>(job.norm), width * 4);
   wait_for_inputs();
 #pragma unroll 1
@@ -35,7 +35,7 @@ __device__ void round_row(const TreeProducts& work, int row) {
     for (int i = 0; i < kBatch; ++i) {
       const int column = first + i * kThreads;
       if (column < width)
-        store_levels(job.levels + row * level_stride(width), column, loaded[i].x * factor * loaded[i].y);
+        store_quants(job.quants + row * quant_stride(width), column, loaded[i].x * factor * loaded[i].y);
     }
   }
 }
@@ -277,7 +277,7 @@ void launch_narrow(Context& context, const SmallMPlan& plan) {
   const auto& [arguments, grid] = plan;
   if (grid.footprint == Footprint::Half) return context.launch(narrow_kernel<1, true>, grid, arguments);
   const bool two_groups = arguments.block_rows > kGroupRows;
-  if (has_coded_type(arguments.work)) {
+  if (has_generic_type(arguments.work)) {
     return context.launch(two_groups ? narrow_kernel<2, false, true> : narrow_kernel<1, false, true>, grid, arguments);
   }
   context.launch(two_groups ? narrow_kernel<2, false> : narrow_kernel<1, false>, grid, arguments);

@@ -124,14 +124,14 @@ SmallMPlan plan_narrow(const Context& context, const TreeProducts& work, const S
   const Card& card = context.card;
   const std::span products = work.all();
   const int block_rows = choose_block_rows(card, products, work.rows);
-  const bool lean = block_rows <= kGroupRows && !has_coded_type(work) && suits_lean(card, products);
+  const bool lean = block_rows <= kGroupRows && !has_generic_type(work) && suits_lean(card, products);
   SmallMArguments a{.work = work,
                     .row_blocks = ceil_div(work.rows, block_rows),
                     .block_rows = block_rows,
                     .inverse_width = 1.0F / static_cast<float>(work.in.width),
                     .row_bits = std::countr_zero(static_cast<unsigned>(std::min(block_rows, work.rows))),
                     .next = next};
-  const int rounding_blocks = work.rounding.levels != nullptr ? work.rows : 0;
+  const int rounding_blocks = work.rounding.quants != nullptr ? work.rows : 0;
   const int free_blocks = card.multiprocessors - std::min(rounding_blocks, kGroupRows);
   int largest_chunk = 0;
   for (const Product& product : products) {

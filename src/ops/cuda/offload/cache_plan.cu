@@ -7,14 +7,14 @@
 namespace outrider::ops::cuda {
 namespace {
 
-static_assert(sizeof(LevelSlab) == sizeof(HostLevelSlab));
+static_assert(sizeof(QuantSlab) == sizeof(HostQuantSlab));
 
 struct Planning {
   CachePlan turn;
   std::array<std::int16_t, kMostCpuJobItems> chosen;  // by row and rank
   int items;
-  Guesses guesses;  // empty unless they were made for this layer
-  float staged;     // how many experts' worth of them
+  Prediction guesses;  // empty unless they were made for this layer
+  float staged;        // how many experts' worth of them
 };
 
 template <std::size_t Size>
@@ -30,13 +30,13 @@ OUTRIDER_DEVICE float staged_part(const Planning& p, int place) {
 }
 
 OUTRIDER_DEVICE HeadStart head_start(const Planning& p, int expert) {
-  const Guesses& guesses = p.guesses;
-  if (place_in(guesses.warmed, guesses.warmed_count, expert) < Guesses::kMostWarmed) return HeadStart::Cpu;
+  const Prediction& guesses = p.guesses;
+  if (place_in(guesses.warmed, guesses.warmed_count, expert) < Prediction::kMostWarmed) return HeadStart::Cpu;
   const float part = staged_part(p, place_in(guesses.staged, guesses.staged_count, expert));
   return part > 0.5F ? HeadStart::MostlyStaged : (part > 0 ? HeadStart::Bus : HeadStart::None);
 }
 
-OUTRIDER_DEVICE void look_at_stage(const TurnArguments& a, Planning& p) {
+OUTRIDER_DEVICE void look_at_stage(const PlanArguments& a, Planning& p) {
   const Courier& courier = *a.courier;
   const int unclaimed = __ldcv(&courier.unclaimed);
   const int offered = courier.offered;
@@ -46,9 +46,9 @@ OUTRIDER_DEVICE void look_at_stage(const TurnArguments& a, Planning& p) {
 }
 
 // The courier has gone on working since the look, and leaves the rest to the fetching kernel.
-OUTRIDER_DEVICE void stop_courier(const TurnArguments& a, const Planning& p) {
+OUTRIDER_DEVICE void stop_courier(const PlanArguments& a, const Planning& p) {
   Courier& courier = *a.courier;
-  TurnOrders& orders = *a.orders;
+  FetchOrders& orders = *a.orders;
   const int offered = courier.offered;
   const unsigned due = courier.due;
   const int claimed = offered - max(atomicExch(&courier.unclaimed, 0), 0);
@@ -56,11 +56,11 @@ OUTRIDER_DEVICE void stop_courier(const TurnArguments& a, const Planning& p) {
   orders.staged_pieces = claimed;
   orders.due = courier.due = due + claimed;
 #pragma unroll
-  for (int i = 0; i < Guesses::kMostStaged; ++i)
+  for (int i = 0; i < Prediction::kMostStaged; ++i)
     orders.staged[i] = i < p.guesses.staged_count ? p.guesses.staged[i] : -1;
 }
 
-OUTRIDER_DEVICE void count_choices(const TurnArguments& a, int rows, Planning& p) {
+OUTRIDER_DEVICE void count_choices(const PlanArguments& a, int rows, Planning& p) {
   if (a.choices.counts != nullptr) {
     if (thread_index() < a.experts) p.turn.choices[thread_index()] = a.choices.counts[thread_index()];
     return;
@@ -74,29 +74,29 @@ OUTRIDER_DEVICE void count_choices(const TurnArguments& a, int rows, Planning& p
 }
 
 template <class Value>
-OUTRIDER_DEVICE void post(Ticketed<Value>& place, Value value, std::uint32_t ticket) {
-  const std::uint64_t word = std::uint64_t{ticket} << 32 | std::bit_cast<std::uint32_t>(value);
+OUTRIDER_DEVICE void post(Sequenced<Value>& place, Value value, std::uint32_t seqno) {
+  const std::uint64_t word = std::uint64_t{seqno} << 32 | std::bit_cast<std::uint32_t>(value);
   asm volatile("st.relaxed.sys.u64 [%0], %1;" ::"l"(&place), "l"(word));
 }
 
 // They cross the bus while the plan is made. The first warps are choosing experts.
-OUTRIDER_DEVICE void send_rows(const TurnArguments& a, int rows, std::uint32_t ticket) {
+OUTRIDER_DEVICE void send_rows(const PlanArguments& a, int rows, std::uint32_t seqno) {
   constexpr int kLoads = 4;
-  const auto* from = static_cast<const std::uint32_t*>(a.choices.levels);
-  const int words = rows * a.width / kSlab * static_cast<int>(sizeof(LevelSlab) / sizeof(*from));
+  const auto* from = static_cast<const std::uint32_t*>(a.choices.quants);
+  const int words = rows * a.width / kSlab * static_cast<int>(sizeof(QuantSlab) / sizeof(*from));
   for (int first = (thread_index() + kMaxExperts / 2) % kMaxExperts; first < words; first += kLoads * kMaxExperts) {
     std::array<std::uint32_t, kLoads> values;
 #pragma unroll
     for (int i = 0; i < kLoads; ++i) values[i] = from[min(first + i * kMaxExperts, words - 1)];
 #pragma unroll
     for (int i = 0; i < kLoads; ++i) {
-      if (first + i * kMaxExperts < words) post(a.cpu_jobs.inputs[first + i * kMaxExperts], values[i], ticket);
+      if (first + i * kMaxExperts < words) post(a.cpu_jobs.inputs[first + i * kMaxExperts], values[i], seqno);
     }
   }
 }
 
 // Hands the CPU every choice of an expert that has no slot.
-OUTRIDER_DEVICE void send_cpu_job(const TurnArguments& a, int rows, std::uint32_t ticket, Planning& p) {
+OUTRIDER_DEVICE void send_cpu_job(const PlanArguments& a, int rows, std::uint32_t seqno, Planning& p) {
   CpuJobRecord& record = *a.cpu_jobs.record;
   CpuJob& cpu_job = *a.cpu_jobs.cpu_job;
   for (int i = thread_index(); i < rows * a.active; i += thread_count()) {
@@ -104,12 +104,12 @@ OUTRIDER_DEVICE void send_cpu_job(const TurnArguments& a, int rows, std::uint32_
     const int item = atomicAdd(&p.items, 1);
     const int row = i / a.active;
     const int guess = place_in(p.guesses.warmed, p.guesses.warmed_count, p.chosen[i]);
-    post(cpu_job.items[item], {p.chosen[i], static_cast<std::int8_t>(row), static_cast<std::int8_t>(guess)}, ticket);
+    post(cpu_job.items[item], {p.chosen[i], static_cast<std::int8_t>(row), static_cast<std::int8_t>(guess)}, seqno);
     record.choices[item] = i + row;
   }
   __syncthreads();
   if (thread_index() != 0) return;
-  post(cpu_job.header, {static_cast<std::int16_t>(a.layer), static_cast<std::int16_t>(p.items)}, ticket);
+  post(cpu_job.header, {static_cast<std::int16_t>(a.layer), static_cast<std::int16_t>(p.items)}, seqno);
   record.count = p.items;
 }
 
@@ -117,7 +117,7 @@ OUTRIDER_DEVICE int count_fetches(const Planning& p, int misses, float cpu_share
   float staged = 0;
   int mostly_staged = 0;
 #pragma unroll
-  for (int i = 0; i < Guesses::kMostStaged; ++i) {
+  for (int i = 0; i < Prediction::kMostStaged; ++i) {
     const float part = i < p.guesses.staged_count && p.turn.choices[p.guesses.staged[i]] > 0 ? staged_part(p, i) : 0;
     staged += part;
     mostly_staged += part > 0.5F ? 1 : 0;
@@ -127,7 +127,7 @@ OUTRIDER_DEVICE int count_fetches(const Planning& p, int misses, float cpu_share
   return fetched_among(misses, cpu_share, staged, max(mostly_staged, may_fetch_none ? 0 : 1));
 }
 
-OUTRIDER_DEVICE void plan(const TurnArguments& a, int rows, Planning& p) {
+OUTRIDER_DEVICE void plan(const PlanArguments& a, int rows, Planning& p) {
   CachePlan& turn = p.turn;
   const int index = thread_index();
   const bool real = index < a.experts;
@@ -138,12 +138,12 @@ OUTRIDER_DEVICE void plan(const TurnArguments& a, int rows, Planning& p) {
   wait_for_inputs();
   CpuJobRecord* record = a.cpu_jobs.record;
   const float cpu_share = record != nullptr ? *a.cpu_jobs.cpu_share : 0;
-  const std::uint32_t ticket = record != nullptr ? record->ticket + 1 : 0;
+  const std::uint32_t seqno = record != nullptr ? record->seqno + 1 : 0;
   const ExpertState state = a.states[index];
-  TurnOrders& orders = *a.orders;
+  FetchOrders& orders = *a.orders;
   ExpertTraffic traffic = is_last ? orders.traffic : ExpertTraffic{};
   if (is_last) look_at_stage(a, p);
-  if (record != nullptr) send_rows(a, rows, ticket);
+  if (record != nullptr) send_rows(a, rows, seqno);
   count_choices(a, rows, p);
   turn.states[index] = state;
   __syncthreads();
@@ -154,9 +154,9 @@ OUTRIDER_DEVICE void plan(const TurnArguments& a, int rows, Planning& p) {
   if (index < fetched) turn.place(index, a.experts, a.slots.kept);
   __syncthreads();
 
-  if (record != nullptr && index == 0) record->ticket = ticket;
+  if (record != nullptr && index == 0) record->seqno = seqno;
   if (fetched < misses) {
-    send_cpu_job(a, rows, ticket, p);
+    send_cpu_job(a, rows, seqno, p);
   } else if (record != nullptr && index == 0) {
     record->count = 0;
     *a.cpu_jobs.cpu_share = share_after_no_cpu_job(cpu_share);
@@ -183,7 +183,7 @@ OUTRIDER_DEVICE void plan(const TurnArguments& a, int rows, Planning& p) {
 }
 
 // Goes through every row's first choice, then every row's second, and so on.
-OUTRIDER_DEVICE void guess(const TurnArguments& a, int rows, Planning& p) {
+OUTRIDER_DEVICE void guess(const PlanArguments& a, int rows, Planning& p) {
   const NextLayer& next = a.next;
   wait_for_inputs();
   const bool missing = next.states[thread_index()].slot == kNoSlot;
@@ -201,10 +201,10 @@ OUTRIDER_DEVICE void guess(const TurnArguments& a, int rows, Planning& p) {
     p.turn.choices[expert] = 0;
   }
   a.orders->next = p.guesses;
-  if (next.cpu_helps) next.cpu_job->warning = Warning(p.guesses);
+  if (next.cpu_helps) next.cpu_job->warning = WarmHint(p.guesses);
 }
 
-__global__ void __launch_bounds__(kMaxExperts, 2) plan_kernel(const __grid_constant__ TurnArguments a) {
+__global__ void __launch_bounds__(kMaxExperts, 2) plan_kernel(const __grid_constant__ PlanArguments a) {
   __shared__ Planning p;
   touch_arguments(a);
   release_next_kernel();
@@ -212,7 +212,7 @@ __global__ void __launch_bounds__(kMaxExperts, 2) plan_kernel(const __grid_const
   block_index() == 0 ? plan(a, rows, p) : guess(a, rows, p);
 }
 
-__global__ void __launch_bounds__(kMaxExperts) rate_kernel(const __grid_constant__ TurnArguments a) {
+__global__ void __launch_bounds__(kMaxExperts) rate_kernel(const __grid_constant__ PlanArguments a) {
   __shared__ CachePlan turn;
   const int expert = thread_index();
   wait_for_inputs();
@@ -226,11 +226,11 @@ __global__ void __launch_bounds__(kMaxExperts) rate_kernel(const __grid_constant
 
 }  // namespace
 
-void rate_experts(Context& context, const TurnArguments& arguments) {
+void rate_experts(Context& context, const PlanArguments& arguments) {
   context.launch(rate_kernel, {1, kMaxExperts}, arguments);
 }
 
-void plan_turn(Context& context, const TurnArguments& arguments) {
+void plan_cache(Context& context, const PlanArguments& arguments) {
   context.launch(plan_kernel, {arguments.choices.next_logits != nullptr ? 2U : 1U, kMaxExperts}, arguments);
 }
 

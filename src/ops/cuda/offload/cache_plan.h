@@ -17,19 +17,19 @@
 namespace outrider::ops::cuda {
 
 // With more rows a layer's misses take so long that a head start is worth nothing.
-inline constexpr int kMostGuessedRows = 16;
+inline constexpr int kMostPredictedRows = 16;
 inline constexpr int kStagePieceBytes = 4096;  // what one of the courier's warps moves at a time
 
 // A tree step's router logits and rounded rows, or how many rows of a prompt step chose each expert.
 struct Choices {
   const float* logits = nullptr;
-  const void* levels = nullptr;
+  const void* quants = nullptr;
   const float* next_logits = nullptr;  // [rows, kMaxExperts] of the next layer's router, on this layer's rows
   const int* counts = nullptr;
 };
 
 // A layer's experts in host memory. On the stage, an expert's matrices follow each other, padded to whole pieces.
-struct ExpertHome {
+struct HostCopy {
   std::array<const std::byte*, kExpertMatrices> stacks;
   std::array<int, kExpertMatrices> sizes;  // of one expert's matrices
   int pieces;
@@ -40,22 +40,22 @@ struct ExpertHome {
 struct Courier {
   alignas(128) int unclaimed;       // pieces; the fetching kernel sets it and the next planning kernel clears it
   alignas(128) unsigned delivered;  // pieces, ever
-  alignas(128) ExpertHome home;
-  Guesses guesses;
+  alignas(128) HostCopy home;
+  Prediction guesses;
   alignas(128) int offered;  // what `unclaimed` was set to
   unsigned due;              // pieces ever claimed, as of the last planning kernel
 };
 
 // What planning a layer's turn leaves on the device.
-struct TurnOrders {
+struct FetchOrders {
   std::array<std::array<int, kMaxExperts>, kExpertMatrices> indices;  // of each chosen expert in the layer's stacks
   std::array<int, kMaxExperts> fetches;
   std::array<bool, kMaxExperts> is_fetched;
   int fetch_count;
   int staged_pieces;
-  unsigned due;                                  // of the courier
-  std::array<int, Guesses::kMostStaged> staged;  // the experts on the stage, or -1
-  Guesses next;
+  unsigned due;                                     // of the courier
+  std::array<int, Prediction::kMostStaged> staged;  // the experts on the stage, or -1
+  Prediction next;
   ExpertTraffic traffic;
 };
 
@@ -64,30 +64,30 @@ struct NextLayer {
   bool cpu_helps;
   const ExpertState* states;
   CpuJob* cpu_job;
-  ExpertHome home;
+  HostCopy home;
 };
 
-struct TurnArguments {
+struct PlanArguments {
   const StepData* step;
   Choices choices;
   int layer, experts, active, width;
   CpuJobLink cpu_jobs;
   LayerSlots slots;
   ExpertState* states;
-  TurnOrders* orders;
+  FetchOrders* orders;
   Courier* courier;
   ExpertTraffic* traffic;  // on the host
-  ExpertHome home;
+  HostCopy home;
   std::array<std::byte*, kExpertMatrices> to;
   NextLayer next;  // if there are `next_logits`
 };
 
-void plan_turn(Context& context, const TurnArguments& arguments);
-void fetch_experts(Context& context, const TurnArguments& arguments);
+void plan_cache(Context& context, const PlanArguments& arguments);
+void fetch_experts(Context& context, const PlanArguments& arguments);
 // In place of those two, for a long prompt. One only updates the scores. The other brings one matrix of every missing
 // expert, and can run on another stream as soon as the layer before has done with that matrix.
-void rate_experts(Context& context, const TurnArguments& arguments);
-void stream_matrix(cudaStream_t stream, TurnArguments arguments, int matrix);
+void rate_experts(Context& context, const PlanArguments& arguments);
+void stream_matrix(cudaStream_t stream, PlanArguments arguments, int matrix);
 // It ends by itself when no step has had work for it for a while, and in any case within a second.
 void launch_courier(const Card& card, cudaStream_t stream, Courier* courier);
 

@@ -93,8 +93,8 @@ int ExpertCache::start_runner(int threads) {
   cpu_job_ = allocate_pinned<CpuJob>(1);
   *cpu_job_ = {};
   const std::size_t input_words = kMostCpuJobRows * width / kSlab * kSlabWords;
-  cpu_job_inputs_ = allocate_pinned<Ticketed<std::uint32_t>>(input_words);
-  std::fill_n(cpu_job_inputs_.get(), input_words, Ticketed<std::uint32_t>{});
+  cpu_job_inputs_ = allocate_pinned<Sequenced<std::uint32_t>>(input_words);
+  std::fill_n(cpu_job_inputs_.get(), input_words, Sequenced<std::uint32_t>{});
   cpu_job_results_ = allocate_pinned<float>(kMostCpuJobItems * width);
   runner_ = std::make_unique<JobRunner>(homes_, threads, *cpu_job_, cpu_job_inputs_.get(), cpu_job_results_.get());
   return layers;
@@ -114,17 +114,17 @@ void ExpertCache::set_up_courier(Card& card) {
   }
   check(cudaStreamSynchronize(side_stream_.get()));
   for (std::size_t layer = 0; layer < layers_.size(); ++layer) {
-    const ExpertHome home = home_of(layer);
-    stage_bytes_ = std::max(stage_bytes_, std::size_t{Guesses::kMostStaged} * home.pieces * kStagePieceBytes);
+    const HostCopy home = home_of(layer);
+    stage_bytes_ = std::max(stage_bytes_, std::size_t{Prediction::kMostStaged} * home.pieces * kStagePieceBytes);
   }
   stages_ = allocate_zeroed(2 * stage_bytes_);
   courier_ = allocate_zeroed(sizeof(Courier));
-  next_logits_ = allocate_zeroed(sizeof(float) * kMostGuessedRows * kMaxExperts);
+  next_logits_ = allocate_zeroed(sizeof(float) * kMostPredictedRows * kMaxExperts);
 }
 
 void ExpertCache::begin_step(const Context& context) {
   if (runner_) runner_->expect_cpu_jobs(!context.is_prompt());
-  if (!side_stream_ || context.is_prompt() || context.size.rows > kMostGuessedRows) return;
+  if (!side_stream_ || context.is_prompt() || context.size.rows > kMostPredictedRows) return;
   const cudaError_t status = cudaStreamQuery(side_stream_.get());
   if (status == cudaErrorNotReady) return;
   check(status);
@@ -143,7 +143,7 @@ KeptExperts ExpertCache::keep(Context& context, std::size_t bytes, int cpu_threa
   slots_.reset();
   SlotPlan plan = fit_slots(layers_, bytes);
   slots_ = allocate_zeroed(plan.bytes);
-  orders_ = allocate_zeroed(sizeof(TurnOrders));
+  orders_ = allocate_zeroed(sizeof(FetchOrders));
   if (!traffic_) traffic_ = allocate_pinned<ExpertTraffic>(1);
   *traffic_ = {};
   const int cpu_layers = start_runner(cpu_threads);
@@ -182,8 +182,8 @@ std::size_t ExpertCache::layer_of(const Experts& op) const {
          homes_.begin();
 }
 
-ExpertHome ExpertCache::home_of(std::size_t layer) const {
-  ExpertHome home{.stacks = stacks_of(homes_[layer]), .stage = stages_.get() + layer % 2 * stage_bytes_};
+HostCopy ExpertCache::home_of(std::size_t layer) const {
+  HostCopy home{.stacks = stacks_of(homes_[layer]), .stage = stages_.get() + layer % 2 * stage_bytes_};
   std::ranges::copy(layers_[layer].sizes, home.sizes.begin());
   home.pieces = ceil_div(home.sizes[0] + home.sizes[1] + home.sizes[2], kStagePieceBytes);
   return home;
@@ -197,9 +197,9 @@ bool ExpertCache::cpu_helps(const Context& context, std::size_t layer) const {
   return runner_ && !context.is_prompt() && context.size.rows <= kMostCpuJobRows && JobRunner::can_run(homes_[layer]);
 }
 
-Forecast ExpertCache::forecast(const Context& context, const Experts& op) const {
+NextRouter ExpertCache::next_router(const Context& context, const Experts& op) const {
   const std::size_t next = layer_of(op) + 1;
-  if (next >= homes_.size() || context.size.rows > kMostGuessedRows || routers_[next].rows < op.active) return {};
+  if (next >= homes_.size() || context.size.rows > kMostPredictedRows || routers_[next].rows < op.active) return {};
   return {Tiles(routers_[next]), reinterpret_cast<float*>(next_logits_.get())};
 }
 
@@ -208,14 +208,14 @@ RoutedTiles ExpertCache::bring(Context& context, const Experts& op, Choices choi
   const std::size_t layer = layer_of(op);
   if (layer == homes_.size()) return tiles;
   const LayerSlots& slots = plan_.layers.at(layer);
-  auto* orders = reinterpret_cast<TurnOrders*>(orders_.get());
+  auto* orders = reinterpret_cast<FetchOrders*>(orders_.get());
   if (cpu_helps(context, layer)) {
     const auto size_class = std::bit_width(static_cast<unsigned>(context.size.rows - 1));
     tiles.cpu_jobs = {reinterpret_cast<CpuJobRecord*>(record_.get()),
                       reinterpret_cast<float*>(cpu_shares_.get()) + size_class, cpu_job_.get(), cpu_job_inputs_.get(),
                       cpu_job_results_.get()};
   }
-  TurnArguments arguments{.step = context.step,
+  PlanArguments arguments{.step = context.step,
                           .choices = choices,
                           .layer = static_cast<int>(layer),
                           .experts = op.router.rows,
@@ -240,7 +240,7 @@ RoutedTiles ExpertCache::bring(Context& context, const Experts& op, Choices choi
   tiles.offloaded = true;
   tiles.streamed = context.is_prompt() && context.size.rows * op.active >= kStreamedChoices * op.router.rows;
   if (!tiles.streamed) {
-    plan_turn(context, arguments);
+    plan_cache(context, arguments);
     fetch_experts(context, arguments);
     return tiles;
   }

@@ -21,7 +21,7 @@ struct RoutedTiles {
 };
 
 // A product to add to those of a layer's router; there is none if `logits` is null.
-struct Forecast {
+struct NextRouter {
   Tiles router;
   float* logits = nullptr;
 };
@@ -44,7 +44,7 @@ class ExpertCache {
   void end_step();
 
   // A layer changes the residual little, so the next layer's router makes good guesses from this one's input.
-  [[nodiscard]] Forecast forecast(const Context& context, const Experts& op) const;
+  [[nodiscard]] NextRouter next_router(const Context& context, const Experts& op) const;
 
   // If the layer is one of the cache's, launches the kernels that bring its chosen experts to the GPU. The next kernel
   // must wait for its inputs before it reads the tiles, or releases a kernel that does.
@@ -56,7 +56,7 @@ class ExpertCache {
   int start_runner(int threads);
   void set_up_courier(Card& card);
   [[nodiscard]] std::size_t layer_of(const Experts& op) const;
-  [[nodiscard]] ExpertHome home_of(std::size_t layer) const;
+  [[nodiscard]] HostCopy home_of(std::size_t layer) const;
   [[nodiscard]] ExpertState* states_of(std::size_t layer) const;
   [[nodiscard]] bool cpu_helps(const Context& context, std::size_t layer) const;
 
@@ -78,7 +78,7 @@ class ExpertCache {
   Buffer record_{nullptr, nullptr};
   Buffer cpu_shares_{nullptr, nullptr};
   Pinned<CpuJob> cpu_job_;
-  Pinned<Ticketed<std::uint32_t>> cpu_job_inputs_;
+  Pinned<Sequenced<std::uint32_t>> cpu_job_inputs_;
   Pinned<float> cpu_job_results_;
   std::unique_ptr<JobRunner> runner_;
 };

@@ -30,8 +30,7 @@ OUTRIDER_DEVICE std::int64_t nanoseconds() {
 template <class Byte>
 class Matrices {
  public:
-  OUTRIDER_DEVICE Matrices(const std::array<Byte*, kExpertMatrices>& stacks, const ExpertHome& home,
-                           const auto& index_of)
+  OUTRIDER_DEVICE Matrices(const std::array<Byte*, kExpertMatrices>& stacks, const HostCopy& home, const auto& index_of)
       : second_(home.sizes[0]), third_(second_ + home.sizes[1]) {
     const auto start = [&](int i) { return stacks[i] + static_cast<std::size_t>(index_of(i)) * home.sizes[i]; };
     start_ = start(0);
@@ -50,25 +49,25 @@ class Matrices {
   std::ptrdiff_t to_second_, to_third_;
 };
 
-OUTRIDER_DEVICE int expert_bytes(const ExpertHome& home) { return home.sizes[0] + home.sizes[1] + home.sizes[2]; }
+OUTRIDER_DEVICE int expert_bytes(const HostCopy& home) { return home.sizes[0] + home.sizes[1] + home.sizes[2]; }
 
 struct Staged {
   const std::byte* start;
   int bytes;
 };
 
-OUTRIDER_DEVICE Staged find_staged(const TurnArguments& a, int expert) {
-  const TurnOrders& orders = *a.orders;
+OUTRIDER_DEVICE Staged find_staged(const PlanArguments& a, int expert) {
+  const FetchOrders& orders = *a.orders;
   Staged staged{};
 #pragma unroll
-  for (int i = 0; i < Guesses::kMostStaged; ++i) {
+  for (int i = 0; i < Prediction::kMostStaged; ++i) {
     const int bytes = min(max(orders.staged_pieces - i * a.home.pieces, 0) * kStagePieceBytes, expert_bytes(a.home));
     if (orders.staged[i] == expert) staged = {a.home.stage + i * a.home.pieces * kStagePieceBytes, bytes};
   }
   return staged;
 }
 
-OUTRIDER_DEVICE void wait_for_courier(const TurnArguments& a) {
+OUTRIDER_DEVICE void wait_for_courier(const PlanArguments& a) {
   const unsigned due = a.orders->due;
   while (static_cast<int>(shared_by_kernels(a.courier->delivered).load(memory_order_acquire) - due) < 0) {
   }
@@ -76,8 +75,8 @@ OUTRIDER_DEVICE void wait_for_courier(const TurnArguments& a) {
 
 // One load in flight for each thread is all that the bus needs. The threads go round without a break from
 // one expert to the next, so that they all end together.
-OUTRIDER_DEVICE void copy_from_host(const TurnArguments& a, int thread, int threads) {
-  const TurnOrders& orders = *a.orders;
+OUTRIDER_DEVICE void copy_from_host(const PlanArguments& a, int thread, int threads) {
+  const FetchOrders& orders = *a.orders;
   const int count = orders.fetch_count;
   const int size = expert_bytes(a.home);
   int offset = thread * kWord;
@@ -92,9 +91,9 @@ OUTRIDER_DEVICE void copy_from_host(const TurnArguments& a, int thread, int thre
   }
 }
 
-OUTRIDER_DEVICE void copy_from_stage(const TurnArguments& a, int thread, int threads) {
+OUTRIDER_DEVICE void copy_from_stage(const PlanArguments& a, int thread, int threads) {
   constexpr int kLoads = 4;
-  const TurnOrders& orders = *a.orders;
+  const FetchOrders& orders = *a.orders;
   if (orders.staged_pieces == 0) return;
   if (lane_index() == 0) wait_for_courier(a);
   __syncwarp();
@@ -119,9 +118,9 @@ OUTRIDER_DEVICE void copy_from_stage(const TurnArguments& a, int thread, int thr
   }
 }
 
-OUTRIDER_DEVICE void brief_courier(const TurnArguments& a) {
+OUTRIDER_DEVICE void brief_courier(const PlanArguments& a) {
   Courier& courier = *a.courier;
-  const Guesses guesses = a.orders->next;
+  const Prediction guesses = a.orders->next;
   wait_for_courier(a);
   courier.home = a.next.home;
   courier.guesses = guesses;
@@ -129,7 +128,7 @@ OUTRIDER_DEVICE void brief_courier(const TurnArguments& a) {
   shared_by_kernels(courier.unclaimed).store(guesses.staged_count * a.next.home.pieces, memory_order_release);
 }
 
-__global__ void __launch_bounds__(2 * kCrewThreads) fetch_kernel(const __grid_constant__ TurnArguments a) {
+__global__ void __launch_bounds__(2 * kCrewThreads) fetch_kernel(const __grid_constant__ PlanArguments a) {
   touch_arguments(a);
   wait_for_inputs();
   release_next_kernel();
@@ -144,7 +143,7 @@ __global__ void __launch_bounds__(2 * kCrewThreads) fetch_kernel(const __grid_co
 }
 
 // Missing experts become guests in the order of their numbers.
-__global__ void __launch_bounds__(kCrewThreads) stream_kernel(const __grid_constant__ TurnArguments a, int matrix) {
+__global__ void __launch_bounds__(kCrewThreads) stream_kernel(const __grid_constant__ PlanArguments a, int matrix) {
   __shared__ std::array<int, kMaxExperts> slots;
   for (int expert = thread_index(); expert < a.experts; expert += kCrewThreads) slots[expert] = a.states[expert].slot;
   __syncthreads();
@@ -189,7 +188,7 @@ __global__ void __launch_bounds__(kCourierThreads) courier_kernel(Courier* couri
     const int left = __shfl_sync(kAllLanes, lane_index() == 0 ? claim_piece(*courier, start) : 0, 0);
     if (left == 0) return;
     __syncwarp();
-    const ExpertHome home = courier->home;
+    const HostCopy home = courier->home;
     const int piece = courier->guesses.staged_count * home.pieces - left;
     const int expert = courier->guesses.staged[piece / home.pieces];
     const Matrices from(home.stacks, home, [&](int /*matrix*/) { return expert; });
@@ -208,11 +207,11 @@ __global__ void __launch_bounds__(kCourierThreads) courier_kernel(Courier* couri
 
 }  // namespace
 
-void fetch_experts(Context& context, const TurnArguments& arguments) {
+void fetch_experts(Context& context, const PlanArguments& arguments) {
   context.launch(fetch_kernel, {dim3(context.card.multiprocessors), 2 * kCrewThreads}, arguments);
 }
 
-void stream_matrix(cudaStream_t stream, TurnArguments arguments, int matrix) {
+void stream_matrix(cudaStream_t stream, PlanArguments arguments, int matrix) {
   constexpr int kBlocks = 96;
   std::array<void*, 2> pointers{&arguments, &matrix};
   check(cudaLaunchKernel(stream_kernel, kBlocks, kCrewThreads, pointers.data(), 0, stream));

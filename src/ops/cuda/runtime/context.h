@@ -30,9 +30,9 @@ enum class Scratch : std::uint8_t {
   DeltaChunks,
   RouterLogits,
   Chosen,
-  InputLevels,
+  InputQuants,
   InputScales,
-  HiddenLevels,
+  HiddenQuants,
   Hidden,
   SharedHidden,
   ExpertResults,
@@ -45,7 +45,7 @@ enum class Scratch : std::uint8_t {
 
 struct Card {
   int multiprocessors = 0;
-  int set_aside = 0;     // more of them, which run the courier of cache_plan.h
+  int set_aside = 0;     // more of them, which run the prefetch kernel of cache_plan.h
   int cache_bytes = 0;   // of L2
   int shared_bytes = 0;  // the most that one block may have
   // A multiprocessor that asks for a KB no more often leaves the memory room to answer other loads quickly.

@@ -2,7 +2,7 @@
 //
 // Slab(chunk, slab, lane) reads the share, from shared or global memory. With half 0 for row g and 1 for row g + 8:
 //   weights(block, half)  the lane's 8 weights as FP16 pairs
-//   levels(block, half)   the same as signed bytes in kLevelOrder, with scales(block, half) (quantised types)
+//   quants(block, half)   the same as signed bytes in kQuantOrder, with scales(block, half) (quantised types)
 #pragma once
 
 #include "ops/cuda/primitives/instructions.cuh"
@@ -105,7 +105,7 @@ struct Slab<WeightType::F32> {
   OUTRIDER_DEVICE Pairs weights(int block, int half) const { return values[2 * block + half]; }
 };
 
-// [slab][block][lane][half] 8 levels + 128, then [slab][g][block][half] FP16 scales
+// [slab][block][lane][half] 8 quants + 128, then [slab][g][block][half] FP16 scales
 template <>
 struct Slab<WeightType::Q8_0> {
   static constexpr int kScales = 2048;
@@ -125,10 +125,10 @@ struct Slab<WeightType::Q8_0> {
 
   OUTRIDER_DEVICE Pairs weights(int block, int half) const {
     const half2 scale = half == 0 ? __low2half2(factors[block]) : __high2half2(factors[block]);
-    return codec_detail::unpack(stored(block, half), 128, [&](const half2& level) { return __hmul2(level, scale); });
+    return codec_detail::unpack(stored(block, half), 128, [&](const half2& quant) { return __hmul2(quant, scale); });
   }
 
-  OUTRIDER_DEVICE uint2 levels(int block, int half) const {
+  OUTRIDER_DEVICE uint2 quants(int block, int half) const {
     return {stored(block, half).x ^ codec_detail::kSignBits, stored(block, half).y ^ codec_detail::kSignBits};
   }
 
@@ -165,7 +165,7 @@ struct Slab<Type> {
     return (index == 0 ? h.y : later) & 0x3f3f3f3fU;
   }
 
-  OUTRIDER_DEVICE uint2 levels(int block, int half) const {
+  OUTRIDER_DEVICE uint2 quants(int block, int half) const {
     using namespace codec_detail;
     const int word = 2 * block + half;
     const uint2 low{nibbles[word] & kNibbles, nibbles[word] >> 4 & kNibbles};
@@ -178,8 +178,8 @@ struct Slab<Type> {
     using namespace codec_detail;
     const half2 both =
         __hmul2(bytes_to_halves(factors(half), block == 0 ? 0x4140 : 0x4342, 0), as_halves(headers[half].x));
-    const auto scale = [&](const half2& level) { return __hfma2(level, __low2half2(both), __high2half2(both)); };
-    return Type == WeightType::Q5_K ? unpack(levels(block, half), 0, scale)
+    const auto scale = [&](const half2& quant) { return __hfma2(quant, __low2half2(both), __high2half2(both)); };
+    return Type == WeightType::Q5_K ? unpack(quants(block, half), 0, scale)
                                     : unpack_nibbles(nibbles[2 * block + half], scale);
   }
 
@@ -225,10 +225,10 @@ struct Slab<WeightType::Q6_K> {
     const half2 factor =
         codec_detail::bytes_to_halves(half == 0 ? factors.x : factors.y, selector + block * 0x202, 128);
     const half2 scale = __hmul2(factor, half == 0 ? __low2half2(d) : __high2half2(d));
-    return codec_detail::unpack(stored(block, half), 32, [&](const half2& level) { return __hmul2(level, scale); });
+    return codec_detail::unpack(stored(block, half), 32, [&](const half2& quant) { return __hmul2(quant, scale); });
   }
 
-  OUTRIDER_DEVICE uint2 levels(int block, int half) const {
+  OUTRIDER_DEVICE uint2 quants(int block, int half) const {
     const auto minus_32 = [](Word bytes) { return (bytes + 0x60606060U) ^ codec_detail::kSignBits; };
     return {minus_32(stored(block, half).x), minus_32(stored(block, half).y)};
   }
@@ -243,10 +243,10 @@ struct Slab<WeightType::Q6_K> {
 };
 
 template <WeightType Type>
-  requires(is_coded(Type))
+  requires(is_generic(Type))
 struct Slab<Type> {
-  using Code = CodeOf<Type>;
-  CodedShare<Code> share;
+  using Format = FormatOf<Type>;
+  GenericShare<Format> share;
 
   OUTRIDER_DEVICE Slab(const std::byte* chunk, int slab, int lane) : share(chunk, slab, lane) {}
 
@@ -259,34 +259,34 @@ struct Slab<Type> {
       const half2 rest = __float2half2_rn(large - __low2float(most));
       return codec_detail::each(share.shrunk_floats(block, half),
                                 [&](const half2& x) { return __hfma2(x, most, __hmul2(x, rest)); });
-    } else if constexpr (CodedShare<Code>::kIsE2m1) {
+    } else if constexpr (GenericShare<Format>::kIsE2m1) {
       const half2 factor = as_halves(pack_halves(scale, scale));
       return codec_detail::each(share.shrunk_floats(block, half),
                                 [&](const half2& x) { return __hmul2(__hmul2(x, __float2half2_rn(0x1p15F)), factor); });
     } else {
-      constexpr int kOffset = CodedShare<Code>::unsigned_offset();
-      const EightBytes bytes = share.template levels<kOffset>(block, half);
+      constexpr int kOffset = GenericShare<Format>::unsigned_offset();
+      const EightBytes bytes = share.template quants<kOffset>(block, half);
       const half2 both = as_halves(pack_halves(scale, negated_minimum(block, half, share.own_part())));
-      return codec_detail::unpack({bytes[0], bytes[1]}, kOffset, [&](const half2& level) {
-        return __hfma2(level, __low2half2(both), __high2half2(both));
+      return codec_detail::unpack({bytes[0], bytes[1]}, kOffset, [&](const half2& quant) {
+        return __hfma2(quant, __low2half2(both), __high2half2(both));
       });
     }
   }
 
-  OUTRIDER_DEVICE uint2 levels(int block, int half) const {
-    const EightBytes bytes = share.template levels<0>(block, half);
+  OUTRIDER_DEVICE uint2 quants(int block, int half) const {
+    const EightBytes bytes = share.template quants<0>(block, half);
     return {bytes[0], bytes[1]};
   }
 
   // Of the block's two halves, or else the scale and the negated minimum.
   OUTRIDER_DEVICE float2 scales(int block, int half) const {
     return {share.scale(block, half, 0),
-            Code::kParts == 2 ? share.scale(block, half, 1) : negated_minimum(block, half, 0)};
+            Format::kParts == 2 ? share.scale(block, half, 1) : negated_minimum(block, half, 0)};
   }
 
   OUTRIDER_DEVICE float negated_minimum([[maybe_unused]] int block, [[maybe_unused]] int half,
                                         [[maybe_unused]] int part) const {
-    if constexpr (Code::kHasMinimum) {
+    if constexpr (Format::kHasMinimum) {
       return share.negated_minimum(block, half, part);
     } else {
       return 0;
@@ -298,7 +298,7 @@ struct Slab<Type> {
 template <WeightType Type>
   requires(has_chunk_factor(Type))
 struct SlabBeforeFactor {
-  CodedShare<CodeOf<Type>> share;
+  GenericShare<FormatOf<Type>> share;
 
   OUTRIDER_DEVICE SlabBeforeFactor(const std::byte* chunk, int slab, int lane) : share(chunk, slab, lane) {}
 
@@ -330,12 +330,13 @@ struct TypeTag {
 };
 
 #pragma nv_exec_check_disable
-template <class Use, class... Code>
-__host__ __device__ __forceinline__ void with_coded_type(coded::List<Code...> /*codes*/, WeightType type, Use& use) {
-  static_cast<void>(((type == Code::kType && (use(TypeTag<Code::kType>{}), true)) || ...));
+template <class Use, class... Format>
+__host__ __device__ __forceinline__ void with_generic_type(generic::List<Format...> /*codes*/, WeightType type,
+                                                           Use& use) {
+  static_cast<void>(((type == Format::kType && (use(TypeTag<Format::kType>{}), true)) || ...));
 }
 
-// Calls `use` with the type as a TypeTag. A kernel has the registers of its hungriest type, so the coded types are
+// Calls `use` with the type as a TypeTag. A kernel has the registers of its hungriest type, so the generic types are
 // only in an instance of their own, which has `AllTypes`.
 #pragma nv_exec_check_disable
 template <bool AllTypes, class Use>
@@ -356,7 +357,7 @@ __host__ __device__ __forceinline__ void with_type(WeightType type, Use&& use) {
     case WeightType::Q6_K:
       return use(TypeTag<WeightType::Q6_K>{});
     default:
-      if constexpr (AllTypes) with_coded_type(coded::All{}, type, use);
+      if constexpr (AllTypes) with_generic_type(generic::All{}, type, use);
   }
 }
 

@@ -18,7 +18,7 @@ struct RepackArguments {
 };
 
 template <WeightType Type>
-__device__ Word level(const Source& row, int column) {
+__device__ Word quant(const Source& row, int column) {
   const int block = column / 32;
   const int index = column % 32;
   if constexpr (Type == WeightType::Q8_0) {
@@ -33,11 +33,11 @@ __device__ Word level(const Source& row, int column) {
 }
 
 template <WeightType Type>
-__device__ uint2 lane_levels(const Source& row, int block) {
+__device__ uint2 lane_quants(const Source& row, int block) {
   std::array<Word, 2> words{};
 #pragma unroll
   for (int byte = 0; byte < 8; ++byte) {
-    words[byte / 4] |= level<Type>(row, 32 * block + lane_index() % 4 * 8 + level_column(byte)) << (byte % 4 * 8);
+    words[byte / 4] |= quant<Type>(row, 32 * block + lane_index() % 4 * 8 + quant_column(byte)) << (byte % 4 * 8);
   }
   return {words[0], words[1]};
 }
@@ -70,7 +70,7 @@ __device__ void fill_floats(std::byte* chunk, const Source& row, int half) {
 __device__ void fill_bytes(std::byte* chunk, const Source& row, int half) {
   const int lane = lane_index();
   for (int block = 0; block < 4; ++block) {
-    at<uint2>(chunk + (block * kWarp + lane) * 16 + half * 8) = lane_levels<WeightType::Q8_0>(row, block);
+    at<uint2>(chunk + (block * kWarp + lane) * 16 + half * 8) = lane_quants<WeightType::Q8_0>(row, block);
     if (lane % 4 != 0) continue;
     const int scale = (block / 2 * 8 + lane / 4) * 4 + block % 2 * 2 + half;
     at<std::uint16_t>(chunk + Slab<WeightType::Q8_0>::kScales + 2 * scale) = row.pair(34 * block);
@@ -86,9 +86,9 @@ __device__ void fill_nibbles(std::byte* chunk, const std::array<Source, 2>& rows
     std::array<Word, 2> high{};
 #pragma unroll
     for (int word = 0; word < 4; ++word) {
-      const uint2 levels = lane_levels<Type>(rows[word % 2], 2 * slab + word / 2);
-      at<Word>(chunk + share * 16 + word * 4) = (levels.x & 0x0f0f0f0fU) | (levels.y & 0x0f0f0f0fU) << 4;
-      const uint2 top{levels.x >> 4 & 0x03030303U, levels.y >> 4 & 0x03030303U};
+      const uint2 quants = lane_quants<Type>(rows[word % 2], 2 * slab + word / 2);
+      at<Word>(chunk + share * 16 + word * 4) = (quants.x & 0x0f0f0f0fU) | (quants.y & 0x0f0f0f0fU) << 4;
+      const uint2 top{quants.x >> 4 & 0x03030303U, quants.y >> 4 & 0x03030303U};
       if constexpr (Type == WeightType::Q5_K) high[0] |= (top.x | top.y << 1) << (2 * word);
       if constexpr (Type == WeightType::Q6_K) high[word / 2] |= (top.x | top.y << 2) << (word % 2 * 4);
     }
@@ -121,8 +121,8 @@ __global__ void repack_kernel(RepackArguments a) {
     return Source{a.from + static_cast<std::size_t>(row) * a.row_size + offset, row < a.rows ? a.row_size - offset : 0};
   };
   std::byte* to = a.to.tile(a.first_tile + tile) + chunk * a.to.chunk_size;
-  if constexpr (is_coded(Type)) {
-    CodedShare<CodeOf<Type>>::fill(to, {source(0), source(1)}, lane_index());
+  if constexpr (is_generic(Type)) {
+    GenericShare<FormatOf<Type>>::fill(to, {source(0), source(1)}, lane_index());
   } else if constexpr (!is_quantised(Type)) {
     for (int half = 0; half < 2; ++half) fill_floats<Type>(to, source(half), half);
   } else if constexpr (Type == WeightType::Q8_0) {

@@ -5,7 +5,7 @@
 
 #define OUTRIDER_UNROLL _Pragma("GCC unroll 8")
 
-namespace outrider::ops::cuda {
+namespace outrider::ops {
 
 // Where things begin in a chunk; see codecs.cuh.
 namespace tile_layout {
@@ -23,4 +23,4 @@ TileProduct avx2_tile_product(WeightType type);
 bool has_avx512_tile_products();
 TileProduct avx512_tile_product(WeightType type);
 
-}  // namespace outrider::ops::cuda
+}  // namespace outrider::ops

@@ -12,7 +12,7 @@
 #define OUTRIDER_AVX2 [[gnu::target("avx2,fma,f16c")]]
 #define OUTRIDER_AVX2_INLINE [[gnu::target("avx2,fma,f16c"), gnu::always_inline]] inline
 
-namespace outrider::ops::cuda {
+namespace outrider::ops {
 namespace {
 
 using enum WeightType;
@@ -101,19 +101,19 @@ OUTRIDER_AVX2_INLINE __m256i byte_products(const std::byte* chunk, int slab, int
   __m256i blocks[2];
   OUTRIDER_UNROLL
   for (int block = 0; block < 2; ++block) {
-    const __m256i levels =
+    const __m256i quants =
         load(chunk + ((2 * slab + block) * kWarp + 4 * g + 2 * pair) * kShareBytes) ^ _mm256_set1_epi8(-128);
     const __m256i own = block == 0 ? _mm256_unpacklo_epi64(inputs, inputs) : _mm256_unpackhi_epi64(inputs, inputs);
-    blocks[block] = widened(_mm256_maddubs_epi16(_mm256_abs_epi8(levels), _mm256_sign_epi8(own, levels)));
+    blocks[block] = widened(_mm256_maddubs_epi16(_mm256_abs_epi8(quants), _mm256_sign_epi8(own, quants)));
   }
   return _mm256_hadd_epi32(blocks[0], blocks[1]);
 }
 
 // Over a block's columns, or for Q6_K over the 16 that have scale `part`.
 template <WeightType Type>
-OUTRIDER_AVX2_INLINE __m256i lane_dots(const std::byte* chunk, int slab, int g, int part, const HostLevelSlab& in) {
-  const __m256i early = load(in.levels.data());
-  const __m256i late = load(in.levels.data() + 32);
+OUTRIDER_AVX2_INLINE __m256i lane_dots(const std::byte* chunk, int slab, int g, int part, const HostQuantSlab& in) {
+  const __m256i early = load(in.quants.data());
+  const __m256i late = load(in.quants.data() + 32);
   if constexpr (Type == Q8_0) {
     return _mm256_add_epi32(byte_products(chunk, slab, g, 0, early), byte_products(chunk, slab, g, 1, late));
   } else if constexpr (Type == Q6_K) {
@@ -125,7 +125,7 @@ OUTRIDER_AVX2_INLINE __m256i lane_dots(const std::byte* chunk, int slab, int g, 
 }
 
 template <WeightType Type>
-OUTRIDER_AVX2_INLINE Four slab_dots(const std::byte* chunk, int slab, int part, const HostLevelSlab& in) {
+OUTRIDER_AVX2_INLINE Four slab_dots(const std::byte* chunk, int slab, int part, const HostQuantSlab& in) {
   Four rows;
   OUTRIDER_UNROLL
   for (int g = 0; g < 4; ++g) {
@@ -154,7 +154,7 @@ OUTRIDER_AVX2_INLINE Header read_header(const std::byte* from) {
 // Adds one slab to the sums of rows 0 to 7 and 8 to 15.
 template <WeightType Type>
 OUTRIDER_AVX2_INLINE void add_slab(const std::byte* chunk, int slab, const Header (&headers)[2],
-                                   const HostLevelSlab& in, Two& sums) {
+                                   const HostQuantSlab& in, Two& sums) {
   const Four dots = slab_dots<Type>(chunk, slab, 0, in);
   const Four late_dots = Type == Q6_K ? slab_dots<Type>(chunk, slab, 1, in) : dots;
   OUTRIDER_UNROLL
@@ -182,10 +182,10 @@ OUTRIDER_AVX2_INLINE void add_slab(const std::byte* chunk, int slab, const Heade
 }
 
 template <WeightType Type>
-OUTRIDER_AVX2 void multiply(const Tiles& weights, const std::byte* tile, const HostLevelSlab* row, int partial_sums,
+OUTRIDER_AVX2 void multiply(const Tiles& weights, const std::byte* tile, const HostQuantSlab* row, int partial_sums,
                             float* out, Prefetcher& ahead) {
   constexpr int kSlabs = chunk_columns(Type) / kSlab;
-  Two sums[kExpertLanes] = {};
+  Two sums[kExpertSplits] = {};
   for (int index = 0; index < weights.chunks; ++index) {
     const std::byte* chunk = tile + index * chunk_bytes(Type);
     Header headers[2];
@@ -193,7 +193,7 @@ OUTRIDER_AVX2 void multiply(const Tiles& weights, const std::byte* tile, const H
       headers[0] = read_header(chunk + kScales);
       headers[1] = read_header(chunk + kScales + 128);
     }
-    Two& own = sums[index * chunk_columns(Type) / kExpertLaneColumns & (partial_sums - 1)];
+    Two& own = sums[index * chunk_columns(Type) / kExpertSplitColumns & (partial_sums - 1)];
     for (int slab = 0; slab < kSlabs; ++slab) {
       ahead.step();
       add_slab<Type>(chunk, slab, headers, *row++, own);
@@ -221,19 +221,20 @@ OUTRIDER_AVX2 RoundedBlock round_block(const float* values) {
   most = _mm256_max_ps(most, _mm256_permute2f128_ps(most, most, 1));
   most = _mm256_max_ps(most, _mm256_permute_ps(most, 0x4e));
   const float largest = _mm256_max_ps(most, _mm256_permute_ps(most, 0xb1))[0];
-  Four levels;
+  Four quants;
   OUTRIDER_UNROLL
   for (int t = 0; t < 4; ++t)
-    levels.words[t] = _mm256_cvtps_epi32(_mm256_loadu_ps(values + 8 * t) * (127.0F / std::max(largest, 1e-30F)));
-  const __m256i bytes = _mm256_packs_epi16(_mm256_packs_epi32(levels.words[0], levels.words[1]),
-                                           _mm256_packs_epi32(levels.words[2], levels.words[3]));
+    quants.words[t] = _mm256_cvtps_epi32(_mm256_loadu_ps(values + 8 * t) * (127.0F / std::max(largest, 1e-30F)));
+  const __m256i bytes = _mm256_packs_epi16(_mm256_packs_epi32(quants.words[0], quants.words[1]),
+                                           _mm256_packs_epi32(quants.words[2], quants.words[3]));
   const __m128i early = _mm256_castsi256_si128(bytes);
   const __m128i late = _mm256_extracti128_si256(bytes, 1);
   RoundedBlock block;
-  _mm256_storeu_si256(reinterpret_cast<__m256i*>(block.levels.data()),
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(block.quants.data()),
                       _mm256_set_m128i(_mm_unpackhi_epi8(early, late), _mm_unpacklo_epi8(early, late)));
   const __m256i sums = _mm256_sad_epu8(bytes ^ _mm256_set1_epi8(-128), _mm256_setzero_si256());
-  block.factors = {input_step(largest), static_cast<float>(sums[0] + sums[1] + sums[2] + sums[3] - 128L * kInputBlock)};
+  block.factors = {input_scale(largest),
+                   static_cast<float>(sums[0] + sums[1] + sums[2] + sums[3] - 128L * kInputBlock)};
   return block;
 }
 
@@ -245,4 +246,4 @@ TileProduct tile_product(WeightType type) {
   return has_avx512_tile_products() ? avx512_tile_product(type) : avx2_tile_product(type);
 }
 
-}  // namespace outrider::ops::cuda
+}  // namespace outrider::ops

@@ -14,7 +14,7 @@
 #define OUTRIDER_AVX512 [[gnu::target("avx512f,avx512bw,avx512vnni")]]
 #define OUTRIDER_AVX512_INLINE [[gnu::target("avx512f,avx512bw,avx512vnni"), gnu::always_inline]] inline
 
-namespace outrider::ops::cuda {
+namespace outrider::ops {
 namespace {
 
 using enum WeightType;
@@ -90,39 +90,39 @@ OUTRIDER_AVX512_INLINE __m512 block_dots(const Two& sums, int block) {
   return _mm512_cvtepi32_ps(_mm512_permutex2var_epi32(sums.words[0], order, sums.words[1]));
 }
 
-// The levels under the low and the high nibbles of load_shares().
+// The quants under the low and the high nibbles of load_shares().
 template <WeightType Type>
-OUTRIDER_AVX512_INLINE Two levels(const std::byte* chunk, int slab, int pair, int part) {
+OUTRIDER_AVX512_INLINE Two quants(const std::byte* chunk, int slab, int pair, int part) {
   const __m512i nibbles = load_shares(chunk + slab * kWarp * kShareBytes, pair, part);
-  Two levels{masked(nibbles, 0x0f), masked(_mm512_srli_epi32(nibbles, 4), 0x0f)};
+  Two quants{masked(nibbles, 0x0f), masked(_mm512_srli_epi32(nibbles, 4), 0x0f)};
   if constexpr (Type == Q5_K) {
     const __m512i lanes = plus(constant<[](int i) { return i / 8 * 4 + i / 4 % 2; }>(), pair % 2 * 8 + 2 * part);
     const __m512i own = _mm512_permutexvar_epi32(lanes, load(chunk + kFifthBits + slab * 128 + pair / 2 * 64));
     const __m512i turns = constant<[](int i) { return 36 - i % 4 * 2; }>();
-    levels.words[0] |= masked(_mm512_rolv_epi32(own, turns), 0x10);
-    levels.words[1] |= masked(_mm512_rolv_epi32(own, plus(turns, -1)), 0x10);
+    quants.words[0] |= masked(_mm512_rolv_epi32(own, turns), 0x10);
+    quants.words[1] |= masked(_mm512_rolv_epi32(own, plus(turns, -1)), 0x10);
   } else if constexpr (Type == Q6_K) {
     const __m512i blocks = plus(constant<[](int i) { return i / 8 * 8 + i / 2 % 4; }>(), 4 * part);
     const __m512i own = _mm512_permutexvar_epi32(blocks, load(chunk + kTopBits + slab * 256 + pair * 64));
     const __m512i turns = constant<[](int i) { return 36 - i % 2 * 4; }>();
-    levels.words[0] |= masked(_mm512_rolv_epi32(own, turns), 0x30);
-    levels.words[1] |= masked(_mm512_rolv_epi32(own, plus(turns, -2)), 0x30);
+    quants.words[0] |= masked(_mm512_rolv_epi32(own, turns), 0x30);
+    quants.words[1] |= masked(_mm512_rolv_epi32(own, plus(turns, -2)), 0x30);
   }
-  return levels;
+  return quants;
 }
 
-OUTRIDER_AVX512_INLINE __m512i add_products(__m512i sums, const Two& levels, const Two& inputs) {
-  return _mm512_dpbusd_epi32(_mm512_dpbusd_epi32(sums, levels.words[0], inputs.words[0]), levels.words[1],
+OUTRIDER_AVX512_INLINE __m512i add_products(__m512i sums, const Two& quants, const Two& inputs) {
+  return _mm512_dpbusd_epi32(_mm512_dpbusd_epi32(sums, quants.words[0], inputs.words[0]), quants.words[1],
                              inputs.words[1]);
 }
 
-OUTRIDER_AVX512_INLINE __m512i load_inputs(const HostLevelSlab& in, int part) {
-  return _mm512_broadcast_i64x4(load_half(&in.levels[32 * part]));
+OUTRIDER_AVX512_INLINE __m512i load_inputs(const HostQuantSlab& in, int part) {
+  return _mm512_broadcast_i64x4(load_half(&in.quants[32 * part]));
 }
 
 // Over parts `First` to `Last` of each block.
 template <WeightType Type, int First, int Last>
-OUTRIDER_AVX512_INLINE Two nibble_sums(const std::byte* chunk, int slab, const HostLevelSlab& in) {
+OUTRIDER_AVX512_INLINE Two nibble_sums(const std::byte* chunk, int slab, const HostQuantSlab& in) {
   Four pairs{};
   OUTRIDER_UNROLL
   for (int part = First; part <= Last; ++part) {
@@ -134,13 +134,13 @@ OUTRIDER_AVX512_INLINE Two nibble_sums(const std::byte* chunk, int slab, const H
     for (int pair = 0; pair < 4; ++pair) {
       __m512i& sums = pairs.words[pair];
       if constexpr (Type == Q6_K) sums = _mm512_sub_epi32(zero, add_products(zero, {offsets, offsets}, inputs));
-      sums = add_products(sums, levels<Type>(chunk, slab, pair, part), inputs);
+      sums = add_products(sums, quants<Type>(chunk, slab, pair, part), inputs);
     }
   }
   return fold(pairs);
 }
 
-OUTRIDER_AVX512_INLINE __m512 byte_dots(const std::byte* chunk, int slab, int block, const HostLevelSlab& in) {
+OUTRIDER_AVX512_INLINE __m512 byte_dots(const std::byte* chunk, int slab, int block, const HostQuantSlab& in) {
   Four pairs{};
   OUTRIDER_UNROLL
   for (int part = 0; part < 2; ++part) {
@@ -190,7 +190,7 @@ OUTRIDER_AVX512_INLINE Header read_header(const std::byte* chunk) {
 }
 
 template <WeightType Type>
-OUTRIDER_AVX512_INLINE __m512 add_slab(const std::byte* chunk, int slab, const Header& header, const HostLevelSlab& in,
+OUTRIDER_AVX512_INLINE __m512 add_slab(const std::byte* chunk, int slab, const Header& header, const HostQuantSlab& in,
                                        __m512 sums) {
   Two dots{};
   Two late_dots{};
@@ -221,14 +221,14 @@ OUTRIDER_AVX512_INLINE __m512 add_slab(const std::byte* chunk, int slab, const H
 }
 
 template <WeightType Type>
-OUTRIDER_AVX512 void multiply(const Tiles& weights, const std::byte* tile, const HostLevelSlab* row, int partial_sums,
+OUTRIDER_AVX512 void multiply(const Tiles& weights, const std::byte* tile, const HostQuantSlab* row, int partial_sums,
                               float* out, Prefetcher& ahead) {
   constexpr int kSlabs = chunk_columns(Type) / kSlab;
-  __m512 sums[kExpertLanes] = {};
+  __m512 sums[kExpertSplits] = {};
   for (int index = 0; index < weights.chunks; ++index) {
     const std::byte* chunk = tile + index * chunk_bytes(Type);
     const Header header = read_header<Type>(chunk);
-    __m512& own = sums[index * chunk_columns(Type) / kExpertLaneColumns & (partial_sums - 1)];
+    __m512& own = sums[index * chunk_columns(Type) / kExpertSplitColumns & (partial_sums - 1)];
     __m512 sum = own;
     OUTRIDER_UNROLL
     for (int slab = 0; slab < kSlabs; ++slab) {
@@ -249,4 +249,4 @@ TileProduct avx512_tile_product(WeightType type) {
   return type == Q4_K ? multiply<Q4_K> : type == Q5_K ? multiply<Q5_K> : type == Q6_K ? multiply<Q6_K> : multiply<Q8_0>;
 }
 
-}  // namespace outrider::ops::cuda
+}  // namespace outrider::ops
