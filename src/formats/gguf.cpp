@@ -113,7 +113,7 @@ TensorEntry read_tensor_entry(const fs::path& path, Reader& reader) {
   const bool is_named = id < kTensorTypes.size() && !kTensorTypes[id].empty();
   tensor.type_name = is_named ? std::string(kTensorTypes[id]) : fmt::format("number {}", id);
   for (const WeightType type : kWeightTypes) {
-    if (!is_assembled(type) && type_name(type) == tensor.type_name) tensor.type = type;
+    if (!has_external_scales(type) && type_name(type) == tensor.type_name) tensor.type = type;
   }
   entry.offset = reader.read<std::uint64_t>();
   return entry;
