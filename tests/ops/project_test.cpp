@@ -147,6 +147,32 @@ TEST_P(ProjectTest, MatricesThatFillACard) {
   check_project(bench(), embedded(bench(), 512), {{Q4_K, 10'240}, {Q6_K, 6144}, {F32, 48}, {F16, 48}});
   check_project(bench(), embedded(bench(), 256), {{Q8_0, 34'816}});
   check_project(bench(), joined(bench(), 8704), {{Q5_K, 1100}});
+  check_project(bench(), embedded(bench(), 2048), {{Q8_0, 1100}, {Q4_K, 256}, {F32, 40}});
+}
+
+TEST_P(ProjectTest, TheOtherMatricesOfALaunchChangeNoBit) {
+  const Source source = embedded(bench(), 2048);
+  std::vector<Matrix> matrices;
+  for (const auto& [type, rows] : {std::pair{Q8_0, 96}, {Q4_K, 1056}, {Q4_K, bench().device.is_gpu() ? 8192 : 64}}) {
+    matrices.push_back(bench().matrix(random_weights(bench().random, type, rows, 2048)));
+  }
+  for (const int rows : {1, 40}) {
+    Step step = tree_step(bench().random, rows);
+    for (int row = 0; row < rows; ++row) step.rows[row].token = row % kTokens;
+    const auto product = [&](std::vector<Matrix> together) {
+      int width = 0;
+      for (const Matrix& matrix : together) width += matrix.rows;
+      const Project op{source.operand, std::move(together), bench().floats(rows, width)};
+      bench().device.run(step, Device::kUnrecorded, [&] {
+        source.make();
+        bench().device.apply(op);
+      });
+      return bench().read(op.out, rows, width);
+    };
+    const Grid two = side_by_side(product({matrices[0]}), product({matrices[1]}));
+    EXPECT_EQ(bit_difference(product({matrices[0], matrices[1]}), two), "") << rows;
+    EXPECT_EQ(bit_difference(product(matrices), side_by_side(two, product({matrices[2]}))), "") << rows;
+  }
 }
 
 // The other tests spare a CPU their long steps, which it cuts into patches of rows, outputs and columns.

@@ -69,7 +69,7 @@ class CudaDevice final : public Device, public Offload {
     stream_.reset(stream);
     context_.stream = stream;
     context_.card = {
-        .multiprocessors = properties.multiProcessorCount,
+        .multiprocessors = options.sm_count > 0 ? options.sm_count : properties.multiProcessorCount,
         .cache_bytes = properties.l2CacheSize,
         .shared_bytes = options.portable ? kSmallestSharedBytes : static_cast<int>(properties.sharedMemPerBlockOptin),
         .cycles_per_kilobyte = calm_pace(properties, options.index),

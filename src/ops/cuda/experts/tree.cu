@@ -74,7 +74,6 @@ void experts_tree(Context& context, const Experts& op, ExpertCache& cache) {
   const NextRouter next_router = cache.next_router(context, op);
   if (next_router.logits != nullptr) {
     work.products[work.count++] = {.weights = next_router.router, .out = next_router.logits, .out_stride = kMaxExperts};
-    work.ends_in_guess = true;
   }
   launch_products(context, work);
   const Chosen* chosen = choose_ahead(context, op, logits);

@@ -1,28 +1,11 @@
 #include "ops/cuda/matmul/gemm.h"
 
-#include <bit>
-
 #include "ops/cuda/matmul/large_m.h"
 #include "ops/cuda/matmul/small_m.h"
 #include "ops/cuda/operators.h"
 
 namespace outrider::ops::cuda {
 namespace {
-
-// The narrow schedule has its way with the slices, and the wide one gets as many parts as it needs to fill the card.
-// Experts in host memory change neither.
-SumOrders sum_orders(Card card, TreeProducts work) {
-  card.multiprocessors += card.set_aside;
-  work.count -= work.ends_in_guess ? 1 : 0;
-  SumOrders orders = narrow_slices(card, work);
-  const int parts = wide_parts(card, work);
-  for (int i = 0; i < work.count; ++i) {
-    const auto chunks = static_cast<unsigned>(work.products[i].weights.chunks);
-    orders[i].parts = std::min({parts, orders[i].slices, static_cast<int>(std::bit_floor(chunks))});
-  }
-  if (work.ends_in_guess) orders[work.count].slices = orders[0].slices;
-  return orders;
-}
 
 NextWeights next_weights(Context& context, const TreeProducts& work) {
   const auto& own = work.products;
@@ -34,10 +17,9 @@ NextWeights next_weights(Context& context, const TreeProducts& work) {
 }  // namespace
 
 void launch_products(Context& context, const TreeProducts& work) {
-  const SumOrders orders = sum_orders(context.card, work);
   const NextWeights next = next_weights(context, work);
-  if (suits_wide(context.card, work)) return launch_wide(context, plan_wide(context, work, orders));
-  launch_narrow(context, plan_narrow(context, work, orders, next));
+  if (suits_wide(context.card, work)) return launch_wide(context, plan_wide(context, work));
+  launch_narrow(context, plan_narrow(context, work, next));
 }
 
 void project_tree(Context& context, const Project& op, int rows) {

@@ -1,5 +1,5 @@
 // The dense products of a tree step. Steps of few rows take the narrow schedule (small_m.h) and the others the
-// wide one (large_m.h). Both add in one order, which follows from the matrices and the card alone.
+// wide one (large_m.h). Both add in one order, which follows from each matrix alone (sum_order.h).
 #pragma once
 
 #include <algorithm>
@@ -9,6 +9,7 @@
 
 #include "ops/cuda/runtime/context.h"
 #include "ops/project.h"
+#include "ops/sum_order.h"
 
 namespace outrider::ops::cuda {
 
@@ -27,6 +28,10 @@ struct Product {
 constexpr int matrices_of(const Product& product) { return product.output == Output::Gated ? 2 : 1; }
 constexpr bool writes_residual(const Product& product) { return product.output >= Output::Residual; }
 
+constexpr SplitK split_k(const Product& product, int columns) {
+  return ops::split_k(product.weights.tiles, product.weights.chunks, columns, matrices_of(product));
+}
+
 // Extra blocks round the normed residual for the routed experts, which saves a launch.
 struct Rounding {
   const float* norm = nullptr;
@@ -41,7 +46,6 @@ struct TreeProducts {
   std::array<Product, kMaxProjections> products;
   Residual residual;  // written by Output::Residual, read by `rounding`
   Rounding rounding;
-  bool ends_in_guess = false;  // the last product is an extra one, which must change no bit of the others
 
   [[nodiscard]] std::span<const Product> all() const { return std::span(products).first(count); }
 };
@@ -51,14 +55,6 @@ inline bool has_generic_type(const TreeProducts& work) {
   return std::ranges::any_of(work.products,
                              [](const Product& p) { return is_generic(p.weights.type) || is_generic(p.up.type); });
 }
-
-// Chunk c of a tile is in slice c % slices, and slice s in part s % parts. A slice is one chain of tensor-core products
-// from zero. A part adds its slices to zero in turn, and the result adds the parts likewise. Both are powers of two.
-struct SumOrder {
-  int slices = 1;
-  int parts = 1;
-};
-using SumOrders = std::array<SumOrder, kMaxProjections>;
 
 void launch_products(Context& context, const TreeProducts& work);
 

@@ -40,7 +40,7 @@ OUTRIDER_DEVICE Place find_place(const LargeMArguments& a, int groups, int warp)
 
 // The chunks of a part, slice after slice, and then -1.
 struct ChunkWalk {
-  SumOrder order;
+  SplitK order;
   int chunks;
 
   OUTRIDER_DEVICE bool ends_slice(int chunk) const { return chunk + order.slices >= chunks; }
@@ -205,11 +205,15 @@ OUTRIDER_DEVICE void multiply_part(const LargeMArguments& a, const Place& place,
   }
 }
 
+OUTRIDER_DEVICE float* part_sums_of(const LargeMArguments& a, int index, int row, int part, int matrix) {
+  const Product& product = a.work.products[index];
+  return a.part_sums + static_cast<std::size_t>(row) * a.part_stride + a.shares[index].first_column +
+         (part * matrices_of(product) + matrix) * product.weights.tiles * kTileRows;
+}
+
 template <int Groups>
 OUTRIDER_DEVICE void store_part(const LargeMArguments& a, const Place& place, int warp) {
-  const Tiles& weights = a.work.products[place.product].weights;
-  float* to = a.part_sums + static_cast<std::size_t>(place.part * a.work.rows + place.first_row) * a.part_stride +
-              a.shares[place.product].first_column + (place.matrix * weights.tiles + place.tile) * kTileRows;
+  float* to = part_sums_of(a, place.product, place.first_row, place.part, place.matrix) + place.tile * kTileRows;
   const int lane = lane_not_hoisted();
 #pragma unroll 2
   for (int n = 0; n < Groups; ++n) {
@@ -287,8 +291,7 @@ __global__ void __launch_bounds__(kAddingThreads) add_parts_kernel(const __grid_
     std::array<float, kAddingRuns> totals{};
 #pragma unroll 4
     for (int part = 0; part < share.order.parts; ++part) {
-      const float* own = a.part_sums + static_cast<std::size_t>(part * work.rows + row) * a.part_stride +
-                         share.first_column + matrix * product.weights.tiles * kTileRows;
+      const float* own = part_sums_of(a, static_cast<int>(blockIdx.z), row, part, matrix);
 #pragma unroll
       for (int run = 0; run < kAddingRuns; ++run) totals[run] += own[column_of(run)];
     }

@@ -32,8 +32,8 @@ inline constexpr int kRowRingOffset = 2048;
 // One product's blocks, for one range of rows.
 struct WideShare {
   int first_block = 0;
-  SumOrder order;
-  int first_column = 0;  // in `part_sums`; those of a second matrix follow the first's tiles
+  SplitK order;
+  int first_column = 0;  // in a row of `part_sums`, where its [part, matrix, column] begin
   RingLayout ring;
 };
 
@@ -47,7 +47,7 @@ struct LargeMArguments {
   int row_blocks;
   int row_ring_bytes;
   float inverse_width;
-  // [part, row, part_stride], for a second kernel to add up. Null if the first writes the outputs.
+  // [row, part_stride], for a second kernel to add up. Null if the first writes the outputs.
   float* part_sums;
   int part_stride;
 };
@@ -57,10 +57,8 @@ struct LargeMPlan {
   Grid grid;
 };
 
-// Into how many parts this schedule would like the columns cut, whatever the number of rows.
-int wide_parts(const Card& card, const TreeProducts& work);
 bool suits_wide(const Card& card, const TreeProducts& work);
-LargeMPlan plan_wide(Context& context, const TreeProducts& work, const SumOrders& orders);
+LargeMPlan plan_wide(Context& context, const TreeProducts& work);
 void launch_wide(Context& context, const LargeMPlan& plan);
 
 }  // namespace outrider::ops::cuda

@@ -7,7 +7,6 @@
 namespace outrider::ops::cuda {
 namespace {
 
-constexpr int kMostParts = 4;
 constexpr int kLeastRowStages = 3;
 constexpr int kUsualRowStages = 4;
 constexpr int kUsualChunks = 3;  // in a warp's ring
@@ -35,7 +34,25 @@ int tiles_of(const TreeProducts& work) {
   return tiles;
 }
 
-int blocks_of(const Product& product, SumOrder order, BlockShape shape) {
+using SumOrders = std::array<SplitK, kMaxProjections>;
+
+// A short matrix of one part would keep few blocks busy for long. Unless a taller one of the launch takes as long, each
+// of its slices gets a block, which changes no bit (see SplitK).
+SumOrders orders_of(const TreeProducts& work) {
+  const bool has_long_blocks = std::ranges::any_of(work.all(), [&](const Product& product) {
+    return tiles_of(product) > kShortMatrixTiles && split_k(product, work.in.width).parts == 1;
+  });
+  SumOrders orders;
+  for (int i = 0; i < work.count; ++i) {
+    SplitK& order = orders[i] = split_k(work.products[i], work.in.width);
+    if (!has_long_blocks && order.parts == 1 && order.slices <= work.products[i].weights.chunks) {
+      order.parts = order.slices;
+    }
+  }
+  return orders;
+}
+
+int blocks_of(const Product& product, SplitK order, BlockShape shape) {
   return ceil_div(tiles_of(product), shape.warps()) * order.parts;
 }
 
@@ -57,9 +74,17 @@ int spare_bytes(const Card& card, const TreeProducts& work, BlockShape shape) {
 int cost_of(const Card& card, const TreeProducts& work, const SumOrders& orders, BlockShape shape) {
   constexpr int kUnpacking = 6;
   constexpr int kWaiting = 8;
-  int blocks = 0;
-  for (int i = 0; i < work.count; ++i) blocks += blocks_of(work.products[i], orders[i], shape);
-  const int waves = ceil_div(blocks * ceil_div(work.rows, shape.rows()), card.multiprocessors);
+  // Time is counted in blocks of kMaxSlices parts. It is bound by all blocks together, and by those of each product.
+  int total = 0;
+  int waves = 0;
+  for (int i = 0; i < work.count; ++i) {
+    const int blocks = blocks_of(work.products[i], orders[i], shape) * ceil_div(work.rows, shape.rows());
+    const int length = kMaxSlices / orders[i].parts;
+    total += blocks * length;
+    waves = std::max(waves, ceil_div(blocks, card.multiprocessors) * length);
+  }
+  const int shortest = kMaxSlices / std::ranges::max(orders, {}, &SplitK::parts).parts;
+  waves = std::max(waves, round_up(ceil_div(total, card.multiprocessors), shortest));
   return waves * (shape.warpgroups * (kUnpacking + shape.groups) + kWaiting);
 }
 
@@ -87,18 +112,11 @@ void take_scratch(Context& context, LargeMArguments& a) {
   const int parts = std::ranges::max(a.shares, {}, [](const WideShare& s) { return s.order.parts; }).order.parts;
   if (parts == 1 && !writes_residual(work.products[0])) return;
   // Room for any product from the first on, since outgrown scratch is never given back.
-  const int columns = std::max(parts * a.part_stride, 3 * context.card.multiprocessors * kGroupWarps * kTileRows);
+  const int columns = std::max(a.part_stride, 3 * context.card.multiprocessors * kGroupWarps * kTileRows);
   a.part_sums = context.scratch<float>(Scratch::SplitValues, static_cast<std::size_t>(work.rows) * columns);
 }
 
 }  // namespace
-
-// Enough for 1.4 warpgroups on each multiprocessor.
-int wide_parts(const Card& card, const TreeProducts& work) {
-  int parts = 1;
-  while (parts < kMostParts && 5 * parts * tiles_of(work) < 7 * kGroupWarps * card.multiprocessors) parts *= 2;
-  return parts;
-}
 
 bool suits_wide(const Card& card, const TreeProducts& work) {
   // The warps of a warpgroup run one codec.
@@ -110,8 +128,9 @@ bool suits_wide(const Card& card, const TreeProducts& work) {
          std::int64_t{tiles_of(work)} * kTileRows * work.in.width * repeats >= kLeastSaving * card.multiprocessors;
 }
 
-LargeMPlan plan_wide(Context& context, const TreeProducts& work, const SumOrders& orders) {
+LargeMPlan plan_wide(Context& context, const TreeProducts& work) {
   const Card& card = context.card;
+  const SumOrders orders = orders_of(work);
   const BlockShape shape = choose_shape(card, work, orders);
   const int stage = shape.stage_bytes(card);
   LargeMArguments a{
@@ -132,7 +151,7 @@ LargeMPlan plan_wide(Context& context, const TreeProducts& work, const SumOrders
     a.shares[i] = {blocks, orders[i], a.part_stride,
                    fit_rings(card, rings_offset, warps, chunk, chunks * chunk, false)};
     blocks += blocks_of(product, orders[i], shape);
-    a.part_stride += tiles_of(product) * kTileRows;
+    a.part_stride += orders[i].parts * tiles_of(product) * kTileRows;
     bytes = std::max(bytes, rings_offset + warps * a.shares[i].ring.bytes);
   }
   take_scratch(context, a);

@@ -25,7 +25,7 @@ struct Share {
   int first_block = 0;
   int tiles = 0;
   int longer_blocks = 0;  // the first blocks have one tile more
-  SumOrder order;
+  SplitK order;
   int run = 0;  // of slices that are added up apart; parts of one slice add as one part of all would
   int teams = 0;
 };
@@ -50,10 +50,7 @@ struct SmallMPlan {
   Grid grid;  // its footprint is a half for the lean schedule
 };
 
-// The slices in which this schedule is quickest for one row.
-SumOrders narrow_slices(const Card& card, const TreeProducts& work);
-SmallMPlan plan_narrow(const Context& context, const TreeProducts& work, const SumOrders& orders,
-                       const NextWeights& next);
+SmallMPlan plan_narrow(const Context& context, const TreeProducts& work, const NextWeights& next);
 void launch_narrow(Context& context, const SmallMPlan& plan);
 
 }  // namespace outrider::ops::cuda

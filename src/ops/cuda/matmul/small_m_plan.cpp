@@ -1,7 +1,6 @@
 // Shares the narrow schedule's products out among blocks and warps.
 #include <algorithm>
 #include <bit>
-#include <climits>
 #include <span>
 
 #include "ops/cuda/matmul/small_m.h"
@@ -14,6 +13,8 @@ constexpr int kInputsBytes = kStreamWarps * kWarp * 2 * sizeof(float);
 constexpr std::int64_t kLeastPacedBytes = 48 << 10;  // of a multiprocessor
 // Two or three chunks. More in flight only makes the loads of the rows wait longer.
 constexpr int kRingBytes = 2 * chunk_bytes(WeightType::Q6_K);
+
+static_assert(kMaxSlices <= kStreamWarps);
 
 using Counts = std::array<int, kMaxProjections>;
 
@@ -43,21 +44,6 @@ Counts deal_blocks(std::span<const Product> products, int blocks) {
   }
 }
 
-// The slices that get a block through its tiles in the fewest steps. Fewer slices mean fewer sums to keep and add.
-int choose_slices(const Product& product, int tiles) {
-  int best = 1;
-  int least = INT_MAX;
-  for (int slices = 1; slices * matrices_of(product) <= kStreamWarps; slices *= 2) {
-    const int teams = kStreamWarps / (slices * matrices_of(product));
-    const int cost =
-        ceil_div(tiles, teams) * ceil_div(product.weights.chunks, slices) * (100 + slices * matrices_of(product));
-    if (cost >= least) continue;
-    least = cost;
-    best = slices;
-  }
-  return best;
-}
-
 // Few tiles are better spread over more blocks with fewer rows each.
 int choose_block_rows(const Card& card, std::span<const Product> products, int rows) {
   int tiles = 0;
@@ -82,14 +68,14 @@ int room_for_sums(const Card& card, bool lean, int largest_chunk) {
 }
 
 // Fills in the shares and what follows from them, and returns the bytes of a block's partial sums.
-int share_tiles(std::span<const Product> products, const SumOrders& orders, int free_blocks, int partial_room,
-                SmallMArguments& a) {
+int share_tiles(std::span<const Product> products, int free_blocks, int partial_room, SmallMArguments& a) {
   const Counts counts = deal_blocks(products, free_blocks / a.row_blocks);
   int blocks = 0;
   int partial_bytes = 0;
   for (std::size_t i = 0; i < products.size(); ++i) {
     const Tiles& weights = products[i].weights;
-    const int slices = orders[i].slices;
+    const SplitK order = split_k(products[i], a.work.in.width);
+    const int slices = order.slices;
     const int team_warps = slices * matrices_of(products[i]);
     const int teams = kStreamWarps / team_warps;
     const int tile_bytes = team_warps * a.block_rows * kTileRows * static_cast<int>(sizeof(float));
@@ -99,8 +85,8 @@ int share_tiles(std::span<const Product> products, const SumOrders& orders, int 
     const int count = std::min(weights.tiles, counts[i] * ceil_div(weights.tiles, counts[i] * most));
     const int own_tiles = ceil_div(weights.tiles, count);
     a.list_length = std::max(a.list_length, steps * ceil_div(own_tiles, teams) + 1);
-    const int run = orders[i].parts < slices ? slices / orders[i].parts : std::max(slices, 4);
-    a.shares[i] = {blocks, weights.tiles / count, weights.tiles % count, orders[i], run, teams};
+    const int run = order.parts < slices ? slices / order.parts : std::max(slices, 4);
+    a.shares[i] = {blocks, weights.tiles / count, weights.tiles % count, order, run, teams};
     blocks += count;
     partial_bytes = std::max(partial_bytes, own_tiles * tile_bytes);
   }
@@ -110,17 +96,7 @@ int share_tiles(std::span<const Product> products, const SumOrders& orders, int 
 
 }  // namespace
 
-SumOrders narrow_slices(const Card& card, const TreeProducts& work) {
-  const Counts blocks = deal_blocks(work.all(), card.multiprocessors);
-  SumOrders orders;
-  for (int i = 0; i < work.count; ++i) {
-    orders[i].slices = choose_slices(work.products[i], ceil_div(work.products[i].weights.tiles, blocks[i]));
-  }
-  return orders;
-}
-
-SmallMPlan plan_narrow(const Context& context, const TreeProducts& work, const SumOrders& orders,
-                       const NextWeights& next) {
+SmallMPlan plan_narrow(const Context& context, const TreeProducts& work, const NextWeights& next) {
   const Card& card = context.card;
   const std::span products = work.all();
   const int block_rows = choose_block_rows(card, products, work.rows);
@@ -137,8 +113,7 @@ SmallMPlan plan_narrow(const Context& context, const TreeProducts& work, const S
   for (const Product& product : products) {
     largest_chunk = std::max({largest_chunk, product.weights.chunk_size, product.up.chunk_size});
   }
-  a.inputs_offset =
-      kPartialsOffset + share_tiles(products, orders, free_blocks, room_for_sums(card, lean, largest_chunk), a);
+  a.inputs_offset = kPartialsOffset + share_tiles(products, free_blocks, room_for_sums(card, lean, largest_chunk), a);
   a.lists_offset = a.inputs_offset + (writes_residual(products[0]) ? kInputsBytes : 0);
   a.next.blocks = std::min(a.product_blocks, card.multiprocessors);
 

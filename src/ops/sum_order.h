@@ -1,0 +1,50 @@
+// THE CONSTANTS IN THIS FILE DECIDE BITS.
+//
+// Floating-point addition is not associative, so whatever cuts a sum into pieces can change the text. Every such cut
+// follows from one matrix's shape and type, or from a row's own position. None follows from the number of SMs or
+// threads, the shared memory, the other matrices of a launch or the other rows of a step.
+#pragma once
+
+#include <algorithm>
+#include <bit>
+
+namespace outrider::ops {
+
+// How a GPU splits K, the columns of a dense matrix, in a tree step. Chunk c of a tile (tiles/layout.h) is in slice
+// c % slices, and slice s in part s % parts. A slice is one chain of MMAs from zero. A part adds its slices to zero in
+// turn, and the result adds the parts likewise. So one part of all slices gives the same bits as a part for each.
+struct SplitK {
+  int slices = 1;  // the small-M kernel gives each a warp; a power of two
+  int parts = 1;   // the large-M kernel gives each a block; a power of two
+
+  bool operator==(const SplitK&) const = default;
+};
+
+inline constexpr int kMaxSlices = 16;
+// Matrices of up to this many tiles, such as the K and V projections, usually share a launch with a taller one.
+inline constexpr int kShortMatrixTiles = 64;
+
+// For a matrix of `tiles` tiles, each of `chunks` chunks that hold `columns` columns together. The gate and up of a
+// feed-forward block count as one matrix of the gate's type, with `pairs` = 2.
+constexpr SplitK split_k(int tiles, int chunks, int columns, int pairs = 1) {
+  // These were chosen for 132 SMs of 16 warps. On other cards the kernels deal the same pieces out differently.
+  constexpr int kFewestPieces = 512;     // below this, more slices pay even if they are of unequal length
+  constexpr int kMostPieces = 10'240;    // above this, more slices only mean more partial sums to keep
+  constexpr int kTallMatrixTiles = 384;  // enough to fill a card without parts
+  constexpr int kParts = 4;
+
+  const int height = tiles * pairs;
+  int slices = std::min<int>(kMaxSlices / pairs, std::bit_ceil<unsigned>(chunks));
+  while (slices > 1 && height * slices / 2 >= kFewestPieces) {
+    const bool unequal =
+        5 * slices * ((chunks + slices - 1) / slices) >= 6 * chunks;  // the longest is a fifth too long
+    if (!unequal && (slices == 2 || height * slices <= kMostPieces)) break;
+    slices /= 2;
+  }
+  // Parts cost a launch that adds them. The output and down projections gain from them: they are neither short nor
+  // much taller than wide, and a launch must update the residual after them anyway.
+  const bool has_parts = height > kShortMatrixTiles && height < kTallMatrixTiles && 2 * 16 * height < 3 * columns;
+  return {slices, has_parts ? std::min<int>({kParts, slices, static_cast<int>(std::bit_floor<unsigned>(chunks))}) : 1};
+}
+
+}  // namespace outrider::ops
