@@ -41,6 +41,7 @@ struct Attention {
   const float* query_norm = nullptr;  // [head_size]; both norms or neither
   const float* key_norm = nullptr;
   float epsilon = 0;
+  float rope_scale = 1;  // multiplies RoPE's cosines and sines: YaRN's attention factor, which goes with `frequencies`
   const float* frequencies = nullptr;  // [rotary_size / 2]; pair p turns by the FP32 product position * frequencies[p]
   std::size_t page_bytes = 0;          // from one page to the next
   std::size_t page_offset = 0;         // of this layer in a page

@@ -35,14 +35,16 @@ class Loader {
 
   DraftWeights load(int token_count) {
     DraftWeights weights{.fuse = matrix(Fuse), .context_norm = values(ContextNorm), .final_norm = values(FinalNorm)};
-    const ops::Attention attention{
-        .shape = config_.attention, .epsilon = config_.epsilon, .frequencies = arena_.store(config_.frequencies)};
+    const ops::Attention attention{.shape = config_.attention,
+                                   .epsilon = config_.epsilon,
+                                   .rope_scale = config_.rotation_scale,
+                                   .frequencies = arena_.store(config_.frequencies)};
     std::vector<MatrixData> keys_and_values;
     std::vector<float> key_norms;
     for (const ops::BlockMask& mask : config_.layers) {
       weights.layers.push_back(layer({attention, mask, config_.block_rows}));
       for (const DraftTensor tensor : {Key, Value}) keys_and_values.push_back(checkpoint_.matrix(tensor, layer_));
-      std::ranges::copy(head_norm(KeyNorm), std::back_inserter(key_norms));
+      std::ranges::copy(checkpoint_.values(KeyNorm, layer_), std::back_inserter(key_norms));
       ++layer_;
     }
     weights.context_in = stacked(keys_and_values);
@@ -90,21 +92,14 @@ class Loader {
     return halves;
   }
 
-  // The whole head is rotated, so the rotation's scale can go into the norm before it.
-  [[nodiscard]] std::vector<float> head_norm(DraftTensor tensor) const {
-    std::vector<float> norm = checkpoint_.values(tensor, layer_);
-    for (float& value : norm) value *= config_.rotation_scale;
-    return norm;
-  }
-
   DraftSublayer sublayer(DraftTensor norm, DraftTensor base, DraftTensor deltas) {
     if (!checkpoint_.has(base)) return {.norm = values(norm)};
     return {values(norm), values(base), matrix(deltas)};
   }
 
   DraftLayer layer(ops::BlockAttention op) {
-    op.attention.query_norm = arena_.store(head_norm(QueryNorm));
-    op.attention.key_norm = arena_.store(head_norm(KeyNorm));
+    op.attention.query_norm = values(QueryNorm);
+    op.attention.key_norm = values(KeyNorm);
     return {.around_attention = sublayer(AttentionNorm, AttentionBase, AttentionDeltas),
             .attention_in = {matrix(Query), matrix(Key), matrix(Value)},
             .attention = op,

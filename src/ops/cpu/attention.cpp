@@ -117,8 +117,8 @@ class AttentionRun {
     context_.for_each(context_.rows(), 1 + 32 * rotary, [&](int row) {
       for (int pair = 0; pair < rotary / 2; ++pair) {
         const float angle = static_cast<float>(places_[row].position) * op_.frequencies[pair];
-        turns[row][pair] = std::cos(angle);
-        turns[row][rotary / 2 + pair] = std::sin(angle);
+        turns[row][pair] = std::cos(angle) * op_.rope_scale;
+        turns[row][rotary / 2 + pair] = std::sin(angle) * op_.rope_scale;
       }
     });
   }

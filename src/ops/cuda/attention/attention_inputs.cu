@@ -52,7 +52,7 @@ __global__ void __launch_bounds__(kWarps* kWarp) prepare_kernel(const __grid_con
   const auto turn = [&](int pair) {
     float2 unit{};
     if (pair < pairs) sincosf(position * a.op.frequencies[pair], &unit.y, &unit.x);
-    return unit;
+    return float2{unit.x * a.op.rope_scale, unit.y * a.op.rope_scale};
   };
   const float2 first_turn = turn(lane);
   std::array<float, kPerLane> weights;
