@@ -51,8 +51,9 @@ ChatFormat::ChatFormat(const Tokenizer& tokenizer, const ChatSettings& settings)
                                                  .writer = make_writer(tokenizer, settings),
                                                  .compiler = std::make_unique<GrammarCompiler>(tokenizer)})) {}
 
-PreparedRequest ChatFormat::prepare(const Conversation& conversation) const {
+PreparedRequest ChatFormat::prepare(const Conversation& conversation, const std::stop_token& cancelled) const {
   Prompt prompt = write_prompt(parts_->writer, conversation);
+  if (cancelled.stop_requested()) throw std::runtime_error("the request was cancelled");
   const bool may_call = conversation.tool_choice.mode != ToolChoice::Mode::None;
   ReplyParser parser(tokenizer(), {.starts_in_reasoning = prompt.in_reasoning,
                                    .tools = may_call ? conversation.tools : std::vector<Tool>(),

@@ -2,6 +2,7 @@
 
 #include <memory>
 #include <stdexcept>
+#include <stop_token>
 #include <string>
 #include <vector>
 
@@ -38,8 +39,8 @@ class ChatFormat {
   explicit ChatFormat(const Checkpoint& checkpoint);
   ChatFormat(const Tokenizer& tokenizer, const ChatSettings& settings);
 
-  // May take a while the first time it meets a schema.
-  [[nodiscard]] PreparedRequest prepare(const Conversation& conversation) const;
+  // A large schema may take a while. If `cancelled` fires meanwhile, this throws std::runtime_error.
+  [[nodiscard]] PreparedRequest prepare(const Conversation& conversation, const std::stop_token& cancelled = {}) const;
   [[nodiscard]] PreparedRequest prepare_completion(std::vector<TokenId> prompt,
                                                    const std::vector<std::string>& stop) const;
   // The prompt of prepare(), without the cost of a grammar.

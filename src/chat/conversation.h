@@ -48,6 +48,7 @@ struct ResponseFormat {
   enum class Kind : std::uint8_t { Text, JsonObject, JsonSchema };
   Kind kind = Kind::Text;
   std::string schema;
+  bool strict = true;  // what cannot be enforced is refused, and otherwise named in the notes
 };
 
 struct Conversation {
