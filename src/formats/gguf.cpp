@@ -44,7 +44,7 @@ class Reader {
 
   std::span<const std::byte> take(std::uint64_t count, std::size_t size = 1) {
     if (count > (bytes_.size() - position_) / size) {
-      throw FileError(path_, "the file is truncated or corrupt: it ends inside its header; download it again");
+      throw TruncatedHeader(path_, "the file is truncated or corrupt: it ends inside its header; download it again");
     }
     return bytes_.subspan(std::exchange(position_, position_ + (count * size)), count * size);
   }

@@ -14,6 +14,12 @@
 
 namespace outrider {
 
+// A GGUF header does not state its length, so this is how a reader of a file's start learns that it needs more.
+class TruncatedHeader : public FileError {
+ public:
+  using FileError::FileError;
+};
+
 // A little-endian GGUF file of version 2 or 3, with all its shards. The views it gives last as long as it does.
 // Limits: 65,536 keys and 1,048,576 tensors in a shard, tensors of rank 8, and no arrays of arrays.
 class Gguf {
