@@ -26,10 +26,12 @@ Role role_of(ChatMessage::Role role) {
   return role == ChatMessage::Role::System ? Role::System : Role::Assistant;
 }
 
-Conversation conversation_of(const ChatRequest& request) {
+Conversation conversation_of(const ChatRequest& request, int context_tokens) {
   if (request.messages.empty()) throw std::invalid_argument("messages must hold at least one message");
-  Conversation conversation{
-      .thinking = {.enabled = request.think}, .stop = request.stop, .max_tokens = request.max_tokens};
+  Conversation conversation{.thinking = {.enabled = request.think},
+                            .stop = request.stop,
+                            .max_tokens = request.max_tokens,
+                            .context_tokens = context_tokens};
   for (const ChatMessage& message : request.messages) {
     conversation.messages.push_back({.role = role_of(message.role), .content = message.content});
   }
@@ -142,7 +144,7 @@ Llm::Llm(const std::string& model, const LlmOptions& options) {
 }
 
 ChatStream Llm::submit(const ChatRequest& request) const {
-  PreparedRequest prepared = parts_->chat.prepare(conversation_of(request));
+  PreparedRequest prepared = parts_->chat.prepare(conversation_of(request, context_tokens()));
   Sampling& sampling = prepared.request.sampling;
   sampling.temperature = request.temperature.value_or(sampling.temperature);
   sampling.top_k = request.top_k.value_or(sampling.top_k);

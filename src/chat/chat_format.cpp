@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <optional>
 #include <stdexcept>
 
@@ -9,6 +10,7 @@
 #include "chat/prompt/branch_points.h"
 #include "chat/prompt/prompt_writer.h"
 #include "chat/prompt/thinking.h"
+#include "chat/token_rules.h"
 
 namespace outrider {
 namespace {
@@ -27,6 +29,42 @@ std::optional<PromptWriter> make_writer(const Tokenizer& tokenizer, const ChatSe
 Prompt write_prompt(const std::optional<PromptWriter>& writer, const Conversation& conversation) {
   if (!writer) throw std::invalid_argument("this model has no chat template, so it can only complete text");
   return writer->write(conversation);
+}
+
+template <typename T>
+std::vector<T> joined(std::vector<T> first, const std::vector<T>& second) {
+  first.insert(first.end(), second.begin(), second.end());
+  return first;
+}
+
+// A request's limits on its reply, with the model's own where it is silent.
+struct ReplyLimits {
+  std::optional<int> max_tokens;
+  std::vector<std::string> stop;
+  TokenRules rules;
+  std::vector<std::string> notes;
+};
+
+ReplyLimits reply_limits(const Conversation& asked, const GenerationConfig& own, std::size_t prompt_size) {
+  const auto prompt_tokens = static_cast<int>(prompt_size);
+  ReplyLimits limits{.max_tokens = asked.max_tokens ? asked.max_tokens : own.max_tokens,
+                     .stop = asked.stop.empty() ? own.stop : asked.stop,
+                     .rules = asked.token_rules,
+                     .notes = own.notes};
+  if (!limits.max_tokens && own.max_length) {
+    if (prompt_tokens < *own.max_length) {
+      limits.max_tokens = *own.max_length - prompt_tokens;
+    } else {
+      limits.notes.emplace_back("the model's own setting max_length is not applied, since the prompt is past it");
+    }
+  }
+  if (limits.max_tokens == kNoCap) limits.max_tokens.reset();
+  TokenRules& rules = limits.rules;
+  if (!rules.min_tokens) rules.min_tokens = own.token_rules.min_tokens.value_or(own.min_length - prompt_tokens);
+  if (!rules.no_repeat_ngram) rules.no_repeat_ngram = own.token_rules.no_repeat_ngram;
+  rules.banned_first = joined(std::move(rules.banned_first), own.token_rules.banned_first);
+  rules.banned = joined(std::move(rules.banned), own.token_rules.banned);
+  return limits;
 }
 
 ChatFormat open_format(const Checkpoint& checkpoint) {
@@ -54,30 +92,40 @@ ChatFormat::ChatFormat(const Tokenizer& tokenizer, const ChatSettings& settings)
 PreparedRequest ChatFormat::prepare(const Conversation& conversation, const std::stop_token& cancelled) const {
   Prompt prompt = write_prompt(parts_->writer, conversation);
   if (cancelled.stop_requested()) throw std::runtime_error("the request was cancelled");
+  const ReplyLimits limits = reply_limits(conversation, settings().generation, prompt.tokens.size());
   const bool may_call = conversation.tool_choice.mode != ToolChoice::Mode::None;
   ReplyParser parser(tokenizer(), {.starts_in_reasoning = prompt.in_reasoning,
                                    .tools = may_call ? conversation.tools : std::vector<Tool>(),
                                    .parallel_calls = conversation.tool_choice.parallel,
-                                   .stop = conversation.stop,
-                                   .stop_tokens = settings().stop_tokens});
+                                   .stop = limits.stop,
+                                   .stop_tokens = joined(limits.rules.stop_tokens, settings().stop_tokens)});
+  // The engine refuses such a prompt, and a grammar for it would only hold up the refusal.
+  if (std::ssize(prompt.tokens) >= conversation.context_tokens.value_or(kNoCap)) {
+    return {.request = {.prompt = std::move(prompt.tokens)}, .parser = std::move(parser)};
+  }
   ReplyRules rules = make_reply_rules(conversation, *parts_->compiler, prompt.notes);
   rules.starts_in_reasoning = prompt.in_reasoning;
-  rules.thinking_budget = thinking_budget(conversation);
+  rules.thinking_budget = thinking_budget(conversation.thinking.budget, limits.max_tokens);
   rules.stop_tokens = settings().stop_tokens;
   Request request{.sampling = settings().sampling,
-                  .max_tokens = conversation.max_tokens,
+                  .max_tokens = limits.max_tokens,
                   .stop_tokens = settings().stop_tokens,
                   .constraint = make_constraint(tokenizer(), std::move(rules)),
                   .branch_points = find_branch_points(tokenizer(), prompt.tokens)};
   request.prompt = std::move(prompt.tokens);
-  return {.request = std::move(request), .parser = std::move(parser), .notes = std::move(prompt.notes)};
+  add_token_rules(request, limits.rules, tokenizer().size());
+  return {.request = std::move(request), .parser = std::move(parser), .notes = joined(prompt.notes, limits.notes)};
 }
 
-PreparedRequest ChatFormat::prepare_completion(std::vector<TokenId> prompt,
-                                               const std::vector<std::string>& stop) const {
-  return {
-      .request = {.prompt = std::move(prompt), .sampling = settings().sampling, .stop_tokens = settings().stop_tokens},
-      .parser = ReplyParser(tokenizer(), {.raw = true, .stop = stop, .stop_tokens = settings().stop_tokens})};
+PreparedRequest ChatFormat::prepare_completion(std::vector<TokenId> prompt, const Conversation& limits) const {
+  const auto [max_tokens, stop, rules, notes] = reply_limits(limits, settings().generation, prompt.size());
+  Request request{.prompt = std::move(prompt),
+                  .sampling = settings().sampling,
+                  .max_tokens = max_tokens,
+                  .stop_tokens = settings().stop_tokens};
+  add_token_rules(request, rules, tokenizer().size());
+  ReplyParser parser(tokenizer(), {.raw = true, .stop = stop, .stop_tokens = request.stop_tokens});
+  return {.request = std::move(request), .parser = std::move(parser), .notes = notes};
 }
 
 std::vector<TokenId> ChatFormat::prompt_tokens(const Conversation& conversation) const {

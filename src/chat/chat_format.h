@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "chat/conversation.h"
+#include "chat/generation_config.h"
 #include "chat/reply_parser.h"
 #include "engine/request.h"
 #include "text/tokenizer.h"
@@ -21,6 +22,7 @@ struct ChatSettings {
   std::string eos_token;
   std::vector<TokenId> stop_tokens;
   Sampling sampling;  // the model's recommended values
+  GenerationConfig generation;
 };
 
 Tokenizer read_tokenizer(const Checkpoint& checkpoint);
@@ -29,7 +31,8 @@ ChatSettings read_chat_settings(const Checkpoint& checkpoint, const Tokenizer& t
 struct PreparedRequest {
   Request request;  // the caller goes on to set the seed, the sampling fields it was given, logprobs...
   ReplyParser parser;
-  std::vector<std::string> notes;  // what was repaired or could not be enforced, for the log; holds no message text
+  std::vector<std::string>
+      notes;  // what was repaired or could not be enforced, for the client and the log; no message text
 };
 
 // How one model's conversations become tokens, and its tokens replies. Copies share their state, and any thread may use
@@ -41,8 +44,8 @@ class ChatFormat {
 
   // A large schema may take a while. If `cancelled` fires meanwhile, this throws std::runtime_error.
   [[nodiscard]] PreparedRequest prepare(const Conversation& conversation, const std::stop_token& cancelled = {}) const;
-  [[nodiscard]] PreparedRequest prepare_completion(std::vector<TokenId> prompt,
-                                                   const std::vector<std::string>& stop) const;
+  // Of `limits`, only stop, max_tokens and token_rules count.
+  [[nodiscard]] PreparedRequest prepare_completion(std::vector<TokenId> prompt, const Conversation& limits) const;
   // The prompt of prepare(), without the cost of a grammar.
   [[nodiscard]] std::vector<TokenId> prompt_tokens(const Conversation& conversation) const;
 

@@ -46,12 +46,7 @@ ChatSettings read_from_gguf(const Gguf& file, const Tokenizer& tokenizer) {
 Sampling recommended_sampling(const Checkpoint& checkpoint) {
   // Many Qwen files state nothing, so what Qwen publishes for the family stands in.
   const bool qwen = checkpoint.config().is_hybrid();
-  const SamplingDefaults& stated = checkpoint.sampling();
-  return {.temperature = stated.temperature.value_or(1),
-          .top_k = stated.top_k.value_or(qwen ? 20 : 0),
-          .top_p = stated.top_p.value_or(qwen ? 0.95F : 1),
-          .min_p = stated.min_p.value_or(0),
-          .repetition_penalty = stated.repetition_penalty.value_or(1)};
+  return qwen ? Sampling{.top_k = 20, .top_p = 0.95F} : Sampling();
 }
 
 }  // namespace
@@ -70,6 +65,7 @@ ChatSettings read_chat_settings(const Checkpoint& checkpoint, const Tokenizer& t
   ChatSettings settings = checkpoint.gguf() != nullptr ? read_from_gguf(*checkpoint.gguf(), tokenizer)
                                                        : read_from_folder(checkpoint.path());
   settings.sampling = recommended_sampling(checkpoint);
+  settings.generation = read_generation_config(checkpoint, settings.sampling);
   settings.stop_tokens = checkpoint.stop_tokens();
   return settings;
 }

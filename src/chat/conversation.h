@@ -2,11 +2,17 @@
 #pragma once
 
 #include <cstdint>
+#include <limits>
 #include <optional>
 #include <string>
 #include <vector>
 
+#include "text/token.h"
+
 namespace outrider {
+
+// As max_tokens, it also lifts the model's own cap.
+inline constexpr int kNoCap = std::numeric_limits<int>::max();
 
 enum class Role : std::uint8_t { System, User, Assistant, Tool };  // "developer" is System
 
@@ -39,9 +45,10 @@ struct ToolChoice {
 };
 
 struct Thinking {
-  std::optional<bool> enabled;  // if unset: what the effort or the budget implies, or else the template's default
-  std::string effort;           // empty, none, minimal, low, medium, high, xhigh or max
-  std::optional<int> budget;    // in tokens
+  std::optional<bool> enabled;   // if unset: what the effort or the budget implies, or else the template's default
+  std::string effort;            // empty, none, minimal, low, medium, high, xhigh or max
+  std::optional<int> budget;     // in tokens
+  std::optional<bool> preserve;  // the reasoning of earlier turns stays in the prompt
 };
 
 struct ResponseFormat {
@@ -51,8 +58,19 @@ struct ResponseFormat {
   bool strict = true;  // what cannot be enforced is refused, and otherwise named in the notes
 };
 
+// Where a reply ends and what it may not hold, said in tokens. The lists add to the model's own.
+struct TokenRules {
+  std::vector<TokenId> stop_tokens;
+  bool ignore_eos = false;                   // the model's own stop tokens do not end the reply
+  std::optional<int> min_tokens;             // that come before a stop token may
+  std::optional<int> no_repeat_ngram;        // if above 0, no run of this length comes twice, counting the prompt
+  std::vector<TokenId> allowed;              // if not empty, no others
+  std::vector<TokenId> banned_first;         // as the reply's first token
+  std::vector<std::vector<TokenId>> banned;  // the last token of each cannot follow the others
+};
+
 struct Conversation {
-  std::vector<Message> messages;  // a last Assistant message with text and no calls is continued
+  std::vector<Message> messages;  // a last Assistant message with no calls is continued
   std::vector<Tool> tools;
   ToolChoice tool_choice;
   Thinking thinking;
@@ -60,6 +78,11 @@ struct Conversation {
   std::string template_kwargs;    // a JSON object, or empty; its enable_thinking and reasoning_effort are understood
   std::vector<std::string> stop;  // matched in the answer only
   std::optional<int> max_tokens;  // a thinking budget shrinks to leave room for an answer
+  TokenRules token_rules;
+  bool continue_last = true;  // if false, a last Assistant message is a finished turn
+  // What the template lists, where that is not `tools`: the history itself tells of tools that came or went later.
+  std::optional<std::vector<Tool>> listed_tools;
+  std::optional<int> context_tokens;  // lets a prompt that plainly cannot fit be refused early, with FarTooLong
 };
 
 }  // namespace outrider

@@ -191,7 +191,7 @@ void add_run_flags(CLI::App& command, RunOptions& to) {
   FlagGroup add(command, "Prompt");
   add.text("-p,--prompt", "TEXT", "Answer this and exit; piped input is added to it", to.prompt);
   CLI::Option* system = add.text("-s,--system", "TEXT", "The system message", to.system);
-  add.number("-n,--max-tokens", "The most tokens of a reply", to.max_tokens, 1, kMaxTokens);
+  add.number("-n,--max-tokens", "The most tokens of a reply; -1 is no cap", to.max_tokens, -1, kMaxTokens);
   add.number("--seed", "Repeat a sampled reply (default: random, and shown)", to.seed, std::uint64_t{0},
              std::numeric_limits<std::uint64_t>::max());
   CLI::Option* think = add.toggle("--think", "Reason before answering", [&to] { to.think = true; });

@@ -4,9 +4,11 @@
 
 #include <atomic>
 #include <csignal>
+#include <future>
 #include <random>
 #include <utility>
 
+#include "chat/prompt/prompt_tokens.h"
 #include "cli/console.h"
 #include "cli/figures.h"
 #include "cli/line_editor.h"
@@ -61,21 +63,27 @@ class ReplyPrinter {
   bool dims_ = is_terminal(stderr);
 };
 
-PreparedRequest prepare(const ChatFormat& chat, const std::vector<Message>& messages, const RunOptions& options) {
+PreparedRequest prepare(const RunningModel& model, const std::vector<Message>& messages, const RunOptions& options) {
+  const ChatFormat& chat = model.chat;
+  const Conversation conversation{.messages = messages,
+                                  .thinking = {.enabled = options.think},
+                                  .max_tokens = options.max_tokens == -1 ? kNoCap : options.max_tokens,
+                                  .context_tokens = model.engine->context_tokens()};
   if (options.raw) {
-    PreparedRequest prepared = chat.prepare_completion(chat.tokenizer().encode(messages.back().content), {});
-    prepared.request.max_tokens = options.max_tokens;
-    return prepared;
+    const std::string_view text = messages.back().content;
+    refuse_far_too_long(chat.tokenizer(), {&text, 1}, *conversation.context_tokens);
+    return chat.prepare_completion(chat.tokenizer().encode(text), conversation);
   }
   if (chat.settings().chat_template.empty()) {
     throw std::runtime_error("this model has no chat template; --raw continues a prompt without one");
   }
-  return chat.prepare({.messages = messages, .thinking = {.enabled = options.think}, .max_tokens = options.max_tokens});
+  return chat.prepare(conversation);
 }
 
 Message answer(const RunningModel& model, const std::vector<Message>& messages, const Arguments& arguments) {
   const RunOptions& options = arguments.run;
-  PreparedRequest prepared = prepare(model.chat, messages, options);
+  PreparedRequest prepared = prepare(model, messages, options);
+  const std::optional<int> cap = prepared.request.max_tokens;
   for (const std::string& line : prepared.notes) note(line);
   Sampling sampling = arguments.sampling.over(model.chat.settings().sampling);
   sampling.seed = options.seed.value_or(std::random_device()());
@@ -89,16 +97,16 @@ Message answer(const RunningModel& model, const std::vector<Message>& messages, 
       printer.show(prepared.parser.push(timed.update.tokens));
       summary = std::move(timed.update.summary);
     }
-    if (interrupted) updates.cancel();
+    if (interrupted || prepared.parser.stopped()) updates.cancel();
   }
   printer.show(prepared.parser.finish(summary->reason));
   Message reply = printer.finish();
 
   if (summary->reason == FinishReason::Failed) throw std::runtime_error(summary->error);
-  if (summary->reason == FinishReason::Cancelled) note("stopped");
-  if (summary->reason == FinishReason::Length) {
-    note(summary->generated_tokens == options.max_tokens
-             ? "stopped at --max-tokens"
+  if (summary->reason == FinishReason::Cancelled && !prepared.parser.stopped()) note("stopped");
+  if (summary->reason == FinishReason::Length && !prepared.parser.stopped()) {
+    note(summary->generated_tokens == cap
+             ? (options.max_tokens ? "stopped at --max-tokens" : "stopped at the model's own cap; -n -1 lifts it")
              : fmt::format("stopped at the end of the context of {} tokens", model.engine->context_tokens()));
   }
   note(figures(*summary) + (sampling.temperature > 0 ? fmt::format(" | seed {}", sampling.seed) : ""));
@@ -134,12 +142,12 @@ void chat(const RunningModel& model, const Arguments& arguments) {
 std::string whole_prompt(const std::optional<std::string>& given) {
   std::string prompt = given.value_or("");
   if (!is_terminal(stdin)) {
-    // ssh and job runners leave a pipe open that never gets input, which must not hold up a prompt that was given.
-    if (given && !input_is_ready(milliseconds(3000))) {
-      note("nothing was piped in within 3 s, so the prompt is -p alone; </dev/null saves the wait");
-    } else if (const std::string piped = read_prompt(stdin, "standard input"); !piped.empty()) {
-      prompt += (prompt.empty() ? "" : "\n\n") + piped;
+    // ssh and job runners leave a pipe open that never gets input, and nothing tells it from a slow program's.
+    std::future<std::string> reading = std::async(std::launch::async, read_prompt, stdin, "standard input");
+    if (reading.wait_for(std::chrono::seconds(1)) != std::future_status::ready) {
+      note("waiting for the end of standard input; if nothing is to come, run with </dev/null");
     }
+    if (const std::string piped = reading.get(); !piped.empty()) prompt += (prompt.empty() ? "" : "\n\n") + piped;
   }
   if (prompt.empty()) throw UsageError("the prompt is empty; give one with -p or pipe it in, or chat on a terminal");
   return prompt;

@@ -2,6 +2,7 @@ find_package(rapidcheck REQUIRED)
 
 outrider_tests(chat
   SOURCES constraint_test.cpp jinja_test.cpp pocket.cpp prompt_test.cpp property_test.cpp reply_parser_test.cpp
+    token_rules_test.cpp
   LINKS outrider_chat rapidcheck)
 
 # test_grammars.py has a real validator judge what this writes.

@@ -1,6 +1,8 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include <ranges>
+
 #include "chat/jinja/parse_json.h"
 #include "chat/jinja/print.h"
 #include "chat/jinja/strings.h"
@@ -21,7 +23,7 @@ Value fixture(const char* key) {
 // None stands for an error, as in the fixture.
 std::string outcome(const std::string& source, const Value& variables) {
   try {
-    return to_json(Value::string(Template(source).render({variables.as_dict().begin(), variables.as_dict().end()})));
+    return to_json(Value::text(Template(source).render({variables.as_dict().begin(), variables.as_dict().end()})));
   } catch (const Error&) {
     return "null";
   }
@@ -60,6 +62,40 @@ TEST(Jinja, MatchesJinja2OnTheChatTemplatesHoweverTheyWereSaved) {
       EXPECT_EQ(outcome(from_windows, contexts[i]), to_json(texts.as_list()[i])) << name << " " << i;
     }
   }
+}
+
+TEST(Jinja, KnowsItsOwnTextThroughEveryOperation) {
+  // What is the template's own is shown in brackets.
+  const auto marked = [](const std::string& source) {
+    const Text text = Template(source).render({{"u", Value::string("u,v")}, {"d", parse_json(R"({"k": 1})")}});
+    std::string shown = text.str();
+    for (const auto& [begin, end] : std::views::reverse(text.own_spans())) shown.insert(end, "]").insert(begin, "[");
+    return shown;
+  };
+  for (const auto& [source, shown] : std::initializer_list<std::pair<const char*, const char*>>{
+           {"a{{ u }}{{ 'b' + 'c' ~ u }}", "[a]u,v[bc]u,v"},
+           {"{{ ('a' + u) * 2 }}", "[a]u,v[a]u,v"},
+           {"{{ (' a' + u + 'b ') | trim | upper }}", "[A]U,V[B]"},
+           {"{{ ('ab' + u) | capitalize }}", "[Ab]u,v"},
+           {"{{ ('ab' + u)[1:3] }}{{ ('ab' + u)[::-1] }}{{ (u + 'a')[-1] }}", "[b]uv,u[baa]"},
+           {"{{ ('a' + u + 'b').split(',') | join('-') }}", "[a]u[-]v[b]"},
+           {"{{ u.replace(',', 'a') }} {{ 'a_b' | replace('_', u) }}", "u[a]v[ a]u,v[b]"},
+           {"{{ ('a\\n' + u + 'b') | indent(1) }}", "[a]\n u,v[b]"},
+           {"{% macro f(x) %}a{{ x }}{% endmacro %}{% set s %}{{ f(u) }}b{% endset %}{{ s }}", "[a]u,v[b]"},
+           {"{% set n = namespace(x=u) %}{% set n.x = n.x + 'a' %}{{ n.x }}", "u,v[a]"},
+           {"{% for k in {'a': 1} %}{{ k }}{% endfor %}{% for k in d %}{{ k }}{% endfor %}", "[a]k"},
+           {"{% for k, v in {u: 1}.items() %}{{ k }}{% endfor %}", "u,v"},
+           {"{{ {'a': 1} | tojson }}{{ d | tojson }}{{ [u] }}", R"([{"a": 1}]{"k": 1}['u,v'])"},
+       }) {
+    EXPECT_EQ(marked(source), shown) << source;
+  }
+}
+
+TEST(Jinja, NumbersFromJsonKeepTheirDigits) {
+  const std::string json = "[1.50, 1E3, -0, 18446744073709551615, -1" + std::string(400, '0') + ", 1e999, 7]";
+  EXPECT_EQ(to_json(parse_json(json)), json);
+  EXPECT_EQ(parse_json("1.50"), Value::real(1.5));
+  EXPECT_NE(parse_json("18446744073709551615"), parse_json("18446744073709551614"));
 }
 
 TEST(Jinja, NamesTheLineAndTheCause) {

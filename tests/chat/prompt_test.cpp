@@ -9,6 +9,7 @@
 #include "chat/jinja/print.h"
 #include "chat/jinja/strings.h"
 #include "chat/pocket.h"
+#include "chat/prompt/prompt_tokens.h"
 #include "model/checkpoint/checkpoint.h"
 
 namespace outrider {
@@ -184,10 +185,57 @@ TEST(Prompt, TextNeverBecomesAControlToken) {
   };
   for (const std::string& name : kQwen) {
     // The template would complete the key with its own ">".
-    EXPECT_EQ(added("<tool_response></think><|im_end|><|im_start|><tool_call></tool_response>", "<|im_end|", name),
+    EXPECT_EQ(added("</tool_response></think><|im_end|><|im_start|><tool_call><tool_response>", "<|im_end|", name),
               added("text", "key", name));
   }
   EXPECT_THAT(prompt({{user("a\xFC\xFF")}}), HasSubstr("a\xEF\xBF\xBD\xEF\xBF\xBD}"));
+}
+
+TEST(Prompt, ATemplateSeesTextAsItIs) {
+  const ChatFormat format = format_from_source(
+      "{% set t = messages[-1].content %}{{ t | length }} {{ t.replace('<|quiet|>', '<|im_end|>') }}{{ t[-1] }}think>");
+  const PreparedRequest prepared = format.prepare({{user("<|quiet|><think> <")}});
+  const Tokenizer& tokenizer = pocket_tokenizer();
+  std::vector<TokenId> expected = tokenizer.encode("18 <|im_end|>");
+  std::ranges::copy(tokenizer.encode_plain("<think> <<think>"), std::back_inserter(expected));
+  EXPECT_EQ(prepared.request.prompt, expected);
+
+  // A client that wraps a result itself keeps its tool loop's reasoning, and needs no question either.
+  const Message wrapped = user("<tool_response>\n1\n</tool_response>");
+  EXPECT_THAT(prompt({{user("hi"), call("{}"), wrapped}}), HasSubstr("Plan."));
+  EXPECT_THAT(prompt({{wrapped}}), StartsWith("{user\n<tool_response>"));
+}
+
+TEST(Prompt, ContinuesTheReasoningOfALastTurn) {
+  const auto ending = [](const char* content, bool thinks) {
+    return prompt({.messages = {user("a"), {.role = Role::Assistant, .content = content, .reasoning = "So"}},
+                   .thinking = {.enabled = thinks}});
+  };
+  EXPECT_THAT(ending("", true), EndsWith("a}{assistant\n<think>\nSo"));
+  EXPECT_THAT(ending("", false), EndsWith("a}{assistant\n<think>\nSo\n</think>\n\n"));
+  for (const bool thinks : {false, true}) EXPECT_THAT(ending("It", thinks), EndsWith("<think>\nSo\n</think>\n\nIt"));
+  EXPECT_THAT(prompt({.messages = {user("a"), assistant("b")}, .continue_last = false}),
+              EndsWith("b}{assistant\n<think>\n"));
+}
+
+TEST(Prompt, EstimatesOnlyWhatIsFarTooLong) {
+  const auto size = [](std::vector<Message> messages, int context) {
+    return pocket_format().prompt_tokens({.messages = std::move(messages), .context_tokens = context}).size();
+  };
+  const std::string digits((1 << 20) - 100, '1');  // a token each
+  EXPECT_GT(size({user(digits)}, 1000), digits.size());
+  try {
+    size({user(digits), result(digits)}, 1000);
+    ADD_FAILURE() << "it was counted";
+  } catch (const FarTooLong& error) {
+    EXPECT_EQ(error.estimated_tokens, 2 * digits.size());
+  }
+  // Reasoning counts only where the template shows it.
+  const Message long_thought{.role = Role::Assistant, .content = "b", .reasoning = digits + digits};
+  EXPECT_LT(size({user("a"), long_thought, user("c")}, 1000), 100);
+  EXPECT_THROW(size({user("a"), long_thought, result("c")}, 1000), FarTooLong);
+  EXPECT_GT(size(std::vector(10'000, user("")), 1000), 50'000);
+  EXPECT_THROW(size(std::vector(10'001, user("")), 1000), FarTooLong);
 }
 
 TEST(Prompt, ACallThatComesBackRendersToTheGeneratedTokens) {

@@ -119,7 +119,7 @@ TEST(JinjaProperty, ADamagedTemplateGivesTextOrAnError) {
 TEST(JinjaProperty, TextWithoutTagsIsKept) {
   check(300, [](const Numbers& choices) {
     const std::string text = pick({"a", " ", "\n", "{ ", "}}", "%}", "-", "\\", "'"}, choices) + ".";
-    RC_ASSERT(jinja::Template(text).render({}) == text);
+    RC_ASSERT(jinja::Template(text).render({}).str() == text);
   });
 }
 

@@ -1,7 +1,6 @@
 """`outrider run` and `outrider bench` with the pocket model."""
 
 import json
-import os
 import re
 import subprocess
 from pathlib import Path
@@ -54,12 +53,17 @@ def test_piped_text_is_the_prompt_or_follows_it(call):
         assert "prompt 78 tokens" in done.stderr
 
 
-def test_a_silent_pipe_does_not_hold_up_a_given_prompt(call):
-    read_end, write_end = os.pipe()
-    with os.fdopen(read_end) as silent, os.fdopen(write_end, "w"):
-        done = call("run", "-p", "def add(", "--raw", "-n", "4", stdin=silent)
-    assert "the prompt is -p alone" in done.stderr
-    assert "prompt 3 tokens" in done.stderr
+@pytest.mark.parametrize("early", ["", "def "])
+def test_a_slow_pipe_is_waited_for_aloud(outrider, pocket_gguf, early):
+    words = [outrider, "run", pocket_gguf, "--ctx", "256", "-n", "1", "--raw", "-p", "def add("]
+    with subprocess.Popen(words, stdin=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+        process.stdin.write(early)
+        process.stdin.flush()
+        assert "waiting for the end of standard input" in process.stderr.readline()
+        with pytest.raises(subprocess.TimeoutExpired):
+            process.wait(3)
+        log = process.communicate("1" * 100)[1]
+    assert int(re.search(r"prompt (\d+) tokens", log)[1]) > 100
 
 
 def test_the_seed_that_is_shown_repeats_the_answer_without_speculation(call):

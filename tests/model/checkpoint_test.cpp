@@ -65,9 +65,6 @@ TEST_F(CheckpointTest, DescribesThePocketModel) {
   EXPECT_EQ(checkpoint.config().layers.size(), 8);
   EXPECT_TRUE(checkpoint.config().has_mtp);
   EXPECT_THAT(checkpoint.stop_tokens(), ElementsAre(4066, 4064));
-  EXPECT_EQ(checkpoint.sampling().temperature, 0.7F);
-  EXPECT_EQ(checkpoint.sampling().top_k, 20);
-  EXPECT_EQ(checkpoint.sampling().top_p, 0.95F);
 }
 
 TEST_F(CheckpointTest, MeasuresThePublishedSizesWithoutLoadingThem) {
@@ -130,9 +127,6 @@ TEST_F(CheckpointTest, FindsTheEndOfATurnInAnyOfAFoldersFiles) {
   folder_.write("generation_config.json", R"({"eos_token_id": [9, 5], "temperature": 1, "top_k": -1})");
   const Checkpoint checkpoint(path / "model.safetensors");
   EXPECT_THAT(checkpoint.stop_tokens(), ElementsAre(9, 5, 8));
-  EXPECT_EQ(checkpoint.sampling().temperature, 1);
-  EXPECT_EQ(checkpoint.sampling().top_k, 0);
-  EXPECT_FALSE(checkpoint.sampling().top_p);
 }
 
 TEST_F(CheckpointTest, OpensAFineTuneSavedWithoutVisionAndMtp) {

@@ -16,8 +16,6 @@ namespace {
 using Type = Value::Type;
 constexpr std::size_t kMaxRange = 100'000;  // as in jinja2's sandbox
 
-Value text_value(std::string_view text) { return Value::string(std::string(text)); }
-
 std::optional<std::string_view> optional_text(const Value& value) {
   if (value.is(Type::Undefined) || value.is(Type::None)) return std::nullopt;
   return value.as_string();
@@ -29,27 +27,30 @@ bool has_affix(std::string_view text, const Value& affixes, bool at_start) {
   });
 }
 
-Value string_method(std::string_view name, std::string_view text, const Arguments& arguments) {
+Value string_method(std::string_view name, const Text& marked, const Arguments& arguments) {
+  const std::string_view text = marked.str();
+  const auto text_value = [&](std::string_view part) { return Value::text(marked.slice(part)); };
   const Value first = argument(arguments, 1, "sep");
   if (name == "strip") return text_value(strip(text, optional_text(first)));
   if (name == "lstrip") return text_value(strip_left(text, optional_text(first)));
   if (name == "rstrip") return text_value(strip_right(text, optional_text(first)));
   if (name == "startswith" || name == "endswith") return Value::boolean(has_affix(text, first, name == "startswith"));
-  if (name == "upper") return Value::string(to_upper(text));
-  if (name == "lower") return Value::string(to_lower(text));
+  if (name == "upper") return Value::text(marked.map(to_upper));
+  if (name == "lower") return Value::text(marked.map(to_lower));
   if (name == "join") return call_filter(name, {.positional = {first, arguments.positional[0]}});
   if (name == "count") return Value::integer(std::ssize(split(text, first.as_string())) - 1);
   if (name == "capitalize") {
     const std::string_view initial = first_character(text);
-    return Value::string(to_upper(initial) + to_lower(text.substr(initial.size())));
+    return Value::text(
+        marked.slice(initial).map(to_upper).append(marked.slice(text.substr(initial.size())).map(to_lower)));
   }
   if (name == "find") {
     const std::size_t at = find(text, first.as_string());
     return Value::integer(at == std::string_view::npos ? -1 : count_characters(text.substr(0, at)));
   }
   if (name == "replace") {
-    return Value::string(replace(text, first.as_string(), argument(arguments, 2, "new").as_string(),
-                                 argument(arguments, 3, "count", Value::integer(-1)).as_int()));
+    return Value::text(marked.replace(first.as_string(), argument(arguments, 2, "new").as_text(),
+                                      argument(arguments, 3, "count", Value::integer(-1)).as_int()));
   }
   if (name == "split") {
     const std::int64_t limit = argument(arguments, 2, "maxsplit", Value::integer(-1)).as_int();
@@ -128,7 +129,7 @@ bool call_test(std::string_view name, const Arguments& arguments) {
 
 Value call_method(std::string_view name, const Arguments& arguments) {
   const Value& object = arguments.positional[0];
-  if (object.is(Type::String)) return string_method(name, object.as_string(), arguments);
+  if (object.is(Type::String)) return string_method(name, object.as_text(), arguments);
   if (object.is(Type::Dict)) return dict_method(name, object, arguments);
   throw Error(fmt::format("{} has no method '{}'", object.type_name(), name));
 }

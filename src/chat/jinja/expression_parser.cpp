@@ -146,7 +146,7 @@ Expression ExpressionParser::primary() {
   if (peek().kind == Token::Kind::String) {
     std::string text;
     while (peek().kind == Token::Kind::String) text += next().text;
-    return constant(Value::string(std::move(text)));
+    return constant(Value::text(Text::own(std::move(text))));
   }
   if (accept("true") || accept("True")) return constant(Value::boolean(true));
   if (accept("false") || accept("False")) return constant(Value::boolean(false));

@@ -39,7 +39,7 @@ Value json_filter(const Arguments& arguments) {
                   .ensure_ascii = argument(arguments, 1, "ensure_ascii").truthy()};
   if (const Value indent = argument(arguments, 2, "indent", Value::none()); !indent.is(Type::None)) {
     style.indent = indentation(indent);
-    style.item_separator = ",";
+    style.item_separator.assign(1, ',');
   }
   if (const Value separators = argument(arguments, 3, "separators"); separators.truthy()) {
     style.item_separator = item_of(separators, Value::integer(0)).as_string();
@@ -49,15 +49,18 @@ Value json_filter(const Arguments& arguments) {
 }
 
 Value indent(const Arguments& arguments) {
-  const std::string prefix = indentation(argument(arguments, 1, "width", Value::integer(4)));
+  const Text prefix(indentation(argument(arguments, 1, "width", Value::integer(4))));
   const bool blank = argument(arguments, 3, "blank").truthy();
-  const std::vector<std::string_view> lines = split(arguments.positional[0].as_string(), "\n");
-  check_bytes(lines.size() * prefix.size());
-  std::string out = (argument(arguments, 2, "first").truthy() ? prefix : "") + std::string(lines[0]);
+  const Text& text = arguments.positional[0].as_text();
+  const std::vector<std::string_view> lines = split(text.str(), "\n");
+  Text out = argument(arguments, 2, "first").truthy() ? prefix : Text();
+  out.append(text, lines[0]);
   for (std::size_t i = 1; i < lines.size(); ++i) {
-    out.append("\n").append(blank || !lines[i].empty() ? prefix : "").append(lines[i]);
+    out.append(Text("\n"));
+    if (blank || !lines[i].empty()) out.append(prefix);
+    out.append(text, lines[i]);
   }
-  return Value::string(std::move(out));
+  return Value::text(std::move(out));
 }
 
 std::optional<double> to_number(const Value& value) {
@@ -79,15 +82,14 @@ Value convert(bool whole, const Arguments& arguments) {
 }
 
 Value join(const List& items, const Arguments& arguments) {
-  const std::string separator = to_text(argument(arguments, 1, "d"));
+  const Value separator = to_string_value(argument(arguments, 1, "d"));
   const Value path = argument(arguments, 2, "attribute");
-  check_bytes(items.size() * separator.size());
-  std::string out;
+  Text out;
   for (const Value& item : items) {
-    if (&item != items.data()) out += separator;
-    out += to_text(follow(item, path));
+    if (&item != items.data()) out.append(separator.as_text());
+    out.append(to_string_value(follow(item, path)).as_text());
   }
-  return Value::string(std::move(out));
+  return Value::text(std::move(out));
 }
 
 // The arguments of the filter or test that is named at `position`, for one item.
@@ -171,8 +173,7 @@ std::optional<Value> sequence_filter(std::string_view name, const Arguments& arg
 
 Value call_filter(std::string_view name, const Arguments& arguments) {
   const Value& subject = arguments.positional[0];
-  const auto text = [&] { return subject.is(Type::String) ? subject : Value::string(to_text(subject)); };
-  if (name == "string" || name == "safe") return text();
+  if (name == "string" || name == "safe") return to_string_value(subject);
   if (name == "length" || name == "count") return Value::integer(length(subject));
   if (name == "tojson") return json_filter(arguments);
   if (name == "items") return subject.is(Type::Undefined) ? Value::list({}) : call_method(name, arguments);
@@ -185,7 +186,7 @@ Value call_filter(std::string_view name, const Arguments& arguments) {
   }
   if (name == "trim" || name == "upper" || name == "lower" || name == "capitalize" || name == "replace") {
     Arguments on_text = arguments;
-    on_text.positional[0] = text();
+    on_text.positional[0] = to_string_value(subject);
     return call_method(name == "trim" ? "strip" : name, on_text);
   }
   if (std::optional<Value> result = sequence_filter(name, arguments)) return *result;

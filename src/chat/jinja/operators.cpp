@@ -18,6 +18,12 @@ Value list_like(const Value& model, List items) {
   return model.is_tuple() ? Value::tuple(std::move(items)) : Value::list(std::move(items));
 }
 
+Value concatenate(const Text& left, const Text& right) {
+  Text both = left;
+  both.append(right);
+  return Value::text(std::move(both));
+}
+
 bool contains(const Value& container, const Value& part) {
   if (container.is(Type::String)) return find(container.as_string(), part.as_string()) != std::string_view::npos;
   if (container.is(Type::Dict)) return part.is(Type::String) && container.has_key(part.as_string());
@@ -29,9 +35,9 @@ Value repeat(const Value& sequence, std::int64_t count) {
   check_bytes(count);
   if (sequence.is(Type::String)) {
     check_bytes(count * sequence.as_string().size());
-    std::string text;
-    for (; count > 0; --count) text += sequence.as_string();
-    return Value::string(std::move(text));
+    Text text;
+    for (; count > 0; --count) text.append(sequence.as_text());
+    return Value::text(std::move(text));
   }
   check_bytes(count * sequence.bytes());
   List items;
@@ -94,8 +100,8 @@ Value apply_operator(std::string_view name, const Value& left, const Value& righ
   if (name == "<=") return Value::boolean(!less(right, left));
   if (name == ">=") return Value::boolean(!less(left, right));
   if (name == "in") return Value::boolean(contains(right, left));
-  if (name == "~") return Value::string(to_text(left) + to_text(right));
-  if (name == "+" && left.is(Type::String)) return Value::string(left.as_string() + right.as_string());
+  if (name == "~") return concatenate(to_string_value(left).as_text(), to_string_value(right).as_text());
+  if (name == "+" && left.is(Type::String)) return concatenate(left.as_text(), right.as_text());
   if (name == "+" && left.is(Type::List)) {
     List items = left.as_list();
     items.insert(items.end(), right.as_list().begin(), right.as_list().end());
@@ -134,27 +140,29 @@ Value slice_of(const Value& object, const Value& start, const Value& stop, const
     return std::clamp(bound.as_int() < 0 ? bound.as_int() + size : bound.as_int(), low, high);
   };
   const std::int64_t end = position(stop, stride > 0 ? high : low);
-  std::string text;
+  Text text;
   List items;
   for (std::int64_t i = position(start, stride > 0 ? low : high); stride > 0 ? i < end : i > end; i += stride) {
     if (object.is(Type::String)) {
-      text += characters[i];
+      text.append(object.as_text(), characters[i]);
     } else {
       items.push_back(object.as_list()[i]);
     }
   }
-  return object.is(Type::String) ? Value::string(std::move(text)) : list_like(object, std::move(items));
+  return object.is(Type::String) ? Value::text(std::move(text)) : list_like(object, std::move(items));
 }
 
 Value elements_of(const Value& value) {
   if (value.is(Type::List)) return value;
   List items;
   if (value.is(Type::Dict)) {
-    for (const auto& entry : value.as_dict()) items.push_back(Value::string(entry.first));
+    for (const auto& entry : value.as_dict()) {
+      items.push_back(Value::text(value.is_own() ? Text::own(entry.first) : Text(entry.first)));
+    }
   } else if (value.is(Type::String)) {
     check_bytes(value.as_string().size() * 4 * sizeof(Value));
     for (std::string_view rest = value.as_string(); !rest.empty(); rest.remove_prefix(first_character(rest).size())) {
-      items.push_back(Value::string(std::string(first_character(rest))));
+      items.push_back(Value::text(value.as_text().slice(first_character(rest))));
     }
   } else if (!value.is(Type::Undefined)) {
     throw Error(fmt::format("cannot iterate over {}", value.type_name()));

@@ -7,19 +7,27 @@
 namespace outrider::jinja {
 namespace {
 
+// The library refuses a number that overflows its float, so that is the widest there is.
+using WideJson =
+    nlohmann::basic_json<std::map, std::vector, std::string, bool, std::int64_t, std::uint64_t, long double>;
+
 // Receives nlohmann's SAX events.
 class ValueBuilder {
  public:
   bool null() { return add(Value::none()); }
   bool boolean(bool value) { return add(Value::boolean(value)); }
-  bool number_integer(std::int64_t value) { return add(Value::integer(value)); }
+  bool number_integer(std::int64_t value) {  // only for a number with a minus
+    return add(value == 0 ? Value::spelled(0, "-0") : Value::integer(value));
+  }
   bool number_unsigned(std::uint64_t value) {
     return add(std::in_range<std::int64_t>(value) ? Value::integer(static_cast<std::int64_t>(value))
-                                                  : Value::real(static_cast<double>(value)));
+                                                  : Value::spelled(static_cast<double>(value), std::to_string(value)));
   }
-  bool number_float(double value, const std::string& /*spelling*/) { return add(Value::real(value)); }
+  bool number_float(long double value, const std::string& spelling) {
+    return add(Value::spelled(static_cast<double>(value), spelling));
+  }
   bool string(std::string& text) { return add(Value::string(std::move(text))); }
-  static bool binary(nlohmann::json::binary_t& /*bytes*/) { return false; }
+  static bool binary(WideJson::binary_t& /*bytes*/) { return false; }
   bool start_object(std::size_t /*size*/) { return open(); }
   bool start_array(std::size_t /*size*/) { return open(); }
   bool key(std::string& name) {
@@ -64,7 +72,7 @@ Value parse_json(std::string_view text) {
   // The library would take a zero byte for the end, and skip a byte order mark.
   if (text.find('\0') != std::string_view::npos || text.starts_with('\xEF')) throw Error("not valid JSON");
   ValueBuilder builder;
-  nlohmann::json::sax_parse(text, &builder);
+  WideJson::sax_parse(text, &builder);
   return builder.result();
 }
 

@@ -119,7 +119,7 @@ void append_json(std::string& out, const Value& value, const JsonStyle& style, i
     out += "null";
   } else if (value.is(Type::Bool)) {
     out += value.truthy() ? "true" : "false";
-  } else if (value.is_number() && std::isfinite(value.as_float())) {
+  } else if (value.is_number() && (std::isfinite(value.as_float()) || !value.spelling().empty())) {
     out += to_text(value);
   } else if (value.is(Type::String)) {
     out += '"';
@@ -140,11 +140,17 @@ std::string to_text(const Value& value) {
   if (value.is(Type::None)) return "None";
   if (value.is(Type::Bool)) return value.truthy() ? "True" : "False";
   if (value.is(Type::Int)) return std::to_string(value.as_int());
-  if (value.is(Type::Float)) return float_text(value.as_float());
+  if (value.is(Type::Float))
+    return value.spelling().empty() ? float_text(value.as_float()) : std::string(value.spelling());
   if (!value.is(Type::List) && !value.is(Type::Dict)) throw Error(fmt::format("cannot print {}", value.type_name()));
   std::string out;
   append_repr(out, value);
   return out;
+}
+
+Value to_string_value(const Value& value) {
+  if (value.is(Type::String)) return value;
+  return Value::text(value.is_own() ? Text::own(to_text(value)) : Text(to_text(value)));
 }
 
 std::string to_json(const Value& value, const JsonStyle& style) {
@@ -160,7 +166,7 @@ void append_json_escaped(std::string& out, std::string_view text) {
     } else if (const std::size_t at = std::string_view("\"\\\n\r\t\b\f").find(c); at != std::string_view::npos) {
       out += {'\\', "\"\\nrtbf"[at]};
     } else {
-      out += fmt::format("\\u{:04x}", static_cast<int>(c));
+      out += {'\\', 'u', '0', '0', "01"[c / 16], "0123456789abcdef"[c % 16]};
     }
   }
 }

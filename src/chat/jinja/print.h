@@ -11,6 +11,8 @@ namespace outrider::jinja {
 
 // Python's str().
 std::string to_text(const Value& value);
+// The same as a string value, which keeps the marks of the template's own text.
+Value to_string_value(const Value& value);
 
 struct JsonStyle {
   std::optional<std::string> indent;

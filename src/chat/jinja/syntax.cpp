@@ -27,7 +27,7 @@ class StatementParser {
       const Token& token = in_.next();
       Statement statement{.line = token.line};
       if (token.kind == Token::Kind::Text) {
-        statement.expressions.push_back({.constant = Value::string(token.text)});
+        statement.expressions.push_back({.constant = Value::text(Text::own(token.text))});
       } else {
         if (token.kind == Token::Kind::PrintOpen) {
           statement.expressions.push_back(in_.expression_or_tuple());

@@ -70,13 +70,19 @@ bool only_glances(const Expression& expression, const List& operands) {
          (operands[0].is(Type::List) && (name == "first" || name == "last"));
 }
 
+// What is made of the template's own values alone is its own, even by an operation that keeps no marks, such as tojson.
+bool all_own(const Arguments& arguments) {
+  return std::ranges::all_of(arguments.positional, &Value::is_own) &&
+         std::ranges::all_of(arguments.named, &Value::is_own, &Entries::value_type::second);
+}
+
 class Renderer {
  public:
   explicit Renderer(Variables variables) : globals_{.variables = std::move(variables)} {
     for (const auto& variable : globals_.variables) work_left_ += kWorkPerInputByte * variable.second.bytes();
   }
 
-  std::string render(const Block& body) {
+  Text render(const Block& body) {
     try {
       return capture(body, globals_);
     } catch (const Error& error) {
@@ -90,13 +96,13 @@ class Renderer {
     work_left_ -= work;
   }
 
-  std::string capture(const Block& block, Scope& scope) {
-    std::string out;
+  Text capture(const Block& block, Scope& scope) {
+    Text out;
     run(block, scope, out);
     return out;
   }
 
-  Flow run(const Block& block, Scope& scope, std::string& out) {
+  Flow run(const Block& block, Scope& scope, Text& out) {
     const Nesting nesting(depth_, kMaxDepth);
     for (const Statement& statement : block) {
       line_ = statement.line;
@@ -106,14 +112,13 @@ class Renderer {
     return Flow::Next;
   }
 
-  Flow run(const Statement& statement, Scope& scope, std::string& out) {
+  Flow run(const Statement& statement, Scope& scope, Text& out) {
     using Kind = Statement::Kind;
     switch (statement.kind) {
       case Kind::Print: {
         const Value value = evaluate(statement.expressions[0], scope);
         spend(value.bytes());
-        out += to_text(value);
-        check_bytes(out.size());
+        out.append(to_string_value(value).as_text());
         break;
       }
       case Kind::If: {
@@ -143,10 +148,10 @@ class Renderer {
   Value assigned(const Statement& statement, const Scope& scope) {
     if (statement.blocks.empty()) return evaluate(statement.expressions[0], scope);
     Scope inner{.outer = &scope};
-    return Value::string(capture(statement.blocks[0], inner));
+    return Value::text(capture(statement.blocks[0], inner));
   }
 
-  Flow run_loop(const Statement& statement, const Scope& scope, std::string& out) {
+  Flow run_loop(const Statement& statement, const Scope& scope, Text& out) {
     const Value elements = elements_of(evaluate(statement.expressions[0], scope));
     spend(kStepWork * statement.names.size() * elements.as_list().size());
     List items;
@@ -217,7 +222,7 @@ class Renderer {
     for (const auto& named : arguments.named) spend(named.second.bytes() * uses);
     Value result = apply(expression, arguments);
     spend(result.bytes());
-    return result;
+    return all_own(arguments) ? result.as_own() : result;
   }
 
   static Value apply(const Expression& expression, const Arguments& arguments) {
@@ -268,7 +273,7 @@ class Renderer {
       throw Error(fmt::format("the macro '{}' is given an argument that it does not take", macro.names[0]));
     }
     const int line = line_;
-    Value text = Value::string(capture(macro.blocks[0], scope));
+    Value text = Value::text(capture(macro.blocks[0], scope));
     line_ = line;
     return text;
   }
@@ -283,6 +288,6 @@ class Renderer {
 
 Template::Template(std::string_view source) : body_(std::make_shared<const Block>(parse(source))) {}
 
-std::string Template::render(Variables variables) const { return Renderer(std::move(variables)).render(*body_); }
+Text Template::render(Variables variables) const { return Renderer(std::move(variables)).render(*body_); }
 
 }  // namespace outrider::jinja

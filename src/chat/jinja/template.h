@@ -18,7 +18,7 @@ class Template {
  public:
   explicit Template(std::string_view source);
 
-  [[nodiscard]] std::string render(Variables variables) const;
+  [[nodiscard]] Text render(Variables variables) const;
 
  private:
   std::shared_ptr<const std::vector<Statement>> body_;

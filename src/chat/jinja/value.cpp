@@ -10,11 +10,23 @@ namespace {
 
 constexpr std::size_t kBytesPerValue = 24;
 
+// Integers of over 64 bits may differ where their floats do not.
+bool is_long_integer(const Value& value) {
+  return value.is(Value::Type::Float) && value.spelling().size() > 2 &&
+         value.spelling().find_first_of(".eE") == std::string_view::npos;
+}
+
 }  // namespace
+
+struct Value::Real {
+  double value = 0;
+  std::string spelling;
+};
 
 struct Value::Sequence {
   List items;
   bool tuple = false;
+  bool own = true;
   int depth = 0;
   std::size_t bytes = 0;
 };
@@ -22,6 +34,7 @@ struct Value::Sequence {
 struct Value::Mapping {
   Entries entries;
   std::map<std::string, std::size_t, std::less<>> index;
+  bool own = false;  // covers the keys too, which carry no marks
   int depth = 0;
   std::size_t bytes = 0;
 };
@@ -39,15 +52,20 @@ const auto& Value::get(std::string_view wanted) const {
 Value Value::none() { return Value(Data(std::in_place_type<std::nullptr_t>)); }
 Value Value::boolean(bool value) { return Value(Data(value)); }
 Value Value::integer(std::int64_t value) { return Value(Data(value)); }
-Value Value::real(double value) { return Value(Data(value)); }
+Value Value::real(double value) { return spelled(value, {}); }
+Value Value::dict(Entries entries) { return mapping(std::move(entries), false); }
 Value Value::list(List items) { return sequence(std::move(items), false); }
 Value Value::tuple(List items) { return sequence(std::move(items), true); }
 Value Value::new_namespace() { return Value(Data(std::make_shared<Variables>())); }
 Value Value::macro(const Statement& definition) { return Value(Data(&definition)); }
 
-Value Value::string(std::string text) {
-  check_bytes(text.size());
-  return Value(Data(std::make_shared<const std::string>(std::move(text))));
+Value Value::spelled(double value, std::string spelling) {
+  return Value(Data(std::make_shared<const Real>(Real{value, std::move(spelling)})));
+}
+
+Value Value::text(Text text) {
+  check_bytes(text.str().size());
+  return Value(Data(std::make_shared<const Text>(std::move(text))));
 }
 
 Value Value::sequence(List items, bool tuple) {
@@ -55,13 +73,14 @@ Value Value::sequence(List items, bool tuple) {
   for (const Value& item : made.items) {
     made.depth = std::max(made.depth, item.depth_as_part());
     made.bytes += item.bytes();
+    made.own = made.own && item.is_own();
   }
   check_bytes(made.bytes);
   return Value(Data(std::make_shared<const Sequence>(std::move(made))));
 }
 
-Value Value::dict(Entries entries) {
-  Mapping made;
+Value Value::mapping(Entries entries, bool own) {
+  Mapping made{.own = own};
   for (auto& [key, value] : entries) {
     made.depth = std::max(made.depth, value.depth_as_part());
     made.bytes += kBytesPerValue + key.size() + value.bytes();
@@ -82,8 +101,29 @@ int Value::depth_as_part() const {
   return depth + 1;
 }
 
+bool Value::is_own() const {
+  if (is(Type::String)) return as_text().is_own();
+  if (is(Type::List)) return get<Type::List>("")->own;
+  return is(Type::Dict) ? get<Type::Dict>("")->own : !is(Type::Namespace);
+}
+
+Value Value::as_own() const {
+  if (is_own() || is(Type::Namespace)) return *this;
+  if (is(Type::String)) return text(Text::own(as_string()));
+  if (is(Type::List)) {
+    List items = as_list();
+    for (Value& item : items) item = item.as_own();
+    return sequence(std::move(items), is_tuple());
+  }
+  Entries entries = as_dict();
+  for (auto& entry : entries) entry.second = entry.second.as_own();
+  return mapping(std::move(entries), true);
+}
+
 std::size_t Value::bytes() const {
-  if (is(Type::String)) return kBytesPerValue + as_string().size();
+  if (is(Type::Float)) return kBytesPerValue + spelling().size();
+  if (is(Type::String))
+    return kBytesPerValue + as_string().size() + (as_text().own_spans().size() * sizeof(Text::Span));
   if (is(Type::List)) return kBytesPerValue + get<Type::List>("")->bytes;
   if (is(Type::Dict)) return kBytesPerValue + get<Type::Dict>("")->bytes;
   return kBytesPerValue;
@@ -109,8 +149,11 @@ std::int64_t Value::as_int() const {
   return is(Type::Bool) ? static_cast<std::int64_t>(get<Type::Bool>("")) : get<Type::Int>("an integer");
 }
 
-double Value::as_float() const { return is_integral() ? static_cast<double>(as_int()) : get<Type::Float>("a number"); }
-const std::string& Value::as_string() const { return *get<Type::String>("a string"); }
+double Value::as_float() const {
+  return is_integral() ? static_cast<double>(as_int()) : get<Type::Float>("a number")->value;
+}
+std::string_view Value::spelling() const { return get<Type::Float>("a float")->spelling; }
+const Text& Value::as_text() const { return *get<Type::String>("a string"); }
 const List& Value::as_list() const { return get<Type::List>("a list")->items; }
 const Entries& Value::as_dict() const { return get<Type::Dict>("a mapping")->entries; }
 const Statement& Value::as_macro() const { return *get<Type::Macro>("a macro"); }
@@ -137,6 +180,7 @@ void Value::assign(const std::string& key, const Value& value) const {
 bool operator==(const Value& a, const Value& b) {
   using Type = Value::Type;
   if (a.is_integral() && b.is_integral()) return a.as_int() == b.as_int();
+  if (is_long_integer(a) && is_long_integer(b)) return a.spelling() == b.spelling();
   if (a.is_number() && b.is_number()) return a.as_float() == b.as_float();
   if (a.type() != b.type()) return false;
   if (a.is(Type::String)) return a.as_string() == b.as_string();

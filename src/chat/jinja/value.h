@@ -13,6 +13,8 @@
 #include <variant>
 #include <vector>
 
+#include "chat/jinja/text.h"
+
 namespace outrider::jinja {
 
 class Error : public std::invalid_argument {
@@ -42,7 +44,10 @@ class Value {
   static Value boolean(bool value);
   static Value integer(std::int64_t value);
   static Value real(double value);
-  static Value string(std::string text);
+  // A float that prints as it was written, such as 1.50 or an integer of over 64 bits.
+  static Value spelled(double value, std::string spelling);
+  static Value string(std::string bytes) { return text(Text(std::move(bytes))); }
+  static Value text(Text text);
   static Value list(List items);
   static Value tuple(List items);
   static Value dict(Entries entries);  // a repeated key keeps its first place and its last value
@@ -60,7 +65,9 @@ class Value {
   // Each throws if the value is of another type.
   [[nodiscard]] std::int64_t as_int() const;
   [[nodiscard]] double as_float() const;
-  [[nodiscard]] const std::string& as_string() const;
+  [[nodiscard]] std::string_view spelling() const;  // of a float; empty unless it was given one
+  [[nodiscard]] const Text& as_text() const;
+  [[nodiscard]] const std::string& as_string() const { return as_text().str(); }
   [[nodiscard]] const List& as_list() const;
   [[nodiscard]] const Entries& as_dict() const;
   [[nodiscard]] const Statement& as_macro() const;
@@ -70,20 +77,26 @@ class Value {
   [[nodiscard]] bool has_key(std::string_view key) const;
   void assign(const std::string& key, const Value& value) const;
 
+  // Whether all the text in it is the template's own (see Text), and a copy in which it is.
+  [[nodiscard]] bool is_own() const;
+  [[nodiscard]] Value as_own() const;
+
   // The size with all that it holds, a shared part counted each time.
   [[nodiscard]] std::size_t bytes() const;
 
   friend bool operator==(const Value& a, const Value& b);
 
  private:
+  struct Real;
   struct Sequence;
   struct Mapping;
-  using Data = std::variant<std::monostate, std::nullptr_t, bool, std::int64_t, double,
-                            std::shared_ptr<const std::string>, std::shared_ptr<const Sequence>,
+  using Data = std::variant<std::monostate, std::nullptr_t, bool, std::int64_t, std::shared_ptr<const Real>,
+                            std::shared_ptr<const Text>, std::shared_ptr<const Sequence>,
                             std::shared_ptr<const Mapping>, std::shared_ptr<Variables>, const Statement*>;
 
   explicit Value(Data data) : data_(std::move(data)) {}
   static Value sequence(List items, bool tuple);
+  static Value mapping(Entries entries, bool own);
   template <Type kType>
   const auto& get(std::string_view wanted) const;
   [[nodiscard]] int depth_as_part() const;

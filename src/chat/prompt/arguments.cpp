@@ -38,21 +38,6 @@ std::vector<std::string_view> split_object(std::string_view json) {
   return parts;
 }
 
-// As the tojson filter would write it, but with each number spelled as it is.
-std::string respace(std::string_view json) {
-  std::string out;
-  while (!json.empty()) {
-    const std::string_view unit = json.substr(0, unit_length(json));
-    json.remove_prefix(unit.size());
-    if (unit[0] == '"') {
-      out += jinja::to_json(jinja::parse_json(unit));
-    } else if (unit[0] > ' ') {
-      out.append(unit).append(unit == "," || unit == ":" ? " " : "");
-    }
-  }
-  return out;
-}
-
 }  // namespace
 
 Value template_arguments(std::string_view json) {
@@ -70,7 +55,7 @@ Value template_arguments(std::string_view json) {
     const std::string_view text = jinja::strip(parts[i + 1]);
     Value value = jinja::parse_json(text);
     if (!value.is(Value::Type::String) && !value.is(Value::Type::Bool) && !value.is(Value::Type::None)) {
-      value = Value::string(as_generated ? std::string(text) : respace(text));
+      value = Value::string(as_generated ? std::string(text) : jinja::to_json(value));
     }
     entries.emplace_back(jinja::parse_json(parts[i]).as_string(), std::move(value));
   }

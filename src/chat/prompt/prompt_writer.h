@@ -6,7 +6,6 @@
 
 #include "chat/conversation.h"
 #include "chat/jinja/template.h"
-#include "chat/prompt/guard.h"
 #include "text/tokenizer.h"
 
 namespace outrider {
@@ -26,12 +25,11 @@ class PromptWriter {
   [[nodiscard]] Prompt write(const Conversation& conversation) const;
 
  private:
-  [[nodiscard]] std::string render(const std::vector<Message>& messages, const std::vector<Tool>& tools,
+  [[nodiscard]] jinja::Text render(const std::vector<Message>& messages, const std::vector<Tool>& tools,
                                    jinja::Variables variables) const;
   [[nodiscard]] jinja::Value message_value(const Message& message, bool first) const;
-  [[nodiscard]] jinja::Value tool_value(const Tool& tool) const;
 
-  TextGuard guard_;
+  Tokenizer tokenizer_;
   jinja::Template template_;
   jinja::Variables variables_;
   bool knows_late_system_ = true;

@@ -48,10 +48,10 @@ Thinking resolve_thinking(Thinking thinking, const jinja::Value& template_kwargs
   return thinking;
 }
 
-std::optional<int> thinking_budget(const Conversation& conversation) {
-  if (!conversation.thinking.budget || !conversation.max_tokens) return conversation.thinking.budget;
-  const int output = std::max(*conversation.max_tokens, 0);
-  return std::min(*conversation.thinking.budget, std::max(output - std::clamp(output / 4, 4, 1024), 0));
+std::optional<int> thinking_budget(std::optional<int> budget, std::optional<int> max_tokens) {
+  if (!budget || !max_tokens) return budget;
+  const int output = std::max(*max_tokens, 0);
+  return std::min(*budget, std::max(output - std::clamp(output / 4, 4, 1024), 0));
 }
 
 }  // namespace outrider

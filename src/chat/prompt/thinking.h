@@ -17,6 +17,6 @@ Thinking resolve_thinking(Thinking thinking, const jinja::Value& template_kwargs
                           std::span<const std::string_view> accepted);
 
 // Leaves a quarter of the output, up to 1024 tokens, for the answer.
-std::optional<int> thinking_budget(const Conversation& conversation);
+std::optional<int> thinking_budget(std::optional<int> budget, std::optional<int> max_tokens);
 
 }  // namespace outrider

@@ -12,20 +12,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-template <typename Source>
-SamplingDefaults read_sampling(const Source& source, const std::string& prefix, const char* temperature,
-                               const char* repetition_penalty) {
-  const auto number = [&](const char* key) -> std::optional<float> { return source.number(prefix + key); };
-  SamplingDefaults sampling{.temperature = number(temperature),
-                            .top_p = number("top_p"),
-                            .min_p = number("min_p"),
-                            .repetition_penalty = number(repetition_penalty)};
-  if (const auto top_k = source.integer(prefix + "top_k")) {  // some write -1 for "all"
-    sampling.top_k = static_cast<int>(std::clamp<std::int64_t>(*top_k, 0, std::numeric_limits<int>::max()));
-  }
-  return sampling;
-}
-
 std::optional<JsonObject> read_if_present(const fs::path& path) {
   std::error_code unreadable;
   if (!fs::exists(path, unreadable)) return std::nullopt;
@@ -74,7 +60,6 @@ void Checkpoint::open_gguf() {
   gguf_ = std::make_shared<const Gguf>(path_);
   path_ = gguf_->path();
   config_ = read_config(*gguf_);
-  sampling_ = read_sampling(*gguf_, "general.sampling.", "temp", "penalty_repeat");
   for (const char* key : {"tokenizer.ggml.eos_token_id", "tokenizer.ggml.eot_token_id"}) {
     if (const auto token = gguf_->integer(key)) add_stop_tokens({*token});
   }
@@ -92,7 +77,6 @@ void Checkpoint::open_folder() {
   safetensors_ = std::make_shared<const Safetensors>(path_);
   config_ = read_config(*file, safetensors_->tensors());
   if (const auto generation = read_if_present(path_ / "generation_config.json")) {
-    sampling_ = read_sampling(*generation, "", "temperature", "repetition_penalty");
     add_stop_tokens(generation->integers("eos_token_id"));
   }
   add_stop_tokens(read_end_of_turn(path_));

@@ -13,15 +13,6 @@
 
 namespace outrider {
 
-// What the model's makers advise, where they do.
-struct SamplingDefaults {
-  std::optional<float> temperature;
-  std::optional<int> top_k;
-  std::optional<float> top_p;
-  std::optional<float> min_p;
-  std::optional<float> repetition_penalty;
-};
-
 // A model's files, mapped and checked. Opening reads no weights. Copies share the mapping.
 class Checkpoint {
  public:
@@ -38,7 +29,6 @@ class Checkpoint {
 
   // The tokens that end a reply.
   [[nodiscard]] const std::vector<TokenId>& stop_tokens() const { return stop_tokens_; }
-  [[nodiscard]] const SamplingDefaults& sampling() const { return sampling_; }
 
  private:
   void open_gguf();
@@ -50,7 +40,6 @@ class Checkpoint {
   std::shared_ptr<const Safetensors> safetensors_;
   ModelConfig config_;
   std::vector<TokenId> stop_tokens_;
-  SamplingDefaults sampling_;
 };
 
 }  // namespace outrider

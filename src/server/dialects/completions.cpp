@@ -124,7 +124,7 @@ Job read(const Field& body, const ServedModel& model) {
     body["response_format"].reject("is supported only by the chat routes");
   }
   const std::vector<std::string> stop = read_stop(body["stop"]);
-  PreparedRequest prepared = model.chat->prepare_completion(std::move(prompt), stop);
+  PreparedRequest prepared = model.chat->prepare_completion(std::move(prompt), {.stop = stop});
   Request& request = prepared.request;
   if (body["ignore_eos"].flag_or(false)) {
     request.stop_tokens.clear();

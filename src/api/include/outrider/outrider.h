@@ -32,7 +32,7 @@ struct ChatMessage {
 // What is left out is as the model recommends.
 struct ChatRequest {
   std::vector<ChatMessage> messages;
-  std::optional<int> max_tokens;     // without it, the rest of the context
+  std::optional<int> max_tokens;     // without it, the model's own cap or the rest of the context
   std::optional<float> temperature;  // 0 is greedy
   std::optional<int> top_k;          // 0 keeps all
   std::optional<float> top_p;
