@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Write src/formats/grid_points.h, the code books of GGUF's IQ2 and IQ3 types, from the `gguf` package."""
+"""Write src/formats/grid_points.h, the code books of GGUF's IQ1, IQ2 and IQ3 types, from the `gguf` package."""
 
 from pathlib import Path
 
@@ -17,7 +17,7 @@ HEAD = """\
 namespace outrider {
 
 // A point names the magnitude of each of its columns, the first in the lowest bits: 8 of 2 bits in the IQ2 books,
-// and 4 of 4 bits in the IQ3 books.
+// and 4 of 4 bits in the IQ3 books. The IQ1 book has 8 of 2 bits, each the column's value plus 1.
 // clang-format off
 inline constexpr std::uint16_t kGridPoints[] = {
 """
@@ -31,7 +31,7 @@ TAIL = """\
 
 def main() -> None:
     lines = []
-    for kind in (quants.IQ2_XXS, quants.IQ2_XS, quants.IQ2_S, quants.IQ3_XXS, quants.IQ3_S):
+    for kind in (quants.IQ2_XXS, quants.IQ2_XS, quants.IQ2_S, quants.IQ3_XXS, quants.IQ3_S, quants.IQ1_S):
         kind.init_grid()
         assert kind.grid is not None
         magnitudes, bits = list(kind.grid_map), 16 // kind.grid_shape[1]

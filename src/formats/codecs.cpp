@@ -299,8 +299,9 @@ std::size_t block_count(WeightType type, std::size_t values, std::size_t bytes) 
 
 std::string_view type_name(WeightType type) {
   constexpr std::array<std::string_view, kWeightTypes.size()> kNames = {
-      "F32",  "F16",    "BF16",   "Q8_0",  "Q4_K",  "Q5_K",    "Q6_K",  "Q4_0",   "Q4_1",    "Q5_0",  "Q5_1", "Q2_K",
-      "Q3_K", "IQ4_NL", "IQ4_XS", "MXFP4", "IQ3_S", "IQ3_XXS", "IQ2_S", "IQ2_XS", "IQ2_XXS", "NVFP4", "FP8",  "MXFP8"};
+      "F32",   "F16",   "BF16",   "Q8_0",   "Q4_K",  "Q5_K",  "Q6_K",     "Q4_0",      "Q4_1",   "Q5_0",    "Q5_1",
+      "Q2_K",  "Q3_K",  "IQ4_NL", "IQ4_XS", "MXFP4", "IQ3_S", "IQ3_XXS",  "IQ2_S",     "IQ2_XS", "IQ2_XXS", "IQ1_S",
+      "IQ1_M", "TQ1_0", "TQ2_0",  "Q1_0",   "Q2_0",  "NVFP4", "INT4_G32", "INT4_G128", "FP8",    "MXFP8"};
   return kNames.at(static_cast<std::size_t>(type));
 }
 

@@ -28,14 +28,14 @@ inline constexpr int kOctets = 4;
 inline constexpr std::uint32_t kEachByte = 0x01010101;
 
 // The pieces in which a device may interleave the rows of a stored block: words between the two offsets, and pairs
-// elsewhere, after one byte if the words begin at 1.
+// elsewhere, after one byte if the words begin at an odd offset.
 struct Units {
   int words_begin;
   int words_end;
 
   [[nodiscard]] constexpr int size_at(int at) const {
     if (at >= words_begin && at < words_end) return 4;
-    return at == 0 && words_begin == 1 ? 1 : 2;
+    return at == 0 && words_begin % 2 == 1 ? 1 : 2;
   }
 };
 
@@ -56,6 +56,7 @@ struct CodeBooks {
   static constexpr int kIq2S = 768;
   static constexpr int kIq3Xxs = 1792;
   static constexpr int kIq3S = 2048;
+  static constexpr int kIq1 = 2560;
   static constexpr int kSize = sizeof kGridPoints / sizeof kGridPoints[0];
   std::uint32_t points[kSize];
 };
@@ -63,7 +64,7 @@ struct CodeBooks {
 inline constexpr CodeBooks kCodeBooks = [] {
   CodeBooks grid{};
   for (int i = 0; i < CodeBooks::kSize; ++i) {
-    const int bits = i < CodeBooks::kIq3Xxs ? 2 : 4;
+    const int bits = i < CodeBooks::kIq3Xxs || i >= CodeBooks::kIq1 ? 2 : 4;
     for (int column = 0; column < 16 / bits; ++column) {
       grid.points[i] |= (kGridPoints[i] >> (bits * column) & ((1U << bits) - 1)) << (column % 4 * 8 + column / 4 * 4);
     }
@@ -97,9 +98,11 @@ struct Basics {
   static constexpr Units kUnits{WordsBegin, WordsEnd};
   static constexpr int kParts = 1;
   static constexpr bool kHasMinimum = false;
-  static constexpr int kCodeBits = 4;  // or 5, with fifth_bits(); or 8 for E4M3 numbers, which have no quants
+  static constexpr int kCodeBits = 4;  // or 5; or 8 for E4M3 numbers, which have no quants
   // Where the block's tail begins, if that is nothing but 4 or 8 bits for each column.
   static constexpr int kBody = block_size(Type).bytes;
+  // A type whose tail holds only a part of each code adds the rest here.
+  OUTRIDER_UNPACK static auto completed(auto codes, const auto& /*r*/, int /*octet*/) { return codes; }
 };
 
 template <int Zero>
@@ -139,7 +142,16 @@ template <WeightType Type, int Bits, bool HasMinimum, int Factors = HasMinimum ?
 struct Plain : Nibbles<Type, Factors, Factors + 4 * (Bits - 4)> {
   static constexpr int kCodeBits = Bits;
   static constexpr bool kHasMinimum = HasMinimum;
-  OUTRIDER_UNPACK static auto fifth_bits(const auto& r, int octet) { return r.word(Factors) >> (8 * octet); }
+  template <class Reader>
+  OUTRIDER_UNPACK static CodesOf<Reader> completed(CodesOf<Reader> codes, [[maybe_unused]] const Reader& r,
+                                                   [[maybe_unused]] int octet) {
+    if constexpr (Bits == 5) {
+      const auto bits = r.word(Factors) >> (8 * octet);
+      return {codes.low | spread(bits) << 4, codes.high | spread(bits >> 4) << 4};
+    } else {
+      return codes;
+    }
+  }
   OUTRIDER_UNPACK static auto scale(const auto& r, int /*block*/, int /*part*/) { return r.half(0); }
   OUTRIDER_UNPACK static auto negated_minimum(const auto& r, int /*block*/, int /*part*/) { return r.half(2); }
 };
@@ -279,6 +291,97 @@ struct Iq3S : Basics<WeightType::IQ3_S, 2>, Signed<0x0f0d0b0907050301> {
   }
 };
 
+// An IQ1 weight is a grid value of -1, 0 or 1, plus or minus 1/8. Its quant counts in eighths, and the scale to match.
+struct Iq1Quants : Linear<9> {
+  template <class Word>
+  OUTRIDER_UNPACK static Codes<Word> eighths(Word point, Word is_minus) {
+    const Word shift = (~is_minus & 1) * (2 * kEachByte);
+    return {(point & 3 * kEachByte) << 3 | shift, (point >> 1 & 24 * kEachByte) | shift};
+  }
+};
+
+struct Iq1S : Basics<WeightType::IQ1_S, 2>, Iq1Quants {
+  static constexpr int kCodeBits = 5;
+  OUTRIDER_UNPACK static auto codes(const auto& r, int block, int octet) {
+    const auto high = entry(r, 34, block, 16);
+    const auto point = (r.word(2 + 4 * block) >> (8 * octet) & 255) | (high >> (3 * octet) & 7) << 8;
+    return eighths(r.grid(point + CodeBooks::kIq1), high >> 15);
+  }
+  OUTRIDER_UNPACK static auto scale(const auto& r, int block, int /*part*/) {
+    return odd_scale(r, entry(r, 34, block, 16) >> 12 & 7, 0.125F);
+  }
+};
+
+struct Iq1M : Basics<WeightType::IQ1_M, 0>, Iq1Quants {
+  static constexpr int kParts = 2;
+  static constexpr int kCodeBits = 5;
+  OUTRIDER_UNPACK static auto codes(const auto& r, int block, int octet) {
+    const auto high = entry(r, 32, block, 16) >> (4 * octet);
+    const auto point = (r.word(4 * block) >> (8 * octet) & 255) | (high & 7) << 8;
+    return eighths(r.grid(point + CodeBooks::kIq1), high >> 3);
+  }
+  OUTRIDER_UNPACK static auto scale(const auto& r, int block, int part) {
+    // The FP16 factor is spread over the top nibbles of four pairs. In FP32's place its bits are worth 2^-112 of it.
+    const auto low = r.word(48);
+    const auto high = r.word(52);
+    const auto factor = (low << 1 & 0x1e000) | (low >> 11 & 0x1e0000) | (high << 9 & 0x1e00000) |
+                        (high >> 3 & 0xe000000) | (high >> 31 << 31);
+    const auto three_bits = entry(r, 48, block >> 1, 16) >> (6 * (block & 1) + 3 * part) & 7;
+    return r.from_bits(factor) * 0x1p109F * r.number(three_bits * 2 + 1);
+  }
+};
+
+// The types of one or two bits: a code is its quant plus 1, and the stored block has one FP16 scale.
+template <WeightType Type, int ScaleAt>
+struct OneScale : Basics<Type, ScaleAt == 0 ? 2 : 0, ScaleAt == 0 ? block_size(Type).bytes : ScaleAt>, Linear<1> {
+  OUTRIDER_UNPACK static auto scale(const auto& r, int /*block*/, int /*part*/) { return r.half(ScaleAt); }
+};
+
+struct Q10 : OneScale<WeightType::Q1_0, 0> {
+  template <class Reader>
+  OUTRIDER_UNPACK static CodesOf<Reader> codes(const Reader& r, int block, int octet) {
+    const auto signs = r.word(2 + 4 * block) >> (8 * octet);
+    return {spread(signs) << 1, spread(signs >> 4) << 1};
+  }
+};
+
+struct Q20 : OneScale<WeightType::Q2_0, 0> {
+  // The four fields of a byte go to the bottoms of four bytes.
+  OUTRIDER_UNPACK static auto spread_byte(auto byte) {
+    const auto twice = byte | byte << 12;
+    return (twice | twice << 6) & 3 * kEachByte;
+  }
+  template <class Reader>
+  OUTRIDER_UNPACK static CodesOf<Reader> codes(const Reader& r, int block, int octet) {
+    const auto both = octet_pair(r, block, octet);
+    return {spread_byte(both & 255), spread_byte(both >> 8 & 255)};
+  }
+};
+
+struct Tq20 : OneScale<WeightType::TQ2_0, 64> {
+  OUTRIDER_UNPACK static auto codes(const auto& r, int block, int octet) { return two_bit_codes(r, 0, block, octet); }
+};
+
+// A byte is a fraction of 256 whose digits in base 3 are codes. The columns take all first digits of the first 32
+// bytes, then all their second digits and so on, then likewise five digits of the next 16 bytes and four of the last 4.
+struct Tq10 : OneScale<WeightType::TQ1_0, 52> {
+  OUTRIDER_UNPACK static auto digits(auto bytes, int place) {
+    constexpr std::uint32_t kEven = 0x00ff00ff;
+    const auto power = static_cast<std::uint32_t>(0x511b090301ULL >> (8 * place) & 255);
+    const auto even = ((bytes & kEven) * power & kEven) * 3;
+    const auto odd = ((bytes >> 8 & kEven) * power & kEven) * 3;
+    return (even >> 8 & kEven) | (odd & ~kEven);
+  }
+  template <class Reader>
+  OUTRIDER_UNPACK static CodesOf<Reader> codes(const Reader& r, int block, int octet) {
+    const int later = kOctets * block + octet - 20;
+    const int last = later >= 10 ? 1 : 0;
+    const int at = later < 0 ? 8 * octet : (last != 0 ? 48 : 32 + 8 * (octet & 1));
+    const int place = later < 0 ? block : (last != 0 ? 2 * (octet & 1) : later >> 1);
+    return {digits(r.word(at), place), digits(r.word(at + 4 - 4 * last), place + last)};
+  }
+};
+
 // The assembled types, whose blocks are Outrider's own.
 
 // An FP32 factor, 16 E4M3 scales without signs, then a word for each octet, in the order that split() reads.
@@ -293,6 +396,26 @@ struct Nvfp4 : Basics<WeightType::NVFP4, 0>, DoubledE2m1 {
     // In FP32's place, the bits of an E4M3 number are worth 2^-120 of it.
     const auto halved = r.from_bits((entry(r, kScales, block, 16) >> (8 * part) & 127) << 20) * 0x1p119F;
     return halved * r.from_bits(r.word(0));
+  }
+};
+
+// A group of 4-bit integers, whose weights are scale * (nibble - zero point). Three bytes hold the upper 19 bits of the
+// scale as FP32, which are all that an FP16 or a BF16 number has, above the zero point. The nibbles lie as in Nvfp4.
+template <WeightType Type>
+struct Int4 : Basics<Type, 3>, Linear<16> {
+  static constexpr int kCodeBits = 5;
+  static constexpr int kBody = 3;
+  OUTRIDER_UNPACK static auto zero_point(const auto& r) { return r.byte(0) & 15; }
+  OUTRIDER_UNPACK static auto codes(const auto& r, int block, int octet) {
+    return split(r.word(kBody + 16 * block + 4 * octet));
+  }
+  template <class Reader>
+  OUTRIDER_UNPACK static CodesOf<Reader> completed(CodesOf<Reader> codes, const Reader& r, int /*octet*/) {
+    const auto added = (16 - zero_point(r)) * kEachByte;
+    return {codes.low + added, codes.high + added};
+  }
+  OUTRIDER_UNPACK static auto scale(const auto& r, int /*block*/, int /*part*/) {
+    return r.from_bits(r.pair(1) << 16 | (r.byte(0) & 0xe0) << 8);
   }
 };
 
@@ -317,8 +440,8 @@ struct Mxfp8 : E4m3<WeightType::MXFP8, 1, 1> {
 
 template <class... Format>
 struct List {};
-using All =
-    List<Q40, Q41, Q50, Q51, Q2K, Q3K, Iq4Nl, Iq4Xs, Mxfp4, Iq3S, Iq3Xxs, Iq2S, Iq2Xs, Iq2Xxs, Nvfp4, Fp8, Mxfp8>;
+using All = List<Q40, Q41, Q50, Q51, Q2K, Q3K, Iq4Nl, Iq4Xs, Mxfp4, Iq3S, Iq3Xxs, Iq2S, Iq2Xs, Iq2Xxs, Iq1S, Iq1M, Tq10,
+                 Tq20, Q10, Q20, Nvfp4, Int4<WeightType::INT4_G32>, Int4<WeightType::INT4_G128>, Fp8, Mxfp8>;
 
 template <WeightType Type, class First, class... Rest>
 constexpr auto find(List<First, Rest...> /*codes*/) {
@@ -354,18 +477,8 @@ template <class Format>
 inline constexpr bool kIsLinear = Format::quant(8) == Format::quant(0) + 8;
 
 template <class Format, class Reader>
-OUTRIDER_UNPACK CodesOf<Reader> with_fifth_bits(CodesOf<Reader> codes, const Reader& r, int octet) {
-  if constexpr (Format::kCodeBits == 5) {
-    const auto bits = Format::fifth_bits(r, octet);
-    return {codes.low | generic::spread(bits) << 4, codes.high | generic::spread(bits >> 4) << 4};
-  } else {
-    return codes;
-  }
-}
-
-template <class Format, class Reader>
 OUTRIDER_UNPACK CodesOf<Reader> whole_codes(const Reader& r, int block, int octet) {
-  return with_fifth_bits<Format>(Format::codes(r, block, octet), r, octet);
+  return Format::completed(Format::codes(r, block, octet), r, octet);
 }
 
 // The quants of codes `first` to `first` + 3, plus `offset`, as bytes.

@@ -26,11 +26,11 @@ enum ValueType : std::uint8_t { U8, I8, U16, I16, U32, I32, F32, Bool, String, A
 constexpr std::array<std::size_t, 13> kValueBytes = {1, 1, 2, 2, 4, 4, 4, 1, 0, 0, 8, 8, 8};
 
 // By ggml's type id.
-constexpr std::array<std::string_view, 41> kTensorTypes = {
+constexpr std::array<std::string_view, 44> kTensorTypes = {
     "F32",   "F16",    "Q4_0",  "Q4_1", "",     "",        "Q5_0",   "Q5_1",    "Q8_0",  "Q8_1",   "Q2_K",
     "Q3_K",  "Q4_K",   "Q5_K",  "Q6_K", "Q8_K", "IQ2_XXS", "IQ2_XS", "IQ3_XXS", "IQ1_S", "IQ4_NL", "IQ3_S",
     "IQ2_S", "IQ4_XS", "I8",    "I16",  "I32",  "I64",     "F64",    "IQ1_M",   "BF16",  "",       "",
-    "",      "TQ1_0",  "TQ2_0", "",     "",     "",        "MXFP4",  "NVFP4"};
+    "",      "TQ1_0",  "TQ2_0", "",     "",     "",        "MXFP4",  "NVFP4",   "Q1_0",  "Q2_0",   "FP8"};
 
 bool is_string(std::uint32_t type) { return type == String; }
 bool is_number(std::uint32_t type) { return type != String; }
@@ -122,8 +122,10 @@ TensorEntry read_tensor_entry(const fs::path& path, Reader& reader) {
 // `data` is everything after the padded header.
 void locate(const fs::path& path, TensorEntry& entry, std::span<const std::byte> data) {
   const StoredTensor& tensor = entry.tensor;
-  if (!tensor.type && tensor.type_name != type_name(WeightType::NVFP4)) return;
-  const auto size = tensor_bytes(tensor.type ? block_size(*tensor.type) : kGgufNvfp4Block, tensor.shape);
+  const bool is_fp8 = tensor.type_name == type_name(WeightType::FP8);
+  if (!tensor.type && !is_fp8 && tensor.type_name != type_name(WeightType::NVFP4)) return;
+  const BlockSize unscaled = is_fp8 ? BlockSize{1, 1} : kGgufNvfp4Block;
+  const auto size = tensor_bytes(tensor.type ? block_size(*tensor.type) : unscaled, tensor.shape);
   if (!size) throw FileError(path, fmt::format("corrupt header: tensor {} has an impossible shape", entry.name));
   if (entry.offset > data.size() || *size > data.size() - entry.offset) {
     throw FileError(path,

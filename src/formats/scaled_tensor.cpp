@@ -5,15 +5,13 @@
 
 #include <algorithm>
 #include <array>
-#include <atomic>
-#include <cmath>
+#include <bit>
 #include <cstring>
 #include <functional>
 #include <numeric>
 
 #include "formats/codecs.h"
 #include "formats/generic_blocks.h"
-#include "formats/load_threads.h"
 #include "formats/mapped_file.h"
 
 namespace outrider {
@@ -24,33 +22,46 @@ using Shape = std::vector<std::int64_t>;
 
 constexpr int kFp8Block = block_size(WeightType::FP8).values;  // the side of a square that shares a factor
 constexpr int kNvfp4Group = 16;
-constexpr std::uint8_t kE4m3Nan = 0x7f;
+constexpr int kWordBits = 32;
 
 std::int64_t value_count(std::span<const std::int64_t> shape) {
   return std::reduce(shape.begin(), shape.end(), std::int64_t{1}, std::multiplies{});
 }
 
+std::int64_t divided_up(std::int64_t value, std::int64_t unit) { return (value + unit - 1) / unit; }
+
+std::string stem_of(const std::string& name) { return name.substr(0, name.rfind('.') + 1); }
+
 class Finder {
  public:
   Finder(const fs::path& path, const StoredTensors& tensors, const std::string& name)
-      : path_(path), tensors_(tensors), stem_(name.substr(0, name.rfind('.') + 1)), found_{.name = name} {}
+      : path_(path), tensors_(tensors), stem_(stem_of(name)), found_{.name = name} {}
 
-  std::optional<ScaledTensor> find() {
+  std::optional<ScaledTensor> find(ZeroPoints zero_points) {
+    if (!found_.name.ends_with(".weight")) return std::nullopt;
     const auto own = tensors_.find(found_.name);
     const bool is_packed = own == tensors_.end();
+    if (is_packed && optional("qweight") != nullptr) {
+      gptq_or_awq(zero_points);
+      return found_;
+    }
     found_.codes = is_packed ? optional("weight_packed") : &own->second;
-    if (found_.codes == nullptr || found_.codes->type || !found_.name.ends_with(".weight")) return std::nullopt;
+    if (found_.codes == nullptr || found_.codes->type) return std::nullopt;
     found_.shape = found_.codes->shape;
     const std::string& type = found_.codes->type_name;
     const bool is_matrix = found_.shape.size() == 2;
     if (type == type_name(WeightType::NVFP4) && found_.shape.size() >= 2) {
-      gguf_nvfp4();
+      gguf(WeightType::NVFP4);
+    } else if (type == type_name(WeightType::FP8) && found_.shape.size() >= 2) {
+      gguf(WeightType::FP8);
     } else if (type == "U8" && is_matrix) {
       nvfp4(is_packed);
     } else if (type == "F8_E4M3" && is_matrix) {
       fp8();
+    } else if (is_packed && type == "I32") {
+      compressed_integers();
     } else if (is_packed) {
-      refuse("weight_packed", "NVFP4 calls for U8");
+      refuse("weight_packed", "NVFP4 calls for a matrix of U8, and integers for one of I32");
     } else {
       return std::nullopt;
     }
@@ -92,7 +103,9 @@ class Finder {
     }
   }
 
-  void gguf_nvfp4() {
+  // The converter leaves out a scale of 1.
+  void gguf(WeightType type) {
+    found_.type = type;
     if (optional("scale") != nullptr) take_whole_factors("scale");
   }
 
@@ -114,8 +127,8 @@ class Finder {
     found_.type = WeightType::FP8;
     found_.factors = &scales;
     const std::int64_t rows = found_.shape[0];
-    const std::int64_t down = (rows + kFp8Block - 1) / kFp8Block;
-    const std::int64_t across = (found_.shape[1] + kFp8Block - 1) / kFp8Block;
+    const std::int64_t down = divided_up(rows, kFp8Block);
+    const std::int64_t across = divided_up(found_.shape[1], kFp8Block);
     if (value_count(scales.shape) == 1) {
       found_.factor_rows = rows;
     } else if (scales.shape == Shape{rows} || scales.shape == Shape{rows, 1}) {
@@ -129,172 +142,125 @@ class Finder {
     }
   }
 
+  [[nodiscard]] const StoredTensor& words(const char* part) const {
+    const StoredTensor& tensor = required(part);
+    if (tensor.type_name != "I32" || tensor.shape.size() != 2 || tensor.bytes.empty()) {
+      refuse(part, "packed integers call for a matrix of I32");
+    }
+    return tensor;
+  }
+
+  const Shape& take_group_scales(const char* part) {
+    found_.scales = &required(part);
+    const bool has_16_bits = found_.scales->type == WeightType::F16 || found_.scales->type == WeightType::BF16;
+    if (!has_16_bits || found_.scales->shape.size() != 2 || found_.scales->bytes.empty()) {
+      refuse(part, "integers call for a matrix of F16 or BF16 scales");
+    }
+    return found_.scales->shape;
+  }
+
+  void take_bits(const char* part, std::int64_t packed_words, std::int64_t values) {
+    for (const int bits : {4, 8, 2, 3}) {
+      found_.integers.bits = bits;
+      if (divided_up(values * bits, kWordBits) == packed_words) return;
+    }
+    refuse(part, fmt::format("that is not {} integers of 2, 3, 4 or 8 bits, which are those supported", values));
+  }
+
+  // `group` is what the scales' shape suggests. Integers of fewer than 4 bits are widened, and those of 8 are Q8_0's.
+  void take_groups(const char* scales, std::int64_t groups, std::int64_t group, const char* column_groups) {
+    const std::int64_t columns = found_.shape[1];
+    if (columns % kGenericBlock != 0 || group % kGenericBlock != 0 || divided_up(columns, group) != groups) {
+      refuse(scales, fmt::format("a group must be a multiple of 32 of the {} columns", columns));
+    }
+    IntegerLayout& layout = found_.integers;
+    layout.group = static_cast<int>(group);
+    const bool has_large_groups = groups == 1 || group % block_size(WeightType::INT4_G128).values == 0;
+    found_.type = has_large_groups ? WeightType::INT4_G128 : WeightType::INT4_G32;
+    if (layout.bits == 8) found_.type = WeightType::Q8_0;
+    layout.column_groups = optional(column_groups);
+    if (layout.column_groups == nullptr) return;
+    if (layout.column_groups->type_name != "I32" || layout.column_groups->shape != Shape{columns}) {
+      refuse(column_groups, fmt::format("an I32 for each of {} columns is called for", columns));
+    }
+  }
+
+  void gptq_or_awq(ZeroPoints zero_points) {
+    IntegerLayout& layout = found_.integers;
+    found_.codes = &words("qweight");
+    layout.zero_points = &words("qzeros");
+    const Shape& packed = found_.codes->shape;
+    const Shape& scales = take_group_scales("scales");
+    const std::int64_t rows = scales[1];
+    if (layout.zero_points->shape[0] != scales[0]) refuse("qzeros", fmt::format("the scales are {}", scales));
+    take_bits("qzeros", layout.zero_points->shape[1], rows);
+    if (packed[1] == rows && packed[0] % layout.bits == 0) {
+      if (zero_points == ZeroPoints::Unstated) refuse("qweight", "config.json states no version of GPTQ's format");
+      layout.packing = Packing::Gptq;
+      layout.zero_points_less_one = zero_points == ZeroPoints::LessOne;
+      found_.shape = {rows, packed[0] / layout.bits * kWordBits};
+    } else if (packed[1] * 8 == rows && layout.bits == 4) {
+      layout.packing = Packing::Awq;
+      found_.shape = {rows, packed[0]};
+    } else {
+      refuse("qweight", fmt::format("neither GPTQ nor AWQ stores that with scales of {}", scales));
+    }
+    const auto least_group = static_cast<std::uint64_t>(divided_up(found_.shape[1], scales[0]));
+    take_groups("scales", scales[0], static_cast<std::int64_t>(std::bit_ceil(least_group)), "g_idx");
+  }
+
+  // Only this tensor tells how many columns the words hold.
+  void take_stated_shape() {
+    const StoredTensor& stated = *(found_.integers.stated_shape = &required("weight_shape"));
+    const std::size_t size = stated.type_name == "I64" ? 8 : 4;
+    Shape shape(2);
+    if ((size == 8 || stated.type_name == "I32") && stated.bytes.size() == 2 * size) {
+      for (std::size_t i = 0; i < 2; ++i) std::memcpy(&shape[i], &stated.bytes[i * size], size);
+    }
+    if (shape[0] != found_.shape[0] || shape[1] <= 0 || shape[1] > found_.shape[1] * kWordBits) {
+      refuse("weight_shape", fmt::format("it must hold the rows and columns that {} words pack", found_.shape));
+    }
+    found_.shape = shape;
+  }
+
+  void compressed_integers() {
+    IntegerLayout& layout = found_.integers;
+    layout.packing = Packing::Compressed;
+    const Shape& packed = words("weight_packed").shape;
+    take_stated_shape();
+    const std::int64_t rows = found_.shape[0];
+    take_bits("weight_packed", packed[1], found_.shape[1]);
+    const Shape& scales = take_group_scales("weight_scale");
+    if (scales[0] != rows) refuse("weight_scale", fmt::format("each of {} rows needs scales of its own", rows));
+    take_groups("weight_scale", scales[1], divided_up(found_.shape[1], scales[1]), "weight_g_idx");
+    if (optional("weight_zero_point") == nullptr) return;
+    layout.zero_points = &words("weight_zero_point");
+    const Shape wanted{divided_up(rows * layout.bits, kWordBits), scales[1]};
+    if (layout.zero_points->shape != wanted) refuse("weight_zero_point", fmt::format("{} is called for", wanted));
+  }
+
   const fs::path& path_;
   const StoredTensors& tensors_;
   std::string stem_;
   ScaledTensor found_;
 };
 
-[[noreturn]] void refuse_values(const fs::path& path, const ScaledTensor& tensor) {
-  throw FileError(path, fmt::format("corrupt weights: tensor {} or a scale of it is not a valid number", tensor.name));
-}
-
-std::vector<float> read_factors(const fs::path& path, const ScaledTensor& tensor) {
-  if (tensor.factors == nullptr) return {1.0F};
-  std::vector<float> factors(value_count(tensor.factors->shape));
-  decode_weights(*tensor.factors->type, tensor.factors->bytes, factors);
-  for (float& factor : factors) {
-    if (!std::isfinite(factor)) refuse_values(path, tensor);
-    if (tensor.factors_divide) factor = 1 / factor;
-    if (!std::isfinite(factor)) refuse_values(path, tensor);
-  }
-  return factors;
-}
-
-// One row of a tensor. Each function that writes it tells whether its numbers are valid.
-struct Row {
-  int columns;
-  const std::uint8_t* codes;
-  const std::uint8_t* scales;
-  const float* factors;
-  bool factors_vary;
-};
-
-std::uint8_t largest(const std::uint8_t* bytes, int count, std::uint8_t mask) {
-  std::uint8_t most = 0;
-  for (int i = 0; i < count; ++i) most = std::max<std::uint8_t>(most, bytes[i] & mask);
-  return most;
-}
-
-std::uint32_t word_at(const std::uint8_t* bytes) {
-  std::uint32_t word = 0;
-  std::memcpy(&word, bytes, sizeof word);
-  return word;
-}
-
-void put_word(std::byte* to, std::uint32_t word) { std::memcpy(to, &word, sizeof word); }
-
-// From columns 0 to 7 in the order of the nibbles, to 0, 4, 1, 5, 2, 6, 3, 7.
-std::uint32_t interleave_nibbles(std::uint32_t word) {
-  const std::uint32_t bytes = (word ^ word >> 8) & 0x0000ff00;
-  word ^= bytes | bytes << 8;
-  const std::uint32_t nibbles = (word ^ word >> 4) & 0x00f000f0;
-  return word ^ (nibbles | nibbles << 4);
-}
-
-// Calls fill(first column, columns, block) for each block, which is zeroed if it has padding.
-template <WeightType Type>
-void for_each_block(const Row& row, std::byte* out, const auto& fill) {
-  constexpr BlockSize kBlock = block_size(Type);
-  for (int first = 0; first < row.columns; first += kBlock.values, out += kBlock.bytes) {
-    const int count = std::min(kBlock.values, row.columns - first);
-    if (count < kBlock.values) std::memset(out, 0, kBlock.bytes);
-    if constexpr (Type != WeightType::MXFP8) {
-      std::memcpy(out, &row.factors[row.factors_vary ? first / kFp8Block : 0], sizeof(float));
-    }
-    fill(first, count, out);
-  }
-}
-
-bool write_nvfp4(const Row& row, std::byte* out) {
-  for_each_block<WeightType::NVFP4>(row, out, [&](int first, int count, std::byte* block) {
-    std::memcpy(block + generic::Nvfp4::kScales, row.scales + first / kNvfp4Group, count / kNvfp4Group);
-    const std::uint8_t* codes = row.codes + first / 2;
-    for (int i = 0; i < count / 8; ++i) {
-      put_word(block + generic::Nvfp4::kBody + 4L * i, interleave_nibbles(word_at(codes + 4L * i)));
-    }
-  });
-  return largest(row.scales, row.columns / kNvfp4Group, 0xff) < kE4m3Nan;
-}
-
-bool write_gguf_nvfp4(const Row& row, std::byte* out) {
-  constexpr int kGroups = kGgufNvfp4Block.values / kNvfp4Group;
-  for_each_block<WeightType::NVFP4>(row, out, [&](int first, int count, std::byte* block) {
-    const std::uint8_t* stored = row.codes + first / kGgufNvfp4Block.values * kGgufNvfp4Block.bytes;
-    std::byte* codes = block + generic::Nvfp4::kBody;
-    for (int group = 0; group < count / kNvfp4Group; group += kGroups, stored += kGgufNvfp4Block.bytes) {
-      for (int i = 0; i < kGroups; ++i, codes += 8) {
-        // GGUF ignores a scale's sign, and counts "not a number" as 0.
-        block[generic::Nvfp4::kScales + group + i] =
-            static_cast<std::byte>(stored[i] == kE4m3Nan ? 0 : stored[i] & 127);
-        const auto low = generic::split(word_at(stored + kGroups + 8L * i));
-        const auto high = generic::split(word_at(stored + kGroups + 8L * i + 4));
-        put_word(codes, low.low | high.low << 4);
-        put_word(codes + 4, low.high | high.high << 4);
-      }
-    }
-  });
-  return true;
-}
-
-template <class Format>
-bool write_e4m3(const Row& row, std::byte* out) {
-  for_each_block<Format::kType>(row, out, [&](int first, int count, std::byte* block) {
-    if (row.scales != nullptr) *block = static_cast<std::byte>(row.scales[first / kGenericBlock]);
-    std::memcpy(block + Format::kBody, row.codes + first, count);
-  });
-  return largest(row.codes, row.columns, 0x7f) < kE4m3Nan &&
-         (row.scales == nullptr || largest(row.scales, row.columns / kGenericBlock, 0xff) < 0xff);
-}
-
-struct Batch {
-  const ScaledTensor* tensor;
-  const float* factors;
-  int first;
-  int count;
-  std::byte* out;
-};
-
-bool write_batch(const Batch& batch) {
-  const ScaledTensor& tensor = *batch.tensor;
-  const auto columns = static_cast<int>(tensor.shape.back());
-  const std::size_t rows = value_count(tensor.shape) / columns;
-  const auto row_of = [&](const StoredTensor* part, int row) -> const std::uint8_t* {
-    if (part == nullptr) return nullptr;
-    return reinterpret_cast<const std::uint8_t*>(part->bytes.data()) + part->bytes.size() / rows * row;
-  };
-  auto* write = tensor.scales != nullptr ? write_nvfp4 : write_gguf_nvfp4;
-  if (tensor.type == WeightType::FP8) write = write_e4m3<generic::Fp8>;
-  if (tensor.type == WeightType::MXFP8) write = write_e4m3<generic::Mxfp8>;
-  for (int i = 0; i < batch.count; ++i) {
-    const int row = batch.first + i;
-    const std::int64_t factor = tensor.factors != nullptr ? row / tensor.factor_rows * tensor.factors_across : 0;
-    const Row from{columns, row_of(tensor.codes, row), row_of(tensor.scales, row), batch.factors + factor,
-                   tensor.factors_across > 1};
-    if (!write(from, batch.out + i * row_bytes(tensor.type, columns))) return false;
-  }
-  return true;
-}
-
 }  // namespace
 
-std::optional<ScaledTensor> find_scaled(const fs::path& path, const StoredTensors& tensors, const std::string& name) {
-  return Finder(path, tensors, name).find();
+bool has_weight(const StoredTensors& tensors, const std::string& name) {
+  return tensors.contains(name) || tensors.contains(name + "_packed") ||
+         (name.ends_with(".weight") && tensors.contains(stem_of(name) + "qweight"));
+}
+
+std::optional<ScaledTensor> find_scaled(const fs::path& path, const StoredTensors& tensors, const std::string& name,
+                                        ZeroPoints zero_points) {
+  return Finder(path, tensors, name).find(zero_points);
 }
 
 bool is_activation_scale(std::string_view name) {
   constexpr std::array kEndings = {
       ".input_scale", ".input_global_scale", ".activation_scale", ".output_scale", ".q_scale", ".k_scale", ".v_scale"};
   return std::ranges::any_of(kEndings, [&](const char* ending) { return name.ends_with(ending); });
-}
-
-void assemble(const fs::path& path, std::span<const ScaledRows> parts, std::byte* out) {
-  constexpr int kBatchRows = 256;
-  std::vector<std::vector<float>> factors;
-  std::vector<Batch> batches;
-  for (const ScaledRows& part : parts) {
-    const float* own = factors.emplace_back(read_factors(path, part.tensor)).data();
-    for (int done = 0; done < part.count; done += kBatchRows) {
-      const int count = std::min(kBatchRows, part.count - done);
-      batches.push_back({&part.tensor, own, part.first + done, count, out});
-      out += count * row_bytes(part.tensor.type, part.tensor.shape.back());
-    }
-  }
-  std::atomic<const ScaledTensor*> invalid = nullptr;
-  on_load_threads(batches.size(), [&](std::size_t i) {
-    if (!write_batch(batches[i])) invalid = batches[i].tensor;
-  });
-  if (invalid != nullptr) refuse_values(path, *invalid);
 }
 
 }  // namespace outrider

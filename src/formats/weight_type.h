@@ -12,8 +12,9 @@ enum class WeightType : std::uint8_t {
   F32, F16, BF16, Q8_0, Q4_K, Q5_K, Q6_K,
   // Coded
   Q4_0, Q4_1, Q5_0, Q5_1, Q2_K, Q3_K, IQ4_NL, IQ4_XS, MXFP4, IQ3_S, IQ3_XXS, IQ2_S, IQ2_XS, IQ2_XXS,
+  IQ1_S, IQ1_M, TQ1_0, TQ2_0, Q1_0, Q2_0,
   // Coded and assembled
-  NVFP4, FP8, MXFP8,
+  NVFP4, INT4_G32, INT4_G128, FP8, MXFP8,
 };
 // clang-format on
 
@@ -58,7 +59,15 @@ constexpr BlockSize block_size(WeightType type) {
     case IQ2_S:             return {256, 82};
     case IQ2_XS:            return {256, 74};
     case IQ2_XXS:           return {256, 66};
+    case IQ1_S:             return {256, 50};
+    case IQ1_M:             return {256, 56};
+    case TQ1_0:             return {256, 54};
+    case TQ2_0:             return {256, 66};
+    case Q1_0:              return {128, 18};
+    case Q2_0:              return {64, 18};
     case NVFP4:             return {256, 148};
+    case INT4_G32:          return {32, 19};
+    case INT4_G128:         return {128, 67};
     case FP8:               return {128, 132};
     case MXFP8:             return {32, 33};
   }

@@ -57,7 +57,7 @@ def as_first_of_two_shards(data):
         (lambda data: data[:-1000], "truncated"),
         (lambda data: b"<!DOCTYPE html>" + data, "GGUF"),
         (lambda data: data[:8] + b"\xff" * 8 + data[16:], "corrupt"),
-        (with_embedding_type(19), "IQ1_S"),
+        (with_embedding_type(15), "Q8_K"),
         (with_embedding_type(999), "999"),
         (lambda data: data.replace(b"qwen35moe", b"mystery99"), "mystery99"),
     ],

@@ -10,6 +10,7 @@
 
 #include "formats/gguf.h"
 #include "formats/half.h"
+#include "formats/json_object.h"
 #include "formats/safetensors.h"
 #include "formats/scaled_tensor.h"
 #include "formats/test_files.h"
@@ -71,8 +72,9 @@ INSTANTIATE_TEST_SUITE_P(, Codec,
 
 using Rows = std::vector<std::vector<float>>;
 
-Rows assembled_rows(const StoredTensors& tensors, const std::string& name, int first, int count) {
-  const ScaledRows part{find_scaled("model", tensors, name).value(), first, count};
+Rows assembled_rows(const StoredTensors& tensors, const std::string& name, int first, int count,
+                    ZeroPoints zero_points = ZeroPoints::Unstated) {
+  const ScaledRows part{find_scaled("model", tensors, name, zero_points).value(), first, count};
   const std::size_t columns = part.tensor.shape.back();
   const std::size_t stride = row_bytes(part.tensor.type, columns);
   std::vector<std::byte> bytes(stride * count);
@@ -86,8 +88,8 @@ Rows assembled_rows(const StoredTensors& tensors, const std::string& name, int f
 TEST(Decoding, GivesTheBitsOfTheGgufPackage) {
   const Gguf file("tests/data/formats/codecs.gguf");
   for (const WeightType type : kWeightTypes) {
-    if (type > WeightType::NVFP4) break;
-    const std::string name(type_name(type));
+    if (type > WeightType::NVFP4 && type != WeightType::FP8) continue;
+    const std::string name(type == WeightType::FP8 ? "F8_E4M3" : type_name(type));
     std::vector<float> values;
     if (has_external_scales(type)) {
       for (const auto& row : assembled_rows(file.tensors(), name + ".weight", 0, 2))
@@ -128,14 +130,16 @@ TEST(Decoding, GivesTheValuesOfEachSafetensorsFormsOwnLibrary) {
 
 TEST(Decoding, GivesEachExpertOfAGgufItsOwnScale) {
   const Gguf file("tests/data/formats/codecs.gguf");
-  StoredTensors tensors{{"experts.weight", file.tensors().at("NVFP4.weight")}};
-  tensors["experts.weight"].shape = {4, 2, 128};
-  const Rows unscaled = assembled_rows(tensors, "experts.weight", 0, 8);
-  const std::array scales{0.5F, 2.0F, 4.0F, 8.0F};
-  tensors["experts.scale"] = {WeightType::F32, "F32", {4}, std::as_bytes(std::span(scales))};
-  const Rows scaled = assembled_rows(tensors, "experts.weight", 3, 5);
-  for (std::size_t i = 0; i < 5UL * 128; ++i) {
-    ASSERT_EQ(scaled[i / 128][i % 128], unscaled[3 + i / 128][i % 128] * scales[(3 + i / 128) / 2]);
+  for (const char* name : {"NVFP4.weight", "F8_E4M3.weight"}) {
+    StoredTensors tensors{{"experts.weight", file.tensors().at(name)}};
+    tensors["experts.weight"].shape = {4, 2, 128};
+    const Rows unscaled = assembled_rows(tensors, "experts.weight", 0, 8);
+    const std::array scales{0.5F, 2.0F, 4.0F, 8.0F};
+    tensors["experts.scale"] = {WeightType::F32, "F32", {4}, std::as_bytes(std::span(scales))};
+    const Rows scaled = assembled_rows(tensors, "experts.weight", 3, 5);
+    for (std::size_t i = 0; i < 5UL * 128; ++i) {
+      ASSERT_EQ(scaled[i / 128][i % 128], unscaled[3 + i / 128][i % 128] * scales[(3 + i / 128) / 2]) << name;
+    }
   }
 }
 
@@ -155,8 +159,8 @@ TEST(Decoding, NamesThePartOfAScaledTensorAtFault) {
   EXPECT_THAT(error_after("modelopt_fp8_tensor", ".weight_scale", {}), HasSubstr("weight_scale is missing"));
   EXPECT_THAT(error_after("compressed_nvfp4", ".weight_scale", shaped({4, 9})), HasSubstr("scale for each 16"));
   EXPECT_THAT(error_after("compressed_nvfp4", ".weight_global_scale", shaped({2})), HasSubstr("1 float is called for"));
-  EXPECT_THAT(error_after("compressed_nvfp4", ".weight_packed", [](StoredTensor& tensor) { tensor.type_name = "I32"; }),
-              HasSubstr("weight_packed is I32"));
+  EXPECT_THAT(error_after("compressed_nvfp4", ".weight_packed", [](StoredTensor& tensor) { tensor.type_name = "I16"; }),
+              HasSubstr("weight_packed is I16"));
   EXPECT_THAT(error_after("transformers_fp8_block", ".weight_scale_inv", shaped({4, 1})), HasSubstr("each 128 x 128"));
 
   const std::vector ones(4096, std::byte{0xff});  // not a number in any of the formats
@@ -167,6 +171,109 @@ TEST(Decoding, NamesThePartOfAScaledTensorAtFault) {
                                    {"modelopt_mxfp8", ".weight_scale"}}) {
     EXPECT_THAT(error_after(name, part, spoil), HasSubstr("is not a valid number")) << name << part;
   }
+}
+
+class IntegerForms : public testing::Test {
+ protected:
+  [[nodiscard]] ZeroPoints zero_points(const std::string& form) const {
+    return read_quantisation(forms_.objects(form).front());
+  }
+
+  std::string error_after(const std::string& form, const std::string& part,
+                          const std::function<void(StoredTensor&)>& change) const {
+    StoredTensors tensors = file_.tensors();
+    change ? change(tensors.at(form + part)) : void(tensors.erase(form + part));
+    return file_error([&] { assembled_rows(tensors, form + ".weight", 0, 4, zero_points(form)); });
+  }
+
+  Safetensors file_{"tests/data/formats/integers"};
+  JsonObject forms_{"tests/data/formats/integers/forms.json"};
+};
+
+TEST_F(IntegerForms, GiveTheValuesOfTheirOwnLibraries) {
+  using enum WeightType;
+  const std::map<std::string, WeightType> forms = {{"gptq_symmetric", INT4_G128},
+                                                   {"gptq_asymmetric", INT4_G32},
+                                                   {"gptq_v2", INT4_G32},
+                                                   {"gptq_by_row", INT4_G128},
+                                                   {"gptq_2_bits", INT4_G128},
+                                                   {"gptq_3_bits", INT4_G32},
+                                                   {"gptq_8_bits", Q8_0},
+                                                   {"awq", INT4_G128},
+                                                   {"autoround_gptq", INT4_G128},
+                                                   {"autoround_8_bits", Q8_0},
+                                                   {"autoround_own", INT4_G32},
+                                                   {"autoround_awq", INT4_G32},
+                                                   {"compressed_symmetric", INT4_G32},
+                                                   {"compressed_asymmetric", INT4_G128},
+                                                   {"compressed_by_row", INT4_G128},
+                                                   {"compressed_8_bits", Q8_0}};
+  ASSERT_EQ(forms.size(), forms_.keys().size());
+  for (const auto& [form, type] : forms) {
+    const std::string name = form + ".weight";
+    EXPECT_TRUE(has_weight(file_.tensors(), name));
+    EXPECT_EQ(find_scaled("model", file_.tensors(), name, zero_points(form)).value().type, type) << form;
+    std::vector<float> values;
+    for (const auto& [first, count] : {std::pair{0, 11}, {11, 21}}) {
+      for (const auto& row : assembled_rows(file_.tensors(), name, first, count, zero_points(form))) {
+        for (std::size_t i = 0; i < row.size(); i += 7) values.push_back(row[i]);
+      }
+    }
+    EXPECT_TRUE(values == decoded(file_.tensors().at(form + ".seventh_columns"))) << form;
+  }
+}
+
+TEST_F(IntegerForms, NameThePartAtFault) {
+  using testing::HasSubstr;
+  const auto shaped = [](const std::vector<std::int64_t>& shape) {
+    return [=](StoredTensor& tensor) { tensor.shape = shape; };
+  };
+  std::vector<std::byte> bytes;
+  const auto filled = [&](int byte) {
+    return [&bytes, byte](StoredTensor& tensor) {
+      tensor.bytes = bytes = std::vector(tensor.bytes.size(), static_cast<std::byte>(byte));
+    };
+  };
+  EXPECT_THAT(error_after("awq", ".qzeros", {}), HasSubstr("qzeros is missing"));
+  EXPECT_THAT(error_after("awq", ".qweight", shaped({32, 4, 8})), HasSubstr("a matrix of I32"));
+  EXPECT_THAT(error_after("awq", ".qweight", shaped({128, 8})), HasSubstr("neither GPTQ nor AWQ"));
+  EXPECT_THAT(error_after("awq", ".qweight", shaped({32, 32})), HasSubstr("no version of GPTQ"));
+  EXPECT_THAT(error_after("awq", ".qzeros", shaped({2, 5})), HasSubstr("2, 3, 4 or 8 bits"));
+  EXPECT_THAT(error_after("awq", ".scales", filled(0xff)), HasSubstr("not a valid number"));
+  EXPECT_THAT(error_after("gptq_v2", ".g_idx", filled(0)), HasSubstr("scattered (g_idx"));
+  EXPECT_THAT(error_after("gptq_v2", ".g_idx", shaped({64})), HasSubstr("each of 192 columns"));
+  EXPECT_THAT(error_after("gptq_8_bits", ".qzeros", filled(0x70)), HasSubstr("not symmetric"));
+  EXPECT_THAT(error_after("compressed_8_bits", ".weight_scale", filled(0x31)), HasSubstr("FP16 cannot hold"));
+  EXPECT_THAT(error_after("compressed_symmetric", ".weight_shape", filled(0x7f)), HasSubstr("weight_shape is I64"));
+  EXPECT_THAT(error_after("compressed_symmetric", ".weight_scale", shaped({32, 6})), HasSubstr("multiple of 32"));
+  EXPECT_THAT(error_after("compressed_asymmetric", ".weight_zero_point", shaped({2, 4})),
+              HasSubstr("[4, 2] is called"));
+}
+
+TEST(QuantisationConfig, RefusesByNameWhatWouldChangeTheWeights) {
+  TemporaryFolder folder;
+  const auto error_of = [&](const std::string& settings) {
+    const JsonObject config(folder.write("config.json", R"({"quantization_config": {)" + settings + "}}"));
+    return file_error([&] { read_quantisation(config); });
+  };
+  for (const auto& [settings, named] : std::map<std::string, std::string>{
+           {R"("quant_method": "bitsandbytes")", "(bitsandbytes)"},
+           {R"("quant_method": "gptq", "group_size": 128, "desc_act": true)", "desc_act"},
+           {R"("quant_method": "gptq", "group_size": 16)", "groups of 16"},
+           {R"("quant_method": "gptq", "bits": 6)", "6 bits"},
+           {R"("quant_method": "gptq", "checkpoint_format": "marlin")", "(marlin)"},
+           {R"("quant_method": "gptq", "rotation": "hadamard")", "rotated"},
+           {R"("quant_method": "gptq", "adapter": {"name": "lora"})", "adapter"},
+           {R"("quant_method": "awq", "version": "GEMV")", "(gemv)"},
+           {R"("quant_method": "auto-round", "data_type": "mx_fp")", "(mx_fp)"},
+           {R"("quant_method": "auto-round", "rotation_config": {"block_size": 32})", "rotated"},
+           {R"("quant_method": "compressed-tensors", "config_groups": {"a": {"weights": {"actorder": "group"}}})",
+            "actorder"}}) {
+    EXPECT_THAT(error_of(settings), testing::HasSubstr(named));
+  }
+  EXPECT_EQ(error_of(R"("quant_method": "gptq", "group_size": 128, "desc_act": true, "static_groups": true)"), "");
+  EXPECT_EQ(error_of(R"("quant_method": "awq", "version": "GEMM")"), "");
+  EXPECT_EQ(error_of(R"("quant_method": "compressed-tensors", "transform_config": {})"), "");
 }
 
 TEST(Half, RoundsAsTheGgufPackageDoes) {

@@ -44,7 +44,7 @@ TEST_F(GgufReader, ReadsWhatTheGgufPackageWroteFromAnyShard) {
   for (int number = 1; number <= 3; ++number) {
     const Gguf file(shard("tests/data/formats", number));
     EXPECT_EQ(file.path(), shard("tests/data/formats", 1));
-    expect_fixture_tensors(file.tensors(), "IQ1_S");
+    expect_fixture_tensors(file.tensors(), "Q8_K");
     for (const int bits : {8, 16, 32, 64}) {
       EXPECT_EQ(file.integer(fmt::format("i{}", bits)), -bits);
       EXPECT_EQ(file.integer(fmt::format("u{}", bits)), (1ULL << std::min(bits, 63)) - 1);

@@ -213,6 +213,8 @@ TEST_P(ExpertsTest, GenericWeights) {
   check_experts(bench(), {8, 2, 96, 32, {NVFP4, NVFP4, NVFP4}, NVFP4});
   check_experts(bench(), {8, 2, 1184, 160, {FP8, MXFP8, FP8}, FP8, 160});
   check_experts(bench(), {8, 2, 256, 256, {Q4_K, Q4_K, Q5_K}, IQ4_NL});
+  check_experts(bench(), {8, 2, 384, 128, {INT4_G128, INT4_G128, INT4_G32}, INT4_G128, 128});
+  check_experts(bench(), {8, 2, 256, 256, {IQ1_M, Q1_0, IQ1_S}, TQ1_0, 256});
 }
 
 TEST_P(ExpertsTest, TiesGoToTheLowerIndex) {
@@ -367,6 +369,9 @@ TEST_P(ExpertsTest, QuantisedExpertHasTheStatedBits) {
                                                {2, 1, 1280, 256, {Q2_K, IQ4_XS, Q3_K}},
                                                {2, 1, 512, 512, {IQ3_S, IQ2_XS, IQ3_XXS}},
                                                {2, 1, 512, 256, {IQ2_S, IQ2_XXS, Q5_0}},
+                                               {2, 1, 512, 256, {IQ1_S, TQ1_0, IQ1_M}},
+                                               {2, 1, 768, 384, {TQ2_0, Q2_0, Q1_0}},
+                                               {2, 1, 1120, 160, {INT4_G128, INT4_G32, INT4_G128}},
                                                {2, 1, 256, 288, {Q4_K, Q3_K, NVFP4}}}) {
     Layer layer(bench().random, shape);
     layer.shared.down = encoded_weights(shape.shared, Grid(shape.width, shape.shared_hidden));

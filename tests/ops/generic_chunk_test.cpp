@@ -39,6 +39,13 @@ std::vector<Octet> read_octet(const GenericShare<Format>& share, int block, int 
           scale * (float_from_f16(pairs[i / 2] >> (i % 2 * 16)) * (GenericShare<Format>::kIsE4m3 ? 0x1p8F : 0x1p15F));
     }
   }
+  if constexpr (GenericShare<Format>::kIsInt4) {
+    Octet& octet = readings.emplace_back();
+    for (int i = 0; const int shift : {0, 16, 8, 24, 4, 20, 12, 28}) {
+      const auto nibble = static_cast<float>(share.paired_nibbles(block, half) >> shift & 15);
+      octet[i++] = scale * (nibble - static_cast<float>(share.zero_point(block, half)));
+    }
+  }
   if constexpr (Format::kType == WeightType::NVFP4) {
     const float halved = float_from_f16(share.shrunk_scales(block) >> (16 * half)) * 0x1p7F;
     EXPECT_EQ(halved * share.factor(half), scale);

@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <cstdint>
 #include <cstring>
@@ -30,9 +31,10 @@ std::byte power_of_two(double value) { return static_cast<std::byte>(127 + std::
 
 // Where a type has one FP16 factor, and the typical size of a random block's weights under a factor of 1.
 const std::map<WeightType, std::pair<int, double>> kLoneFactors = {
-    {Q8_0, {0, 74}},     {Q6_K, {208, 1370}}, {Q4_0, {0, 4.6}},    {Q5_0, {0, 9.2}},
-    {Q3_K, {108, 43}},   {IQ4_NL, {0, 68}},   {IQ4_XS, {0, 1260}}, {IQ3_S, {0, 150}},
-    {IQ3_XXS, {0, 150}}, {IQ2_S, {0, 50}},    {IQ2_XS, {0, 50}},   {IQ2_XXS, {0, 50}}};
+    {Q8_0, {0, 74}},   {Q6_K, {208, 1370}}, {Q4_0, {0, 4.6}},  {Q5_0, {0, 9.2}},    {Q3_K, {108, 43}},
+    {IQ4_NL, {0, 68}}, {IQ4_XS, {0, 1260}}, {IQ3_S, {0, 150}}, {IQ3_XXS, {0, 150}}, {IQ2_S, {0, 50}},
+    {IQ2_XS, {0, 50}}, {IQ2_XXS, {0, 50}},  {IQ1_S, {0, 7}},   {TQ1_0, {52, 0.8}},  {TQ2_0, {64, 1.2}},
+    {Q1_0, {0, 1}},    {Q2_0, {0, 1.2}}};
 
 // `columns` of the block are within the row.
 void make_valid(Random& random, WeightType type, double size, std::byte* block, int columns) {
@@ -50,6 +52,17 @@ void make_valid(Random& random, WeightType type, double size, std::byte* block, 
   } else if (type == Q2_K) {
     put_half(block + 80, size / 14);
     put_half(block + 82, size / 14 * random.between(1.2, 1.8));
+  } else if (type == IQ1_M) {
+    const std::uint16_t half = f16_from_float(static_cast<float>((random.below(2) == 0 ? size : -size) / 7));
+    for (int i = 0; i < 4; ++i) {
+      block[49 + 2 * i] = (block[49 + 2 * i] & std::byte{15}) | static_cast<std::byte>(half >> (4 * i) << 4);
+    }
+  } else if (type == INT4_G32 || type == INT4_G128) {
+    const int zero_point = random.below(4) == 0 ? random.below(16) : 7 + random.below(2);
+    const float scale = float_from_f16(f16_from_float(static_cast<float>((random.below(2) == 0 ? size : -size) / 5)));
+    const std::uint32_t head = std::bit_cast<std::uint32_t>(scale) >> 8 | zero_point;
+    std::memcpy(block, &head, 3);
+    std::fill(block + 3 + columns / 2, block + bytes, static_cast<std::byte>(zero_point * 0x11));
   } else if (type == MXFP4) {
     *block = power_of_two(size / 3);
   } else if (type == NVFP4) {

@@ -105,6 +105,7 @@ class GenericShare {
  public:
   static constexpr bool kIsE4m3 = Format::kCodeBits == 8;
   static constexpr bool kIsE2m1 = std::is_base_of_v<generic::DoubledE2m1, Format>;
+  static constexpr bool kIsInt4 = std::is_same_v<generic::Int4<Format::kType>, Format>;
 
   // What makes every quant a byte without a sign.
   static constexpr int unsigned_offset() { return kIsLinear<Format> ? -Format::quant(0) : 128; }
@@ -145,8 +146,7 @@ class GenericShare {
         constexpr Word kAdded = (kZero & 127) * kEachByte;
         return (codes + kAdded) ^ (kZero < 0 ? 128 * kEachByte : 0);
       };
-      const EightBytes bytes =
-          in_quant_order(with_fifth_bits<Format>(codes(block, half), reader(block, half), lane_ & 3));
+      const EightBytes bytes = in_quant_order(Format::completed(codes(block, half), reader(block, half), lane_ & 3));
       return {shifted(bytes[0]), shifted(bytes[1])};
     } else {
       constexpr Word kFirst = quant_bytes<Format>(0, Offset);
@@ -189,6 +189,15 @@ class GenericShare {
     const int at = Format::kScales + 4 * slab_;
     const Word selector = 0x0400 + 0x0101 * (2 * block + own_part());
     return (pick_bytes(reader(0, 0).word(at), reader(0, 1).word(at), selector) & 0x007f007f) << 7;
+  }
+
+  // For INT4: the nibbles with columns 0 and 1 at bits 0 and 16, then 4 and 5, 2 and 3, 6 and 7, each four bits higher.
+  [[nodiscard]] OUTRIDER_UNPACK Word paired_nibbles(int block, int half) const {
+    return pick_bytes(nibbles(block, half), 0, 0x3120);
+  }
+
+  [[nodiscard]] OUTRIDER_UNPACK Word zero_point(int block, int half) const {
+    return Format::zero_point(reader(block, half));
   }
 
   // Of a block's parts, the one with this lane's columns.

@@ -1,6 +1,6 @@
 // How weights and operands lie in GPU memory.
 //
-// A matrix is cut into tiles of 16 rows, a tile into chunks of 1 to 4 KB, a chunk into slabs of 64 columns and a slab
+// A matrix is cut into tiles of 16 rows, a tile into chunks of up to 4 KB, a chunk into slabs of 64 columns and a slab
 // into two blocks of 32. Of each block, lane 4g + t of a warp owns columns 8t to 8t + 7 of rows g and g + 8, which is
 // what tensor cores want from it. A chunk has exactly the bytes of the file's blocks; codecs.cuh and generic_chunk.h
 // give their order.

@@ -1,4 +1,7 @@
-"""Writes the files beside it with the `gguf` and `safetensors` packages, to check the readers and codecs by."""
+"""Writes the files beside it with the `gguf` and `safetensors` packages, to check the readers and codecs by.
+
+`gguf` must be llama.cpp's gguf-py of commit f5e6915c2 or later, since release 0.19 lacks Q2_0 and F8_E4M3.
+"""
 
 from pathlib import Path
 
@@ -22,6 +25,8 @@ FACTORS |= {Type.Q4_1: [0, 2], Type.Q5_1: [0, 2], Type.MXFP4: [], Type.NVFP4: []
 FACTORS |= {
     Type[name]: [0] for name in ("Q4_0", "Q5_0", "IQ4_NL", "IQ4_XS", "IQ3_S", "IQ3_XXS", "IQ2_S", "IQ2_XS", "IQ2_XXS")
 }
+FACTORS |= {Type.IQ1_S: [0], Type.IQ1_M: [54], Type.TQ1_0: [52], Type.TQ2_0: [64]}
+FACTORS |= {Type["Q1_0"]: [0], Type["Q2_0"]: [0], Type["F8_E4M3"]: []}
 
 
 def random_blocks(rng: np.random.Generator, kind: Type) -> np.ndarray:
@@ -34,6 +39,8 @@ def random_blocks(rng: np.random.Generator, kind: Type) -> np.ndarray:
         blocks[:4, 0] = [0, 1, 2, 255]
     if kind == Type.NVFP4:
         blocks[0, :4] = [0, 1, 0x7E, 0x7F]
+    if kind.name == "F8_E4M3":
+        blocks[blocks & 0x7F == 0x7F] = 0
     return blocks.reshape(SHAPE[0], -1)
 
 
@@ -81,7 +88,7 @@ def write_split() -> None:
     writer.add_array("strings", ["a", "bc"])
     writer.add_tensor("first", np.arange(6, dtype=np.float32).reshape(2, 3))
     writer.add_tensor("second", np.arange(5, dtype=np.float16))
-    writer.add_tensor("third", np.zeros((1, 50), np.uint8), raw_dtype=Type.IQ1_S)
+    writer.add_tensor("third", np.zeros((1, 292), np.uint8), raw_dtype=Type.Q8_K)
     finish(writer)
 
 

@@ -34,15 +34,15 @@ OUTRIDER_DEVICE Word select_bits(Word word, Word mask, Word other) {
   return result;
 }
 
-OUTRIDER_DEVICE Pairs unpack_nibbles(Word word, auto&& scale) {
+OUTRIDER_DEVICE Pairs unpack_nibbles(Word word, Word zero_point, auto&& scale) {
   Pairs pairs;
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
     const half2 first = as_halves(select_bits(word >> (8 * i), 0x000f000fU, 0x64006400U));
     // Under the exponent of 64, the second nibble counts in ones where it stands.
     const half2 second = as_halves(select_bits(word >> (8 * i), 0x00f000f0U, 0x54005400U));
-    pairs[2 * i] = as_word(scale(__hsub2(first, __float2half2_rn(1024))));
-    pairs[2 * i + 1] = as_word(scale(__hsub2(second, __float2half2_rn(64))));
+    pairs[2 * i] = as_word(scale(__hsub2(first, as_halves(0x64006400U + zero_point * 0x00010001U))));
+    pairs[2 * i + 1] = as_word(scale(__hsub2(second, as_halves(0x54005400U + zero_point * 0x00100010U))));
   }
   return pairs;
 }
@@ -180,7 +180,7 @@ struct Slab<Type> {
         __hmul2(bytes_to_halves(factors(half), block == 0 ? 0x4140 : 0x4342, 0), as_halves(headers[half].x));
     const auto scale = [&](const half2& quant) { return __hfma2(quant, __low2half2(both), __high2half2(both)); };
     return Type == WeightType::Q5_K ? unpack(quants(block, half), 0, scale)
-                                    : unpack_nibbles(nibbles[2 * block + half], scale);
+                                    : unpack_nibbles(nibbles[2 * block + half], 0, scale);
   }
 
   // The scale and the negated minimum.
@@ -263,6 +263,11 @@ struct Slab<Type> {
       const half2 factor = as_halves(pack_halves(scale, scale));
       return codec_detail::each(share.shrunk_floats(block, half),
                                 [&](const half2& x) { return __hmul2(__hmul2(x, __float2half2_rn(0x1p15F)), factor); });
+    } else if constexpr (GenericShare<Format>::kIsInt4) {
+      const half2 factor = as_halves(pack_halves(scale, scale));
+      const Pairs pairs = codec_detail::unpack_nibbles(share.paired_nibbles(block, half), share.zero_point(block, half),
+                                                       [&](const half2& quant) { return __hmul2(quant, factor); });
+      return {pairs[0], pairs[2], pairs[1], pairs[3]};
     } else {
       constexpr int kOffset = GenericShare<Format>::unsigned_offset();
       const EightBytes bytes = share.template quants<kOffset>(block, half);
