@@ -19,7 +19,7 @@ constexpr std::size_t kGroup = 32;  // values that share a scale in Q8_0, Q4_K a
 constexpr std::size_t kGroups = 8;  // in a K block
 constexpr std::size_t kQ6Group = 16;
 
-float ratio(float value, float step) { return std::abs(step) < 1e-30F ? 0 : value / step; }
+float ratio(float value, float scale) { return std::abs(scale) < 1e-30F ? 0 : value / scale; }
 
 // The nearest of 0..top, without a library call so that loops over it are vectorised. NaN gives 0.
 int nearest_quant(float value, int top) {
@@ -59,8 +59,8 @@ struct Q8Block {
   std::array<std::int8_t, kGroup> quants;
 
   void decode(float* out) const {
-    const float step = float_from_f16(scale);
-    for (std::size_t i = 0; i < kGroup; ++i) out[i] = step * static_cast<float>(quants[i]);
+    const float own_scale = float_from_f16(scale);
+    for (std::size_t i = 0; i < kGroup; ++i) out[i] = own_scale * static_cast<float>(quants[i]);
   }
 
   void encode(const float* in) {
@@ -93,7 +93,7 @@ struct GroupScales {
     }
   }
 
-  [[nodiscard]] float step(std::size_t group) const { return float_from_f16(scale_factor) * six_bits(group, 0); }
+  [[nodiscard]] float group_scale(std::size_t group) const { return float_from_f16(scale_factor) * six_bits(group, 0); }
   [[nodiscard]] float minimum(std::size_t group) const { return float_from_f16(minimum_factor) * six_bits(group, 4); }
 
   // Chooses the scales, and gives each value's quant in 0..top.
@@ -111,16 +111,16 @@ struct GroupScales {
       highest[group] = high;
     }
     minimum_factor = f16_at_least(std::ranges::max(minimums) / 63);
-    std::array<float, kGroups> steps{};
+    std::array<float, kGroups> wanted_scales{};
     for (std::size_t group = 0; group < kGroups; ++group) {
       set_six_bits(group, 4, nearest_quant(ratio(minimums[group], float_from_f16(minimum_factor)), 63));
-      steps[group] = std::max(0.0F, highest[group] + minimum(group)) / static_cast<float>(top);
+      wanted_scales[group] = std::max(0.0F, highest[group] + minimum(group)) / static_cast<float>(top);
     }
-    scale_factor = f16_at_least(std::ranges::max(steps) / 63);
+    scale_factor = f16_at_least(std::ranges::max(wanted_scales) / 63);
     std::array<std::uint8_t, kGroups * kGroup> quants{};
     for (std::size_t group = 0; group < kGroups; ++group) {
-      set_six_bits(group, 0, nearest_quant(ratio(steps[group], float_from_f16(scale_factor)), 63));
-      const float inverse = ratio(1, step(group));
+      set_six_bits(group, 0, nearest_quant(ratio(wanted_scales[group], float_from_f16(scale_factor)), 63));
+      const float inverse = ratio(1, group_scale(group));
       const float offset = minimum(group);
       for (std::size_t i = group * kGroup; i < (group + 1) * kGroup; ++i) {
         quants[i] = static_cast<std::uint8_t>(nearest_quant((in[i] + offset) * inverse, top));
@@ -148,10 +148,10 @@ struct Q4Block {
 
   void decode(float* out) const {
     for (std::size_t group = 0; group < kGroups; ++group) {
-      const float step = scales.step(group);
+      const float own_scale = scales.group_scale(group);
       const float minimum = scales.minimum(group);
       for (std::size_t i = 0; i < kGroup; ++i) {
-        out[(group * kGroup) + i] = (step * static_cast<float>(low.get(group, i))) - minimum;
+        out[(group * kGroup) + i] = (own_scale * static_cast<float>(low.get(group, i))) - minimum;
       }
     }
   }
@@ -171,11 +171,11 @@ struct Q5Block {
 
   void decode(float* out) const {
     for (std::size_t group = 0; group < kGroups; ++group) {
-      const float step = scales.step(group);
+      const float own_scale = scales.group_scale(group);
       const float minimum = scales.minimum(group);
       for (std::size_t i = 0; i < kGroup; ++i) {
         const int quant = low.get(group, i) | (((high[i] >> group) & 1) << 4);
-        out[(group * kGroup) + i] = (step * static_cast<float>(quant)) - minimum;
+        out[(group * kGroup) + i] = (own_scale * static_cast<float>(quant)) - minimum;
       }
     }
   }
@@ -211,32 +211,32 @@ struct Q6Block {
     return {(half * 64) + (first % 64), first / 64 * 4, (half * 32) + (first % 32), first / 32 * 2};
   }
 
-  [[nodiscard]] float step(std::size_t group) const {
+  [[nodiscard]] float group_scale(std::size_t group) const {
     return float_from_f16(scale_factor) * static_cast<float>(scales[group]);
   }
 
   void decode(float* out) const {
     for (std::size_t group = 0; group < kScales; ++group) {
       const Place at = place(group);
-      const float group_step = step(group);
+      const float own_scale = group_scale(group);
       for (std::size_t i = 0; i < kQ6Group; ++i) {
         const int quant = ((low[at.low + i] >> at.low_shift) & 15) | (((high[at.high + i] >> at.high_shift) & 3) << 4);
-        out[(group * kQ6Group) + i] = group_step * static_cast<float>(quant - 32);
+        out[(group * kQ6Group) + i] = own_scale * static_cast<float>(quant - 32);
       }
     }
   }
 
   void encode(const float* in) {
-    std::array<float, kScales> steps{};
+    std::array<float, kScales> wanted_scales{};
     for (std::size_t group = 0; group < kScales; ++group) {
-      steps[group] = farthest_from_zero(in + (group * kQ6Group), kQ6Group) / -32;
+      wanted_scales[group] = farthest_from_zero(in + (group * kQ6Group), kQ6Group) / -32;
     }
-    scale_factor = f16_at_least(std::abs(farthest_from_zero(steps.data(), kScales)) / 127);
+    scale_factor = f16_at_least(std::abs(farthest_from_zero(wanted_scales.data(), kScales)) / 127);
     for (std::size_t group = 0; group < kScales; ++group) {
-      const int scale = nearest_quant(ratio(steps[group], float_from_f16(scale_factor)) + 127, 254) - 127;
+      const int scale = nearest_quant(ratio(wanted_scales[group], float_from_f16(scale_factor)) + 127, 254) - 127;
       scales[group] = static_cast<std::int8_t>(scale);
       const Place at = place(group);
-      const float inverse = ratio(1, step(group));
+      const float inverse = ratio(1, group_scale(group));
       for (std::size_t i = 0; i < kQ6Group; ++i) {
         const int quant = nearest_quant((in[(group * kQ6Group) + i] * inverse) + 32, 63);
         low[at.low + i] |= (quant & 15) << at.low_shift;

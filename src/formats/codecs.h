@@ -1,3 +1,4 @@
+// Dequantises and quantises rows on the host, for loading and as the reference for the kernels.
 #pragma once
 
 #include <cstddef>

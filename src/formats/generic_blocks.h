@@ -1,7 +1,11 @@
-// The bits of each generic type, written once for the plain decoder, the CPU's vectors and the GPU's lanes.
+// The generic codecs: each type's bit layout, written once for the plain decoder, the CPU and the GPU.
 //
-// A type's stored block holds one or more blocks of 32 columns. A block is four octets of 8 columns, and has kParts
-// scales. A weight is scale * quant + negated minimum, with quant = Format::quant(code).
+// A type's stored block (ggml's block or super-block) holds one or more blocks of 32 columns. A block is four octets of
+// 8 columns, and has kParts scales. A code is a column's stored bits, and its quant is the integer that they stand for.
+// A weight is scale * quant + negated minimum.
+//
+// A Format is a struct in generic::All with the constants of Basics, quant(code), codes(reader, block, octet),
+// scale(reader, block, part) and, if kHasMinimum, negated_minimum() likewise. `block` counts within the stored block.
 //
 // The functions take a reader of one stored block, of one row or of a vector of rows. A reader has
 //   word(at), pair(at), byte(at)  the 32, 16 or 8 bits at an offset, which must be one of the type's Units
@@ -74,7 +78,7 @@ inline constexpr CodeBooks kCodeBooks = [] {
 
 namespace generic {
 
-// From an array at `at` with `bits` bits for each block, that of `block` and whatever lies above it in its word.
+// Reads entry `block` of an array of `bits`-bit entries at `at`. The later entries of its word are left above it.
 OUTRIDER_UNPACK auto entry(const auto& r, int at, int block, int bits) {
   return r.word(at + (block * bits >> 5) * 4) >> (block * bits & 31);
 }
@@ -99,9 +103,9 @@ struct Basics {
   static constexpr int kParts = 1;
   static constexpr bool kHasMinimum = false;
   static constexpr int kCodeBits = 4;  // or 5; or 8 for E4M3 numbers, which have no quants
-  // Where the block's tail begins, if that is nothing but 4 or 8 bits for each column.
+  // Where the body begins: a tail of the stored block that is nothing but 4 or 8 bits for each column.
   static constexpr int kBody = block_size(Type).bytes;
-  // A type whose tail holds only a part of each code adds the rest here.
+  // A type whose body holds only a part of each code adds the rest here.
   OUTRIDER_UNPACK static auto completed(auto codes, const auto& /*r*/, int /*octet*/) { return codes; }
 };
 
@@ -382,7 +386,7 @@ struct Tq10 : OneScale<WeightType::TQ1_0, 52> {
   }
 };
 
-// The assembled types, whose blocks are Outrider's own.
+// The types with external scales. Files have no blocks of these, so scaled_rows.cpp assembles them.
 
 // An FP32 factor, 16 E4M3 scales without signs, then a word for each octet, in the order that split() reads.
 struct Nvfp4 : Basics<WeightType::NVFP4, 0>, DoubledE2m1 {
@@ -457,7 +461,7 @@ constexpr auto find(List<First, Rest...> /*codes*/) {
 template <WeightType Type>
 using FormatOf = decltype(generic::find<Type>(generic::All{}));
 
-// Calls `use` with the description of a generic type.
+// Calls `use` with a generic type's Format.
 #ifdef __CUDACC__
 #pragma nv_exec_check_disable
 #endif
@@ -468,7 +472,7 @@ OUTRIDER_UNPACK void with_format_among(generic::List<Format...> /*codes*/, Weigh
 
 OUTRIDER_UNPACK void with_format(WeightType type, const auto& use) { with_format_among(generic::All{}, type, use); }
 
-// In one stored block.
+// The blocks of 32 columns in one stored block.
 template <class Format>
 inline constexpr int kBlocksOf = block_size(Format::kType).values / kGenericBlock;
 

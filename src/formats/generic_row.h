@@ -1,4 +1,4 @@
-// Reads a generic type as it is stored, one row at a time.
+// The reader of generic_blocks.h for one row as a file stores it. The bytes need no alignment.
 #pragma once
 
 #include <array>

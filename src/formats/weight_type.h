@@ -1,3 +1,4 @@
+// The types in which weights are held, in memory as in GGUF files, and the size of their blocks.
 #pragma once
 
 #include <array>
@@ -10,10 +11,10 @@ namespace outrider {
 // clang-format off
 enum class WeightType : std::uint8_t {
   F32, F16, BF16, Q8_0, Q4_K, Q5_K, Q6_K,
-  // Coded
+  // Generic
   Q4_0, Q4_1, Q5_0, Q5_1, Q2_K, Q3_K, IQ4_NL, IQ4_XS, MXFP4, IQ3_S, IQ3_XXS, IQ2_S, IQ2_XS, IQ2_XXS,
   IQ1_S, IQ1_M, TQ1_0, TQ2_0, Q1_0, Q2_0,
-  // Coded and assembled
+  // Generic, with external scales
   NVFP4, INT4_G32, INT4_G128, FP8, MXFP8,
 };
 // clang-format on
@@ -24,14 +25,14 @@ inline constexpr auto kWeightTypes = [] {
   return types;
 }();
 
-// A generic type is described once, in generic_blocks.h, for all devices. The others have kernels written for each.
+// A generic type is described once, in generic_blocks.h, for all devices. Each of the others has its own kernels.
 constexpr bool is_generic(WeightType type) { return type >= WeightType::Q4_0; }
 // Files keep such a type's scales in other tensors; scaled_tensor.h puts them into blocks.
 constexpr bool has_external_scales(WeightType type) { return type >= WeightType::NVFP4; }
 // Whether the weights are scaled integers, rather than floats.
 constexpr bool is_quantised(WeightType type) { return type >= WeightType::Q8_0 && type < WeightType::FP8; }
 
-// A row of weights is a whole number of blocks. The last block of an assembled type may end in codes of zero.
+// A row of weights is a whole number of blocks. With external scales, the last block may be padded with zeros.
 struct BlockSize {
   int values;
   int bytes;
@@ -75,7 +76,7 @@ constexpr BlockSize block_size(WeightType type) {
   return {};
 }
 
-// What the length of a row is a multiple of.
+// A row's length must be a multiple of this.
 constexpr int column_unit(WeightType type) { return has_external_scales(type) ? 32 : block_size(type).values; }
 
 constexpr std::size_t row_bytes(WeightType type, std::size_t columns) {

@@ -1,16 +1,17 @@
-// The arithmetic of a quantised routed expert, fixed so that the CPU and the GPU round alike.
+// The arithmetic of a quantised routed expert, fixed so that the CPU and the GPU round alike. It decides bits.
 //
-// Inputs are cut into blocks of 32 with step = max|x| / 127 and quants quantise_input(x, max|x|).
-// A weight is scale * quant - minimum, where the quant is an integer (twice the number, for FP4), and scale and minimum
-// are the FP32 products of the file's factors, which are exact but for NVFP4's. With exact integer sums over a block,
-// a partial sum takes in each block as sum = fma(term, step, sum). A type with one scale for a block has
+// Activations are quantised to 8 bits in blocks of 32, with input scale = max|x| / 127 and quantise_input(x, max|x|).
+// A weight is scale * quant - minimum, where the quant is an integer (twice the number for FP4, eight times for IQ1,
+// and less the zero point for INT4), and scale and minimum are the FP32 products of the file's factors, which are exact
+// but for NVFP4's. With `dot` the exact integer sum over a block, a partial sum takes in each block as
+// sum = fma(term, input scale, sum). A type with one scale for a block has
 //   term = scale * dot
 //   term = fma(-minimum, sum of input quants, term)   for Q4_K, Q5_K, Q4_1 and Q5_1
-// and one with a scale for each half (Q6_K, Q2_K, Q3_K, IQ2_XS, IQ2_S and NVFP4) has
+// and one with a scale for each half (Q6_K, Q2_K, Q3_K, IQ2_XS, IQ2_S, IQ1_M and NVFP4) has
 //   term = fma(second scale, second half's dot, first scale * first half's dot)
 //   term = fma(-second minimum, second half's sum, fma(-first minimum, first half's sum, term))   for Q2_K
-// `down` is one partial sum over all blocks in order. `gate` and `up` have kExpertSplits partial sums, added in order;
-// column c belongs to partial sum (c / kExpertSplitColumns) % kExpertSplits. Then hidden = expert_silu(gate) * up.
+// `down` is one partial sum over all blocks in order. `gate` and `up` split K into kExpertSplits partial sums, added in
+// order; column c is in sum (c / kExpertSplitColumns) % kExpertSplits. Then hidden = expert_silu(gate) * up.
 #pragma once
 
 #include <bit>

@@ -1,4 +1,4 @@
-// How a GPU runs a model that is larger than its memory.
+// Offload: how a GPU runs a model that is larger than its memory. ops/offload/ has its host logic.
 #pragma once
 
 #include <cstddef>
@@ -22,7 +22,7 @@ struct KeptExperts {
   int cpu_layers = 0;  // whose weights the CPU can take
 };
 
-// A place in a prompt step at which the sequence's recurrent state is wanted.
+// A place in a prefill step at which the sequence's recurrent state is wanted.
 struct Midway {
   int rows = 0;                // before it; a multiple of kPageTokens, and fewer than the step has
   std::byte* state = nullptr;  // from allocate_host()
@@ -37,16 +37,17 @@ class Offload {
   Offload& operator=(const Offload&) = delete;
   virtual ~Offload() = default;
 
-  // Locked host memory, not zeroed, for Embed::table, MtpInput::table, Experts::routed and Midway::state.
+  // Pinned host memory, not zeroed, for Embed::table, MtpInput::table, Experts::routed and Midway::state.
   // Device::copy() and download() can read it. Throws OutOfMemory.
   virtual Buffer allocate_host(std::size_t bytes) = 0;
-  // Once for each layer whose experts have been written to such memory, in the order in which the layers run.
+  // Call this once for each layer whose experts have been written to such memory, in the order in which the layers run.
   // keep_experts() must follow.
   virtual void add_experts(const Matrix& router, const FeedForward& routed) = 0;
   // Keeps as many experts as fit in `bytes`. Whatever the limit, it takes room for one whole layer.
-  // With no `cpu_threads` every miss crosses the bus. Programs are recorded anew afterwards.
+  // With no `cpu_threads` every miss crosses the bus. CUDA graphs are captured anew afterwards.
   virtual KeptExperts keep_experts(std::size_t bytes, int cpu_threads) = 0;
-  // For the next step, which must be a prompt; by rising rows. Ending it there would fetch most experts once more.
+  // Copies the state out at these places, by rising rows, during the next step, which must be a prefill. To end a step
+  // at each place would fetch most experts once more.
   virtual void copy_states(std::vector<Midway> places) = 0;
   // Totals since keep_experts(). A step that is still running may be counted in part.
   [[nodiscard]] virtual ExpertTraffic traffic() const = 0;

@@ -22,30 +22,30 @@ class SimulatedLayer {
   SimulatedLayer(int experts, int kept, float cpu_share = 0)
       : experts_(experts), kept_(kept), cpu_share_(cpu_share), contents_(experts, -1) {
     std::iota(contents_.begin(), contents_.begin() + kept, 0);
-    for (int expert = 0; expert < experts; ++expert) turn_.states[expert] = {0, expert < kept ? expert : ops::kNoSlot};
+    for (int expert = 0; expert < experts; ++expert) plan_.states[expert] = {0, expert < kept ? expert : ops::kNoSlot};
   }
 
-  // `chosen` has each row's experts, and `guessed` those that were expected, the likeliest first.
-  void step(const std::vector<int>& chosen, int rows, const std::vector<int>& guessed = {}) {
-    turn_.choices = {};
-    for (const int expert : chosen) ++turn_.choices[expert];
-    const std::vector<ops::HeadStart> starts = head_starts(guessed);
+  // `chosen` has each row's experts, and `predicted` those that were expected, the likeliest first.
+  void step(const std::vector<int>& chosen, int rows, const std::vector<int>& predicted = {}) {
+    plan_.choices = {};
+    for (const int expert : chosen) ++plan_.choices[expert];
+    const std::vector<ops::HeadStart> starts = head_starts(predicted);
     int misses = 0;
     int staged = 0;
     for (int i = 0; i < experts_; ++i) {
-      if (!turn_.rate(i, rows, starts[i])) continue;
+      if (!plan_.rate(i, rows, starts[i])) continue;
       ++misses;
       staged += starts[i] == ops::HeadStart::MostlyStaged ? 1 : 0;
     }
     const int fetched =
-        ops::fetched_among(misses, cpu_share_, static_cast<float>(staged), guessed.empty() ? 1 : staged);
-    for (int i = 0; i < experts_; ++i) turn_.sort(i, experts_);
-    for (int i = 0; i < fetched; ++i) turn_.place(i, experts_, kept_);
+        ops::fetched_among(misses, cpu_share_, static_cast<float>(staged), predicted.empty() ? 1 : staged);
+    for (int i = 0; i < experts_; ++i) plan_.sort(i, experts_);
+    for (int i = 0; i < fetched; ++i) plan_.place(i, experts_, kept_);
     std::fill(contents_.begin() + kept_, contents_.end(), -1);
-    for (int i = 0; i < fetched; ++i) contents_.at(turn_.slots[turn_.ranked(i)]) = turn_.ranked(i);
+    for (int i = 0; i < fetched; ++i) contents_.at(plan_.slots[plan_.expert_at(i)]) = plan_.expert_at(i);
     int on_cpu = 0;
     for (const int expert : std::set(chosen.begin(), chosen.end())) {
-      const int slot = turn_.slots[expert];
+      const int slot = plan_.slots[expert];
       ASSERT_TRUE(slot == ops::kNoSlot || contents_.at(slot) == expert);
       ASSERT_FALSE(slot == ops::kNoSlot && starts[expert] == ops::HeadStart::MostlyStaged);
       on_cpu += slot == ops::kNoSlot ? 1 : 0;
@@ -60,14 +60,14 @@ class SimulatedLayer {
 
  private:
   // The bus has time for one.
-  [[nodiscard]] std::vector<ops::HeadStart> head_starts(const std::vector<int>& guessed) const {
-    ops::Prediction guesses{};
-    for (const int expert : guessed) {
-      if (turn_.states[expert].slot == ops::kNoSlot) guesses.add(expert, true);
+  [[nodiscard]] std::vector<ops::HeadStart> head_starts(const std::vector<int>& predicted) const {
+    ops::Prediction prediction{};
+    for (const int expert : predicted) {
+      if (plan_.states[expert].slot == ops::kNoSlot) prediction.add(expert, true);
     }
     std::vector starts(experts_, ops::HeadStart::None);
-    for (int i = 0; i < guesses.warmed_count; ++i) starts[guesses.warmed[i]] = ops::HeadStart::Cpu;
-    if (guesses.staged_count > 0) starts[guesses.staged[0]] = ops::HeadStart::MostlyStaged;
+    for (int i = 0; i < prediction.warmed_count; ++i) starts[prediction.warmed[i]] = ops::HeadStart::Cpu;
+    if (prediction.staged_count > 0) starts[prediction.staged[0]] = ops::HeadStart::MostlyStaged;
     return starts;
   }
 
@@ -75,7 +75,7 @@ class SimulatedLayer {
   int kept_;
   float cpu_share_;
   std::vector<int> contents_;
-  ops::CachePlan turn_{};
+  ops::CachePlan plan_{};
   double needed_ = 0;
   double misses_ = 0;
 };
@@ -90,7 +90,7 @@ class Router {
     pick_ = {weights.begin(), weights.end()};
   }
 
-  double run(SimulatedLayer& layer, int steps, int rows = 1, bool guessing = false) {
+  double run(SimulatedLayer& layer, int steps, int rows = 1, bool predicting = false) {
     for (int step = 0; step < steps; ++step) {
       std::vector<int> chosen;
       for (int row = 0; row < rows; ++row) {
@@ -98,9 +98,9 @@ class Router {
         while (own.size() < 8) own.insert(pick_(random_));
         chosen.insert(chosen.end(), own.begin(), own.end());
       }
-      std::vector<int> guessed = guessing ? chosen : std::vector<int>();
-      std::ranges::shuffle(guessed, random_);
-      layer.step(chosen, rows, guessed);
+      std::vector<int> predicted = predicting ? chosen : std::vector<int>();
+      std::ranges::shuffle(predicted, random_);
+      layer.step(chosen, rows, predicted);
     }
     return layer.hit_rate();
   }
@@ -129,7 +129,7 @@ TEST(ExpertPolicy, FollowsSkewedTrafficAndOutlastsAPrompt) {
   }
 }
 
-TEST(ExpertPolicy, FollowsSkewedTrafficWhenOnlyStagedGuessesCrossTheBus) {
+TEST(ExpertPolicy, FollowsSkewedTrafficWhenOnlyStagedPredictionsCrossTheBus) {
   SimulatedLayer layer(256, 64, 1);
   for (const int topic : {1, 2}) {
     Router router(1, topic);
@@ -141,7 +141,7 @@ TEST(ExpertPolicy, FollowsSkewedTrafficWhenOnlyStagedGuessesCrossTheBus) {
 }
 
 // Times are in experts that the bus could have fetched, each about 16 polls. Here waiting for the CPU is a plain
-// loss, which the policy leans towards because a real bus stages guesses meanwhile.
+// loss, which the policy leans towards because a real bus stages predictions meanwhile.
 TEST(ExpertPolicy, SharesMissesAlmostAsWellAsOneWhoKnowsTheSpeeds) {
   std::mt19937 random(1);
   float share = ops::kFirstCpuShare;
@@ -173,21 +173,21 @@ class WatchedDevice : public FaultyDevice {
   using FaultyDevice::apply;
   void apply(const ops::Experts& op) override {
     const std::vector<int> chosen = choices(op.router, op);
-    const std::vector<int> guessed = op.router.data == guessed_router_ ? guessed_ : std::vector<int>();
-    layers.try_emplace(op.router.data, op.router.rows, kKept).first->second.step(chosen, 1, guessed);
-    guesses += static_cast<double>(guessed.size());
-    for (const int expert : guessed) right_guesses += static_cast<double>(std::ranges::count(chosen, expert));
+    const std::vector<int> predicted = op.router.data == predicted_router_ ? predicted_ : std::vector<int>();
+    layers.try_emplace(op.router.data, op.router.rows, kKept).first->second.step(chosen, 1, predicted);
+    predictions += static_cast<double>(predicted.size());
+    for (const int expert : predicted) right_predictions += static_cast<double>(std::ranges::count(chosen, expert));
 
     auto next = std::ranges::find(routers_, op.router.data, &ops::Matrix::data);
     if (next == routers_.end()) next = routers_.insert(next, op.router);
-    guessed_router_ = ++next != routers_.end() ? next->data : nullptr;
-    if (guessed_router_ != nullptr) guessed_ = choices(*next, op);
+    predicted_router_ = ++next != routers_.end() ? next->data : nullptr;
+    if (predicted_router_ != nullptr) predicted_ = choices(*next, op);
     FaultyDevice::apply(op);
   }
 
   std::map<const std::byte*, SimulatedLayer> layers;
-  double guesses = 0;
-  double right_guesses = 0;
+  double predictions = 0;
+  double right_predictions = 0;
 
  private:
   std::vector<int> choices(const ops::Matrix& router, const ops::Experts& op) {
@@ -201,8 +201,8 @@ class WatchedDevice : public FaultyDevice {
   }
 
   std::vector<ops::Matrix> routers_;
-  const std::byte* guessed_router_ = nullptr;
-  std::vector<int> guessed_;
+  const std::byte* predicted_router_ = nullptr;
+  std::vector<int> predicted_;
 };
 
 TEST(ExpertPolicy, BeatsItsShareOnATrainedRouter) {
@@ -223,8 +223,8 @@ TEST(ExpertPolicy, BeatsItsShareOnATrainedRouter) {
   for (auto& [router, layer] : device.layers) hit_rate += layer.hit_rate() / static_cast<double>(device.layers.size());
   RecordProperty("hit_percent", static_cast<int>(100 * hit_rate));
   EXPECT_GT(hit_rate, 1.1 * WatchedDevice::kKept / model.config().experts);
-  const double right = device.right_guesses / device.guesses;
-  RecordProperty("right_guess_percent", static_cast<int>(100 * right));
+  const double right = device.right_predictions / device.predictions;
+  RecordProperty("right_prediction_percent", static_cast<int>(100 * right));
   EXPECT_GT(right, 1.5 * model.config().active_experts / model.config().experts);
 }
 
@@ -235,7 +235,7 @@ TEST(ExpertSlots, FillTheBudgetAndNeverOverlap) {
     const ops::SlotPlan plan = ops::fit_slots(layers, budget);
     EXPECT_TRUE(plan.bytes <= budget || plan.kept == 0);
     EXPECT_TRUE(ops::lay_out_slots(layers, plan.kept + 1).bytes > budget || plan.kept == 64);
-    // While a layer has its guests, the other layers have only their own.
+    // While a layer fills the temporary slots, the other layers have only their own.
     for (std::size_t host = 0; host < layers.size(); ++host) {
       std::multimap<std::size_t, std::size_t> ends;
       for (std::size_t i = 0; i < layers.size(); ++i) {

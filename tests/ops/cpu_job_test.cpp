@@ -49,7 +49,7 @@ class CpuJobs : public testing::Test {
       const std::span own(&values[block * kInputBlock], kInputBlock);
       const float largest = std::abs(std::ranges::max(own, {}, [](float value) { return std::abs(value); }));
       HostQuantSlab& slab = slabs[block / 2];
-      slab.blocks[block % 2].step = input_scale(largest);
+      slab.blocks[block % 2].scale = input_scale(largest);
       for (int i = 0; i < kInputBlock; ++i) {
         const int quant = quantise_input(own[i], largest);
         slab.quants[i / 8 * 16 + i % 4 * 2 + i % 8 / 4 + block % 2 * 8] = static_cast<std::int8_t>(quant);
@@ -98,7 +98,7 @@ TEST_F(CpuJobs, Avx512GivesTheBitsOfAvx2) {
 }
 
 // More threads than cores make some of them late, so that others take over their tasks.
-TEST_F(CpuJobs, AnyNumberOfThreadsGivesTheSameResultsWhateverWasGuessed) {
+TEST_F(CpuJobs, AnyNumberOfThreadsGivesTheSameResultsWhateverWasPredicted) {
   constexpr int kWidth = 256;
   constexpr int kRows = 3;
   std::vector<FeedForward> layers;
@@ -113,20 +113,20 @@ TEST_F(CpuJobs, AnyNumberOfThreadsGivesTheSameResultsWhateverWasGuessed) {
     JobRunner runner(layers, threads, *cpu_job, sent_rows.data(), results.data());
     runner.expect_cpu_jobs(true);
     for (std::uint32_t seqno = 1; seqno <= 48; seqno += 1 + below(3)) {
-      Prediction guesses{.layer = below(4), .warmed_count = below(Prediction::kMostWarmed + 1)};
-      for (int i = 0; i < guesses.warmed_count; ++i) guesses.warmed[i] = 2 * i + below(2);
-      std::atomic_ref(cpu_job->warning).store(WarmHint(guesses));
+      Prediction prediction{.layer = below(4), .warmed_count = below(Prediction::kMostWarmed + 1)};
+      for (int i = 0; i < prediction.warmed_count; ++i) prediction.warmed[i] = 2 * i + below(2);
+      std::atomic_ref(cpu_job->hint).store(WarmHint(prediction));
       std::vector<CpuJobItem> items;
       for (int choice = kRows * kExperts - 1; choice >= 0; --choice) {
         if (below(4) != 0 && choice > 0) continue;
         const int expert = choice % kExperts;
-        const bool guessed = expert / 2 < guesses.warmed_count && guesses.warmed[expert / 2] == expert;
+        const bool predicted = expert / 2 < prediction.warmed_count && prediction.warmed[expert / 2] == expert;
         items.push_back({static_cast<std::int16_t>(expert), static_cast<std::int8_t>(choice / kExperts),
-                         static_cast<std::int8_t>(guessed ? expert / 2 : Prediction::kMostWarmed)});
+                         static_cast<std::int8_t>(predicted ? expert / 2 : Prediction::kMostWarmed)});
       }
       const std::vector<HostQuantSlab> inputs = rounded(random_values(kRows * kWidth));
       // The bus keeps no order.
-      const CpuJobHeader header{static_cast<std::int16_t>(guesses.layer), static_cast<std::int16_t>(items.size())};
+      const CpuJobHeader header{static_cast<std::int16_t>(prediction.layer), static_cast<std::int16_t>(items.size())};
       std::atomic_ref(cpu_job->header).store({header, seqno});
       std::this_thread::yield();
       for (std::size_t i = 0; i < items.size(); ++i) std::atomic_ref(cpu_job->items[i]).store({items[i], seqno});
@@ -137,7 +137,7 @@ TEST_F(CpuJobs, AnyNumberOfThreadsGivesTheSameResultsWhateverWasGuessed) {
       while (std::atomic_ref(cpu_job->done_seqno).load() != seqno) std::this_thread::yield();
       for (std::size_t i = 0; i < items.size(); ++i) {
         ASSERT_EQ(std::vector(&results[i * kWidth], &results[i * kWidth] + kWidth),
-                  apply(layers[guesses.layer], items[i].expert, &inputs[items[i].row * kWidth / kSlab]))
+                  apply(layers[prediction.layer], items[i].expert, &inputs[items[i].row * kWidth / kSlab]))
             << threads << " threads, cpu_job " << seqno;
       }
     }

@@ -221,16 +221,16 @@ TEST_P(ExpertsTest, TiesGoToTheLowerIndex) {
   check_experts(bench(), {64, 8, 64, 32, {F16, F16, F16}, F16, 32, F32, Routing::Tied});
 }
 
-// Layers of different sizes share the room for guests, and the steps change what is kept.
+// Layers of different sizes share the temporary slots, and the steps change what is kept.
 TEST_P(ExpertsTest, ExpertsInHostMemoryGiveTheSameBits) {
   Device& device = bench().device;
   Offload* offload = device.offload();
   if (offload == nullptr) GTEST_SKIP() << "the device's memory is the host's";
   const Source source = embedded(bench(), 256);
-  std::vector<Buffer> homes;
+  std::vector<Buffer> host_copies;
   std::array<std::vector<Experts>, 2> layers;  // on the device, and on the host
   const auto on_host = [&](Matrix matrix, const Weights& weights) {
-    matrix.data = homes.emplace_back(offload->allocate_host(device.matrix_bytes(matrix))).get();
+    matrix.data = host_copies.emplace_back(offload->allocate_host(device.matrix_bytes(matrix))).get();
     device.write_matrix(matrix, 0, 0, weights.data(0, weights.rows * weights.count));
     return matrix;
   };

@@ -4,18 +4,34 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <bit>
 #include <vector>
 
+#include "formats/half.h"
 #include "ops/weights.h"
 
 namespace outrider::ops {
 namespace {
 
+struct Host {
+  static Word pick_bytes(Word low, Word high, Word selector) {
+    const std::uint64_t both = std::uint64_t{high} << 32 | low;
+    Word result = 0;
+    for (int i = 0; i < 4; ++i) result |= (both >> (8 * (selector >> (4 * i) & 15)) & 255) << (8 * i);
+    return result;
+  }
+  static float from_half(Word word) { return float_from_f16(word); }
+  static float from_bits(Word word) { return std::bit_cast<float>(word); }
+  static Word grid(Word index) { return kCodeBooks.points[index]; }
+};
+
+template <class Format>
+using Share = GenericShare<Format, Host>;
 using Octet = std::array<float, 8>;
 
 // A lane's weights as each of the GPU's two kinds of product reads them.
 template <class Format>
-std::vector<Octet> read_octet(const GenericShare<Format>& share, int block, int half) {
+std::vector<Octet> read_octet(const Share<Format>& share, int block, int half) {
   const float scale = share.scale(block, half, share.own_part());
   std::vector<Octet> readings;
   if constexpr (is_quantised(Format::kType)) {
@@ -28,18 +44,16 @@ std::vector<Octet> read_octet(const GenericShare<Format>& share, int block, int 
       }
     };
     add(share.template quants<0>(block, half), 0);
-    add(share.template quants<GenericShare<Format>::unsigned_offset()>(block, half),
-        GenericShare<Format>::unsigned_offset());
+    add(share.template quants<Share<Format>::unsigned_offset()>(block, half), Share<Format>::unsigned_offset());
   }
-  if constexpr (GenericShare<Format>::kIsE4m3 || GenericShare<Format>::kIsE2m1) {
+  if constexpr (Share<Format>::kIsE4m3 || Share<Format>::kIsE2m1) {
     const Pairs pairs = share.shrunk_floats(block, half);
     Octet& octet = readings.emplace_back();
     for (int i = 0; i < 8; ++i) {
-      octet[i] =
-          scale * (float_from_f16(pairs[i / 2] >> (i % 2 * 16)) * (GenericShare<Format>::kIsE4m3 ? 0x1p8F : 0x1p15F));
+      octet[i] = scale * (float_from_f16(pairs[i / 2] >> (i % 2 * 16)) * (Share<Format>::kIsE4m3 ? 0x1p8F : 0x1p15F));
     }
   }
-  if constexpr (GenericShare<Format>::kIsInt4) {
+  if constexpr (Share<Format>::kIsInt4) {
     Octet& octet = readings.emplace_back();
     for (int i = 0; const int shift : {0, 16, 8, 24, 4, 20, 12, 28}) {
       const auto nibble = static_cast<float>(share.paired_nibbles(block, half) >> shift & 15);
@@ -68,14 +82,14 @@ void check_chunk() {
   };
   std::vector<std::byte> chunk(chunk_bytes(kType) + 1, std::byte{0xa5});
   for (int lane = 0; lane < kWarp; ++lane)
-    GenericShare<Format>::fill(chunk.data(), {source(lane / 4), source(lane / 4 + 8)}, lane);
+    Share<Format>::fill(chunk.data(), {source(lane / 4), source(lane / 4 + 8)}, lane);
   ASSERT_EQ(chunk.back(), std::byte{0xa5}) << weights.describe();
 
   for (int first = 0; first < kColumns; first += 8) {
     for (int row = 0; row < kTileRows; ++row) {
       Octet wanted{};
       if (row < weights.rows && first < weights.columns) std::copy_n(expected[row] + first, 8, wanted.begin());
-      const GenericShare<Format> share(chunk.data(), first / kSlab, row % 8 * 4 + first / 8 % 4);
+      const Share<Format> share(chunk.data(), first / kSlab, row % 8 * 4 + first / 8 % 4);
       for (const Octet& octet : read_octet(share, first / 32 % 2, row / 8)) {
         ASSERT_TRUE(octet == wanted) << weights.describe() << ", row " << row << ", column " << first;
       }

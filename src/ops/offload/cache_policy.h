@@ -1,9 +1,11 @@
-// Which of a layer's experts a GPU keeps. It is written for one thread for each expert, and also runs on the host.
+// The expert cache's policy: which of a layer's routed experts the GPU keeps. A kernel runs it with one thread for each
+// expert, and tests run it on the host.
 //
-// A layer has `kept` slots of its own. The slots numbered from there on are for guests, which stay for one step.
-// An expert's score is the share of recent rows that chose it. One that had to be fetched takes the slot of the
-// lowest-scoring expert that the step does not need, if its own score is higher. The CPU may take a share of the
-// misses, and these are not fetched: first those that it was told to expect, then the lowest-scoring ones.
+// A slot is a place for one expert on the GPU. A layer has `kept` slots of its own, and those numbered from there on
+// are temporary: they hold an expert for one layer of one step. An expert's score is the share of recent rows that
+// chose it. A miss that is fetched takes the slot of the lowest-scoring expert that the step does not need, if its own
+// score is higher, and a temporary slot otherwise. The CPU computes a share of the misses, which are then not fetched:
+// first those that were predicted for it, then the lowest-scoring ones.
 #pragma once
 
 #include <array>
@@ -16,17 +18,21 @@
 namespace outrider::ops {
 
 inline constexpr int kNoSlot = -1;
+// With more rows a layer's misses take so long that predicting them gains nothing.
+inline constexpr int kMostPredictedRows = 16;
+// A prefill with this many choices for each expert needs nearly all of them, so they are sent before routing.
+inline constexpr int kStreamedChoices = 64;
 
 struct ExpertState {
   float score;
   int slot;  // one of the layer's own, or kNoSlot
 };
 
-// Who has begun to read a missing expert, on a guess. The later ones here are the first to be fetched.
+// Who has begun to read a missing expert because it was predicted. Misses later in this list are fetched first.
 enum class HeadStart : std::uint8_t { Cpu, None, Bus, MostlyStaged };
 
-// The experts that a layer will probably miss. While the GPU works on what comes before them, the bus stages some in
-// the GPU's memory and the CPU warms its caches with others.
+// The experts that a layer will probably miss. While the GPU runs the kernels before them, the prefetch kernel copies
+// the `staged` ones to a staging buffer on the GPU, and the CPU reads the `warmed` ones into its caches.
 struct Prediction {
   static constexpr int kMostStaged = 3;
   static constexpr int kMostWarmed = 5;
@@ -37,7 +43,8 @@ struct Prediction {
   std::array<int, kMostStaged> staged;
   std::array<int, kMostWarmed> warmed;
 
-  // The likeliest first. Neither side gets far down its list, so both must have some of the best.
+  // Experts come likeliest first, and neither side gets far down its list, so both get some of the best. Returns false
+  // once the lists are full.
   OUTRIDER_PORTABLE bool add(int expert, bool cpu_helps) {
     if (staged_count < kMostStaged && (!cpu_helps || warmed_count >= 2 * staged_count)) {
       staged[staged_count++] = expert;
@@ -50,38 +57,38 @@ struct Prediction {
   }
 };
 
-// How many of a layer's misses cross the bus, given that `staged` experts' worth of them is across already.
+// How many of a layer's misses cross the bus, given that `staged` experts' worth of their bytes is there already.
 OUTRIDER_PORTABLE int fetched_among(int misses, float cpu_share, float staged, int least) {
   const int fetched = misses - static_cast<int>((static_cast<float>(misses + 1) - staged) * cpu_share);
   return fetched > least ? fetched : (misses > least ? least : misses);
 }
 
 inline constexpr float kFirstCpuShare = 0.5F;
-inline constexpr float kCpuShareStep = 1.0F / 512;
+inline constexpr float kCpuShareUnit = 1.0F / 512;
 
-// The share settles where the GPU waits for the CPU about two times in three: the bus has guesses to stage
-// meanwhile. `polls` is how often it looked in vain.
+// The CPU's share of the misses settles where the GPU waits for it about two times in three, since the bus prefetches
+// during that wait. `polls` is how often the GPU found the job unfinished.
 OUTRIDER_PORTABLE float share_after_cpu_job(float cpu_share, int polls) {
   constexpr int kLongWait = 32;
-  constexpr int kMostSteps = 64;
-  const int steps = polls == 0 ? 2 : -(polls < kLongWait * kMostSteps ? 1 + polls / kLongWait : kMostSteps);
-  const float share = cpu_share + static_cast<float>(steps) * kCpuShareStep;
+  constexpr int kMostUnits = 64;
+  const int units = polls == 0 ? 2 : -(polls < kLongWait * kMostUnits ? 1 + polls / kLongWait : kMostUnits);
+  const float share = cpu_share + static_cast<float>(units) * kCpuShareUnit;
   return share < 0 ? 0 : (share < 1 ? share : 1);
 }
 
 // A CPU that was too slow to be given anything is tried again now and then.
 OUTRIDER_PORTABLE float share_after_no_cpu_job(float cpu_share) {
-  return cpu_share < kFirstCpuShare ? cpu_share + kCpuShareStep / 32 : cpu_share;
+  return cpu_share < kFirstCpuShare ? cpu_share + kCpuShareUnit / 32 : cpu_share;
 }
 
-// One layer's turn in one step. The caller fills `states` and `choices`, calls rate() for every expert, then sort() for
-// every expert, and then place() for each rank that is to be fetched. The misses have the first ranks.
+// Where one layer's experts go in one step. The caller fills `states` and `choices`, calls rate() for every expert,
+// then sort() for every expert, and then place() for each sorted position that is to be fetched. Misses sort first.
 struct CachePlan {
   std::array<ExpertState, kMaxExperts> states;
   std::array<int, kMaxExperts> choices;  // how many rows chose each
   std::array<int, kMaxExperts> slots;    // where each chosen expert is for this step; kNoSlot if it is left to the CPU
 
-  // Returns whether it is a miss.
+  // Updates the expert's score, and returns whether it is a miss.
   OUTRIDER_PORTABLE bool rate(int expert, int rows, HeadStart start = HeadStart::None) {
     constexpr int kRememberedRows = 64;
     // A long prompt counts for no more than this, so that it cannot wipe out what decoding has shown.
@@ -100,29 +107,31 @@ struct CachePlan {
 
   OUTRIDER_PORTABLE void sort(int expert, int experts) {
     const Key own = keys_[expert];
-    int rank = 0;
-    for (int other = 0; other < experts; ++other) rank += keys_[other] > own ? 1 : 0;
-    order_[rank] = own;
+    int position = 0;
+    for (int other = 0; other < experts; ++other) position += keys_[other] > own ? 1 : 0;
+    order_[position] = own;
   }
 
-  // The first of the missing meets the worst of the idle, the second the second worst, and so on.
-  OUTRIDER_PORTABLE void place(int rank, int experts, int kept) {
-    const Key own = order_[rank];
-    const int expert = ranked(rank);
-    const int rival = ranked(experts - 1 - rank);
-    const Key rivals = order_[experts - 1 - rank];
+  // The first miss competes for the slot of the worst unused expert, the second for the second worst's, and so on.
+  OUTRIDER_PORTABLE void place(int position, int experts, int kept) {
+    const Key own = order_[position];
+    const int expert = expert_at(position);
+    const int rival = expert_at(experts - 1 - position);
+    const Key rivals = order_[experts - 1 - position];
     if (rivals < kOther && (rivals & kScoreBits) < (own & kScoreBits)) {
       slots[expert] = states[expert].slot = states[rival].slot;
       states[rival].slot = kNoSlot;
     } else {
-      slots[expert] = kept + rank;
+      slots[expert] = kept + position;
     }
   }
 
-  [[nodiscard]] OUTRIDER_PORTABLE int ranked(int rank) const { return static_cast<int>(order_[rank] & kIndexBits); }
+  [[nodiscard]] OUTRIDER_PORTABLE int expert_at(int position) const {
+    return static_cast<int>(order_[position] & kIndexBits);
+  }
 
  private:
-  // Three bits of standing, a score from 0 to 1 without its last bits, and the expert's index.
+  // A sort key has three bits for unused, missing or neither, the upper bits of the score, and the expert's index.
   using Key = std::uint32_t;
   static constexpr Key kIdle = 0;
   static constexpr Key kOther = 1U << 29;

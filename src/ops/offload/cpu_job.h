@@ -1,8 +1,9 @@
-// How a GPU hands some of a layer's missing experts to the CPU, in the middle of a step.
+// A CPU expert job: how the GPU hands some of a layer's missing experts to the CPU, in the middle of a step.
 //
-// The planning kernel writes a CPU job to host memory. A fence would queue behind all that is crossing the bus, so each
-// word carries the CPU job's seqno instead. The CPU writes the results and then the seqno. The down kernel waits for
-// that when it has done all else. One CPU job is under way at a time.
+// The planning kernel writes the job to pinned host memory. A fence would queue behind all the weights that are
+// crossing the bus, so instead each aligned 8-byte word carries the job's sequence number (`seqno`), and the reader
+// polls it. The CPU writes the results and then that number. The down kernel waits for it once it has done all else.
+// One job is under way at a time. Fields with different writers are 128 bytes apart.
 #pragma once
 
 #include <array>
@@ -13,23 +14,27 @@
 
 namespace outrider::ops {
 
-// With more rows each expert has so many that the CPU is no help.
+// In a larger step each expert has so many rows that fetching it is quicker than the CPU's product.
 inline constexpr int kMostCpuJobRows = 64;
 inline constexpr int kMostCpuJobItems = kMostCpuJobRows * kMaxActiveExperts;
+// The best share for the CPU changes with a step's rows, so each power of two has its own.
+inline constexpr int kCpuShares = std::bit_width(unsigned{kMostCpuJobRows});
 
+// One row's choice of one expert.
 struct CpuJobItem {
   std::int16_t expert;
   std::int8_t row;
-  std::int8_t guess;  // the expert's place in Prediction::warmed, or kMostWarmed
+  std::int8_t warm_index;  // the expert's place in Prediction::warmed, or kMostWarmed
 };
 
 // The CPU's part of a layer's Prediction, in one word so that it needs no seqno.
 class WarmHint {
  public:
   WarmHint() = default;
-  constexpr explicit WarmHint(const Prediction& guesses) : bits_(guesses.layer << kCountBits | guesses.warmed_count) {
+  constexpr explicit WarmHint(const Prediction& prediction)
+      : bits_(prediction.layer << kCountBits | prediction.warmed_count) {
     for (int i = 0; i < Prediction::kMostWarmed; ++i) {
-      bits_ = bits_ << kExpertBits | (i < guesses.warmed_count ? guesses.warmed[i] : 0);
+      bits_ = bits_ << kExpertBits | (i < prediction.warmed_count ? prediction.warmed[i] : 0);
     }
   }
 
@@ -48,7 +53,7 @@ class WarmHint {
   std::uint64_t bits_ = 0;
 };
 
-// It crosses the bus in one piece.
+// A value and its job's sequence number, which cross the bus in one piece.
 template <class Value>
 struct alignas(8) Sequenced {
   Value value;
@@ -60,29 +65,29 @@ struct CpuJobHeader {
   std::int16_t count;
 };
 
-// In host memory.
+// The mailbox, in host memory.
 struct CpuJob {
   alignas(128) Sequenced<CpuJobHeader> header;
   std::array<Sequenced<CpuJobItem>, kMostCpuJobItems> items;
   alignas(128) std::uint32_t done_seqno;
-  alignas(128) WarmHint warning;
+  alignas(128) WarmHint hint;
 };
 
-// On the device.
+// What the GPU remembers of the job, in its own memory.
 struct CpuJobRecord {
   std::uint32_t seqno;                        // it rises with every layer that might send a CPU job
   int count;                                  // 0 if this layer sent none
-  std::array<int, kMostCpuJobItems> choices;  // of the items, as Routing numbers them
-  alignas(128) std::uint32_t watched_seqno;   // the last for which a block has begun to watch the host
+  std::array<int, kMostCpuJobItems> choices;  // each item's index in the step's Routing
+  alignas(128) std::uint32_t watched_seqno;   // the last job for which a thread block has begun to poll the host
   alignas(128) std::uint32_t done_seqno;
 };
 
-// For the kernels; `record` is null where the CPU takes no part.
+// What kernels are given; `record` is null where the CPU takes no part.
 struct CpuJobLink {
   CpuJobRecord* record = nullptr;
   float* cpu_share = nullptr;  // for steps of about this size
   CpuJob* cpu_job = nullptr;
-  Sequenced<std::uint32_t>* inputs = nullptr;  // the step's rounded rows, on the host
+  Sequenced<std::uint32_t>* inputs = nullptr;  // the step's 8-bit activations, on the host
   const float* results = nullptr;              // [items, width], on the host
 };
 

@@ -1,8 +1,8 @@
-// How the slots of cache_policy.h lie in one block of GPU memory.
+// How the slots of cache_policy.h lie in one allocation of GPU memory.
 //
-// The block has a section each for the gate, up and down matrices. In a section each layer's own slots follow each
-// other, and the guests' room, which all layers share, comes last. A kernel finds a matrix as it would in a whole
-// stack, at start + index * size, so a layer's guests have the first indices that fall in that room.
+// It has a section each for the gate, up and down matrices. In a section each layer's own slots follow each other,
+// from a multiple of 256 bytes, and the temporary slots, which all layers share, come last. A kernel finds a matrix as
+// in a whole stack, at start + index * size, so a layer's temporary slots have the first indices that reach that far.
 #pragma once
 
 #include <algorithm>
@@ -49,11 +49,11 @@ inline SlotPlan lay_out_slots(std::span<const LayerExperts> layers, int wanted) 
       plan.layers[i].starts[matrix] = start;
       plan.bytes = start + plan.layers[i].kept * layers[i].sizes[matrix];
     }
-    const std::size_t guest_room = plan.bytes;
+    const std::size_t temporary_room = plan.bytes;
     for (int i = 0; i < count; ++i) {
       LayerSlots& slots = plan.layers[i];
       const std::size_t size = layers[i].sizes[matrix];
-      const std::size_t first = (guest_room - slots.starts[matrix] + size - 1) / size;
+      const std::size_t first = (temporary_room - slots.starts[matrix] + size - 1) / size;
       slots.first_temporary[matrix] = static_cast<int>(first);
       plan.bytes = std::max(plan.bytes, slots.starts[matrix] + (first + layers[i].count - slots.kept) * size);
     }
@@ -62,7 +62,7 @@ inline SlotPlan lay_out_slots(std::span<const LayerExperts> layers, int wanted) 
   return plan;
 }
 
-// The most slots that fit in `bytes`, or none but the guests'.
+// The most slots that fit in `bytes`, or none but the temporary ones.
 inline SlotPlan fit_slots(std::span<const LayerExperts> layers, std::size_t bytes) {
   constexpr std::size_t kLongestSection = std::size_t{16} << 31;  // kernels count 16 bytes at a time in an int
   int fitting = 0;

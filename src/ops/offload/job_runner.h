@@ -1,4 +1,4 @@
-// The CPU's side of cpu_job.h.
+// The threads that poll for the CPU expert jobs of cpu_job.h and run them.
 #pragma once
 
 #include <atomic>
@@ -22,7 +22,7 @@ class JobRunner {
 
   static bool can_run(const FeedForward& layer);
 
-  // It watches for CPU jobs from the start of a step until its end, and soon after that it sleeps.
+  // The threads poll from the start of a step until its end, and go to sleep soon after that.
   void expect_cpu_jobs(bool expected);
 
  private:

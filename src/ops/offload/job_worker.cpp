@@ -68,15 +68,15 @@ bool JobWorker::work() {
 }
 
 JobWorker::Warming& JobWorker::latest_warming() {
-  const WarmHint warning = std::atomic_ref(board_.cpu_job.warning).load(std::memory_order_relaxed);
-  Warming& warming = warmings_[warning.layer() % 2];
-  if (std::exchange(warming.warning, warning) == warning) return warming;
-  const FeedForward& layer = board_.layers[warning.layer()];
+  const WarmHint hint = std::atomic_ref(board_.cpu_job.hint).load(std::memory_order_relaxed);
+  Warming& warming = warmings_[hint.layer() % 2];
+  if (std::exchange(warming.hint, hint) == hint) return warming;
+  const FeedForward& layer = board_.layers[hint.layer()];
   warming.queue.clear();
   warming.ends.clear();
-  for (int guess = 0; guess < warning.count(); ++guess) {
-    const int expert = warning.expert(guess);
-    warming.first_ranges[guess] = warming.ends.size();
+  for (int warm_index = 0; warm_index < hint.count(); ++warm_index) {
+    const int expert = hint.expert(warm_index);
+    warming.first_ranges[warm_index] = warming.ends.size();
     for (int piece = first_piece(expert, index_, threads_); piece < pieces_of(layer); piece += threads_) {
       for_each_range(layer, expert, piece, [&](const TileRange& range) {
         warming.queue.add(range.bytes());
@@ -125,13 +125,14 @@ bool JobWorker::read_cpu_job(CpuJobHeader header) {
     has_row[row] = true;
   }
   std::ranges::sort(items_, {}, [](const Item& item) {
-    return (item.sent.guess * kMaxExperts + item.sent.expert) * kMostCpuJobRows + item.sent.row;
+    return (item.sent.warm_index * kMaxExperts + item.sent.expert) * kMostCpuJobRows + item.sent.row;
   });
-  jobs_.clear();
+  batches_.clear();
   for (int i = 0; i < std::ssize(items_); ++i) {
     const CpuJobItem& item = items_[i].sent;
-    if (jobs_.empty() || jobs_.back().expert != item.expert) jobs_.push_back({item.expert, item.guess, i, i});
-    ++jobs_.back().end;
+    if (batches_.empty() || batches_.back().expert != item.expert)
+      batches_.push_back({item.expert, item.warm_index, i, i});
+    ++batches_.back().end;
   }
   return true;
 }
@@ -141,38 +142,38 @@ bool JobWorker::is_done() const {
   return static_cast<std::int32_t>(done - seqno_) >= 0;
 }
 
-// A job's results come after the next job's hidden values, by when the others have made theirs.
+// A batch's `down` comes after the next batch's gate and up, so that other threads have time to finish its inputs.
 void JobWorker::list_tasks(int owner, std::vector<Task>& tasks) const {
   const FeedForward& layer = board_.layers[layer_];
-  const auto add = [&](int job, int first, int end) {
-    if (job < 0 || job >= std::ssize(jobs_)) return;
-    for (int piece = first_piece(jobs_[job].expert, owner, threads_); piece < end; piece += threads_) {
-      if (piece >= first) tasks.push_back({job, piece});
+  const auto add = [&](int batch, int first, int end) {
+    if (batch < 0 || batch >= std::ssize(batches_)) return;
+    for (int piece = first_piece(batches_[batch].expert, owner, threads_); piece < end; piece += threads_) {
+      if (piece >= first) tasks.push_back({batch, piece});
     }
   };
   tasks.clear();
-  for (int job = 0; job <= std::ssize(jobs_); ++job) {
-    add(job, 0, blocks_of(layer));
-    add(job - 1, blocks_of(layer), pieces_of(layer));
+  for (int batch = 0; batch <= std::ssize(batches_); ++batch) {
+    add(batch, 0, blocks_of(layer));
+    add(batch - 1, blocks_of(layer), pieces_of(layer));
   }
 }
 
 void JobWorker::plan_reads() {
   const Warming& warming = warmings_[layer_ % 2];
-  const WarmHint& warning = warming.warning;
+  const WarmHint& hint = warming.hint;
   auto next_ranges = warming.first_ranges;
   cold_.clear();
   reads_.clear();
   first_reads_.clear();
   std::int64_t work = 0;
   for (const Task& task : tasks_) {
-    const Job& job = jobs_[task.job];
-    const bool guessed =
-        warning.layer() == layer_ && job.guess < warning.count() && warning.expert(job.guess) == job.expert;
+    const Batch& batch = batches_[task.batch];
+    const bool predicted =
+        hint.layer() == layer_ && batch.warm_index < hint.count() && hint.expert(batch.warm_index) == batch.expert;
     first_reads_.push_back(reads_.size());
-    for_each_range(board_.layers[layer_], job.expert, task.piece, [&](const TileRange& range) {
-      if (!guessed || warming.ends[next_ranges[job.guess]++] > warming.queue.asked()) cold_.add(range.bytes());
-      work += std::ssize(range.bytes()) * (job.end - job.first);
+    for_each_range(board_.layers[layer_], batch.expert, task.piece, [&](const TileRange& range) {
+      if (!predicted || warming.ends[next_ranges[batch.warm_index]++] > warming.queue.asked()) cold_.add(range.bytes());
+      work += std::ssize(range.bytes()) * (batch.end - batch.first);
       reads_.push_back({cold_.added(), work});
     });
   }
@@ -184,7 +185,7 @@ void JobWorker::run_cpu_job() {
   constexpr std::chrono::microseconds kLongWait{100};
   list_tasks(index_, tasks_);
   plan_reads();
-  assembled_ = nullptr;
+  gathered_ = nullptr;
   while (!is_done()) {
     while (try_task(index_, tasks_)) {
     }
@@ -214,37 +215,37 @@ bool JobWorker::try_task(int owner, std::span<const Task> tasks) {
   const bool begun = seen >> 32 == seqno_;
   const std::size_t next = begun ? static_cast<std::uint32_t>(seen) : 0;
   if (next >= tasks.size() || (!begun && is_done())) return false;
-  const Job& job = jobs_[tasks[next].job];
+  const Batch& batch = batches_[tasks[next].batch];
   const int part = tasks[next].piece - blocks_of(board_.layers[layer_]);
-  if (part >= 0 && assembled_ != &job && !has_hidden(job)) return false;
+  if (part >= 0 && gathered_ != &batch && !has_hidden(batch)) return false;
   if (!claims.compare_exchange_strong(seen, std::uint64_t{seqno_} << 32 | (next + 1))) return false;
   const bool own = owner == index_;
   if (own) next_read_ = first_reads_[next];
-  part < 0 ? make_hidden(job, tasks[next].piece, own) : make_results(job, part, own);
+  part < 0 ? make_hidden(batch, tasks[next].piece, own) : make_results(batch, part, own);
   ++unreported_;
   return true;
 }
 
 void JobWorker::report_tasks() {
   const int count = std::exchange(unreported_, 0);
-  const auto total = std::ssize(jobs_) * pieces_of(board_.layers[layer_]);
+  const auto total = std::ssize(batches_) * pieces_of(board_.layers[layer_]);
   if (count == 0 || board_.finished_tasks.fetch_add(count) + count < total) return;
   board_.finished_tasks.store(0, std::memory_order_relaxed);
   std::atomic_ref(board_.cpu_job.done_seqno).store(seqno_, std::memory_order_release);
 }
 
-bool JobWorker::has_hidden(const Job& job) const {
+bool JobWorker::has_hidden(const Batch& batch) const {
   const int blocks = blocks_of(board_.layers[layer_]);
   int made = 0;  // all are read, so that the cache misses overlap
   for (int block = 0; block < blocks; ++block) {
-    made += board_.hidden[(job.end - 1) * blocks + block].seqno.load(std::memory_order_acquire) == seqno_ ? 1 : 0;
+    made += board_.hidden[(batch.end - 1) * blocks + block].seqno.load(std::memory_order_acquire) == seqno_ ? 1 : 0;
   }
   return made == blocks;
 }
 
-// Memory should not rest while warm tiles are multiplied. What is cold is asked for over all the work, each range
-// before its turn, and after that come the next layer's guesses.
-Prefetcher& JobWorker::pace_prefetches(std::span<const std::byte> weights, int steps, bool own) {
+// Memory should stay busy while cached tiles are multiplied. So the prefetch of the uncached ranges is spread over all
+// the work, each finished before it is needed, and the next layer's predicted experts follow.
+Prefetcher& JobWorker::pace_prefetches(std::span<const std::byte> weights, int slabs, bool own) {
   constexpr int kFreePace = 192;  // bytes that memory delivers in about the time of a slab's arithmetic
   if (!own) {
     stolen_.clear();
@@ -255,21 +256,21 @@ Prefetcher& JobWorker::pace_prefetches(std::span<const std::byte> weights, int s
   const std::int64_t work_before = next_read_ > 0 ? reads_[next_read_ - 1].work_end : 0;
   const Read& read = reads_[next_read_++];
   cold_.ask_until(read.cold_end);
-  std::int64_t bytes = std::int64_t{kFreePace} * steps;
+  std::int64_t bytes = std::int64_t{kFreePace} * slabs;
   constexpr std::size_t kLookAhead = 24;
   for (std::size_t i = next_read_; i < std::min(reads_.size(), next_read_ + kLookAhead); ++i) {
     const std::int64_t due = reads_[i].cold_end - cold_.asked();
     bytes = std::max(bytes, due * (read.work_end - work_before) / (reads_[i - 1].work_end - work_before));
   }
   Prefetcher& ahead = cold_.asked() < cold_.added() ? cold_ : latest_warming().queue;
-  ahead.set_pace(static_cast<int>((bytes + steps - 1) / steps));
+  ahead.set_pace(static_cast<int>((bytes + slabs - 1) / slabs));
   return ahead;
 }
 
-void JobWorker::multiply(const TileRange& range, const Job& job, bool own, const auto& row_of, int partial_sums,
+void JobWorker::multiply(const TileRange& range, const Batch& batch, bool own, const auto& row_of, int partial_sums,
                          const auto& out_of) {
   const Tiles& weights = range.weights;
-  const int rows = job.end - job.first;
+  const int rows = batch.end - batch.first;
   const int tile_slabs = weights.chunks * chunk_columns(weights.type) / kSlab;
   Prefetcher& ahead = pace_prefetches(range.bytes(), range.count * tile_slabs * rows, own);
   const TileProduct product = tile_product(weights.type);
@@ -281,36 +282,36 @@ void JobWorker::multiply(const TileRange& range, const Job& job, bool own, const
   }
 }
 
-void JobWorker::make_hidden(const Job& job, int block, bool own) {
+void JobWorker::make_hidden(const Batch& batch, int block, bool own) {
   const FeedForward& layer = board_.layers[layer_];
-  std::array<std::array<float, std::size_t{2} * kInputBlock>, kMostCpuJobRows> values;  // the gate's, then the others
-  const auto input = [&](int i) { return &rows_[items_[job.first + i].sent.row * layer.gate.columns / kSlab]; };
+  std::array<std::array<float, std::size_t{2} * kInputBlock>, kMostCpuJobRows> values;  // gate, then up
+  const auto input = [&](int i) { return &rows_[items_[batch.first + i].sent.row * layer.gate.columns / kSlab]; };
   int column = 0;
-  for_each_range(layer, job.expert, block, [&](const TileRange& range) {
-    multiply(range, job, own, input, kExpertSplits, [&](int i) { return &values[i][column]; });
+  for_each_range(layer, batch.expert, block, [&](const TileRange& range) {
+    multiply(range, batch, own, input, kExpertSplits, [&](int i) { return &values[i][column]; });
     column += kInputBlock;
   });
-  for (int i = 0; i < job.end - job.first; ++i) {
+  for (int i = 0; i < batch.end - batch.first; ++i) {
     cpu::avx2::kKernels.silu_gate(values[i].data(), &values[i][kInputBlock], kInputBlock, values[i].data());
-    CpuJobBoard::HiddenBlock& made = board_.hidden[(job.first + i) * blocks_of(layer) + block];
+    CpuJobBoard::HiddenBlock& made = board_.hidden[(batch.first + i) * blocks_of(layer) + block];
     made.block = round_block(values[i].data());
     made.seqno.store(seqno_, std::memory_order_release);
   }
 }
 
-void JobWorker::make_results(const Job& job, int part, bool own) {
+void JobWorker::make_results(const Batch& batch, int part, bool own) {
   const FeedForward& layer = board_.layers[layer_];
   const int blocks = blocks_of(layer);
-  if (std::exchange(assembled_, &job) != &job) {
-    for (int i = 0; i < (job.end - job.first) * blocks; ++i) {
-      place_block(board_.hidden[job.first * blocks + i].block, i, hidden_.data());
+  if (std::exchange(gathered_, &batch) != &batch) {
+    for (int i = 0; i < (batch.end - batch.first) * blocks; ++i) {
+      place_block(board_.hidden[batch.first * blocks + i].block, i, hidden_.data());
     }
   }
-  for_each_range(layer, job.expert, blocks + part, [&](const TileRange& range) {
+  for_each_range(layer, batch.expert, blocks + part, [&](const TileRange& range) {
     const auto input = [&](int i) { return &hidden_[i * blocks / 2]; };
     float* first_result = board_.results + range.first * kTileRows;
-    multiply(range, job, own, input, 1,
-             [&](int i) { return first_result + items_[job.first + i].place * layer.down.rows; });
+    multiply(range, batch, own, input, 1,
+             [&](int i) { return first_result + items_[batch.first + i].place * layer.down.rows; });
   });
 }
 

@@ -1,8 +1,9 @@
-// One thread's part in CPU jobs.
+// One thread's part in the CPU expert jobs of cpu_job.h.
 //
-// An expert is cut into tasks: one for each block of hidden values, and then one for each few tiles of `down`. Which
-// thread owns a task follows from the expert's number alone, so a thread can read its part of a guessed expert into its
-// own cache. Each thread reads the CPU job for itself, and one that is kept waiting takes over the tasks of others.
+// A job's items are grouped into one batch for each expert. A batch is cut into tasks: one for each block of 32 hidden
+// values (gate and up), and then one for each few tiles of `down`. The expert's number alone decides which thread owns
+// a task, so a thread can read its part of a predicted expert into its own cache. Each thread reads the job for itself,
+// and one that is kept waiting steals the tasks of others.
 #pragma once
 
 #include <array>
@@ -61,9 +62,9 @@ class JobWorker {
   bool work();
 
  private:
-  struct Job {
+  struct Batch {
     int expert;
-    int guess;
+    int warm_index;
     int first;  // in `items_`
     int end;
   };
@@ -74,21 +75,22 @@ class JobWorker {
   };
 
   struct Task {
-    int job;
+    int batch;
     int piece;  // a block of hidden values, or after those a part of `down`
   };
 
-  // Tiles that one of the thread's own tasks will read.
+  // A range of tiles that one of the thread's own tasks will read.
   struct Read {
     std::int64_t cold_end;  // how much of `cold_` must have been prefetched by then
     std::int64_t work_end;  // bytes times rows, up to their end
   };
 
+  // The prefetch of a layer's predicted experts.
   struct Warming {
-    WarmHint warning;
+    WarmHint hint;
     Prefetcher queue;
     std::vector<std::int64_t> ends;                                   // of each range in the queue
-    std::array<std::size_t, Prediction::kMostWarmed> first_ranges{};  // of each guess
+    std::array<std::size_t, Prediction::kMostWarmed> first_ranges{};  // of each predicted expert
   };
 
   Warming& latest_warming();
@@ -103,20 +105,20 @@ class JobWorker {
   bool try_others();
   void report_tasks();
   [[nodiscard]] bool is_done() const;
-  [[nodiscard]] bool has_hidden(const Job& job) const;
-  Prefetcher& pace_prefetches(std::span<const std::byte> weights, int steps, bool own);
-  void multiply(const TileRange& range, const Job& job, bool own, const auto& row_of, int partial_sums,
+  [[nodiscard]] bool has_hidden(const Batch& batch) const;
+  Prefetcher& pace_prefetches(std::span<const std::byte> weights, int slabs, bool own);
+  void multiply(const TileRange& range, const Batch& batch, bool own, const auto& row_of, int partial_sums,
                 const auto& out_of);
-  void make_hidden(const Job& job, int block, bool own);
-  void make_results(const Job& job, int part, bool own);
+  void make_hidden(const Batch& batch, int block, bool own);
+  void make_results(const Batch& batch, int part, bool own);
 
   CpuJobBoard& board_;
   int index_;
   int threads_;
   std::uint32_t seqno_ = 0;
   int layer_ = 0;
-  std::vector<Item> items_;  // by job
-  std::vector<Job> jobs_;
+  std::vector<Item> items_;  // sorted by batch
+  std::vector<Batch> batches_;
   std::vector<HostQuantSlab> rows_;
   std::vector<Task> tasks_;
   std::vector<Task> others_tasks_;
@@ -125,9 +127,9 @@ class JobWorker {
   std::vector<std::size_t> first_reads_;  // by task
   std::size_t next_read_ = 0;
   Prefetcher cold_;
-  std::array<Warming, 2> warmings_;  // the next layer's warning may come before this one's CPU job
+  std::array<Warming, 2> warmings_;  // the next layer's hint may come before this one's CPU job
   Prefetcher stolen_;
-  const Job* assembled_ = nullptr;  // whose rows are in `hidden_`
+  const Batch* gathered_ = nullptr;  // whose rows are in `hidden_`
   std::vector<HostQuantSlab> hidden_;
 };
 

@@ -1,4 +1,4 @@
-// Reading host memory ahead of the arithmetic.
+// Software prefetch of experts' weights into the CPU's caches, paced so that it overlaps the arithmetic.
 #pragma once
 
 #include <algorithm>
@@ -31,7 +31,7 @@ class Prefetcher {
     added_ += range.strips * range.strip_bytes;
   }
 
-  // In bytes, a little more than the ranges have.
+  // These count bytes, with each range rounded up to whole cache lines of its strips.
   [[nodiscard]] std::int64_t added() const { return added_; }
   [[nodiscard]] std::int64_t asked() const { return asked_; }
 
@@ -39,9 +39,9 @@ class Prefetcher {
     while (asked_ < std::min(end, added_)) ask_for_row();
   }
 
-  void set_pace(int bytes_per_step) { pace_ = bytes_per_step; }
+  void set_pace(int bytes_per_advance) { pace_ = bytes_per_advance; }
 
-  [[gnu::always_inline]] void step() {
+  [[gnu::always_inline]] void advance() {
     for (credit_ += pace_; credit_ > 0; credit_ -= row_.strips * kLine) {
       if (asked_ == added_) {
         credit_ = 0;

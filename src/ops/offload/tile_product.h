@@ -12,11 +12,11 @@
 
 namespace outrider::ops {
 
-// QuantSlab of int8_mma.cuh.
+// 64 columns of 8-bit activations, laid out as the GPU's QuantSlab is: quants by [t][block][8].
 struct HostQuantSlab {
   std::array<std::int8_t, kSlab> quants;
   struct Block {
-    float step;
+    float scale;
     float sum;
   };
   std::array<Block, 2> blocks;
@@ -28,7 +28,7 @@ struct RoundedBlock {
   HostQuantSlab::Block factors;
 };
 
-// Whether this processor can take such a matrix.
+// Whether this processor has a product for the matrix's type and width.
 bool cpu_multiplies(const Matrix& matrix);
 
 RoundedBlock round_block(const float* values);
@@ -39,11 +39,11 @@ inline void place_block(const RoundedBlock& rounded, int block, HostQuantSlab* r
   slab.blocks[block % 2] = rounded.factors;
 }
 
-// Leaves kTileRows sums in `out`, each made of `partial_sums` parts. `ahead` takes a step for each slab.
+// Leaves kTileRows sums in `out`, each made of `partial_sums` parts. `ahead` advances once a slab.
 using TileProduct = void (*)(const Tiles& weights, const std::byte* tile, const HostQuantSlab* row, int partial_sums,
                              float* out, Prefetcher& ahead);
 
-// The fastest on this processor.
+// The fastest product that this processor can run.
 TileProduct tile_product(WeightType type);
 
 }  // namespace outrider::ops

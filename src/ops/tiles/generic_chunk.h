@@ -1,23 +1,23 @@
-// How a chunk of a generic type lies in GPU memory, and what a lane reads from it. The host can run all of this.
+// How a chunk of a generic type lies in GPU memory, and what a lane reads from it; layout.h defines the terms.
 //
-// If the type's blocks end in plain codes, those come first, dealt out to the lanes:
+// If the type's stored blocks end in plain codes (its body), those come first, dealt out to the lanes:
 //   4 bits  [slab][lane][block][half] a word of nibbles in the order of quant_column()
 //   8 bits  [slab][block][lane][half] 8 bytes in the same order
-// The rest of each stored block follows as the file has it, with the tile's rows interleaved: [unit][g][half].
+// The rest of each stored block (its head) follows as the file has it, with the tile's rows interleaved:
+// [unit][g][half]. So a lane loads 16 aligned bytes of the body, and one aligned pair of units for its two rows.
+//
+// `Machine` has the four operations that the GPU and the host's tests do differently:
+//   pick_bytes(low, high, selector)  PTX's prmt: each of four nibbles, all below 8, picks a byte of the two words
+//   from_half(w), from_bits(w)       a word's bits as an FP16 number, and as a float
+//   grid(w)                          the entry of kCodeBooks
 #pragma once
 
 #include <array>
-#include <bit>
 #include <cstddef>
 #include <cstdint>
 #include <type_traits>
 
-#ifdef __CUDACC__
-#include <cuda_fp16.h>
-#endif
-
 #include "formats/generic_blocks.h"
-#include "formats/half.h"
 #include "ops/tiles/layout.h"
 
 namespace outrider::ops {
@@ -25,15 +25,6 @@ namespace outrider::ops {
 using Word = std::uint32_t;
 using Pairs = std::array<Word, 4>;
 using EightBytes = std::array<Word, 2>;
-
-// Byte i of a lane's 8 quants is its column quant_column(i). This order lets both readers unpack with plain masks.
-constexpr int quant_column(int byte) { return byte / 2 + byte % 2 * 4; }
-constexpr int quant_byte(int column) { return column % 4 * 2 + column / 4; }
-
-#ifdef __CUDACC__
-// Each file of kernels has its own copy, since they are not linked together.
-static __device__ const CodeBooks kDeviceCodeBooks = kCodeBooks;
-#endif
 
 // The part of a file's row that falls in one chunk. Past the matrix's edge it reads as zeros.
 struct Source {
@@ -47,30 +38,15 @@ struct Source {
   [[nodiscard]] OUTRIDER_UNPACK Source from(int index) const { return {bytes + index, size - index}; }
 };
 
-// Each of the selector's four low nibbles, which must be below 8, picks a byte of `low` and `high`.
-OUTRIDER_UNPACK Word pick_bytes(Word low, Word high, Word selector) {
-  Word result = 0;
-#ifdef __CUDA_ARCH__
-  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(selector));
-#else
-  const std::uint64_t both = std::uint64_t{high} << 32 | low;
-  for (int i = 0; i < 4; ++i) result |= (both >> (8 * (selector >> (4 * i) & 15)) & 255) << (8 * i);
-#endif
-  return result;
-}
-
-OUTRIDER_UNPACK EightBytes in_quant_order(Codes<Word> codes) {
-  return {pick_bytes(codes.low, codes.high, 0x5140), pick_bytes(codes.low, codes.high, 0x7362)};
-}
-
 // One unit of rows g and g + 8.
 template <class Unit>
 struct alignas(2 * sizeof(Unit)) UnitPair {
   Unit halves[2];
 };
 
-// A reader for generic_blocks.h.
-struct ChunkReader {
+// Reads the head of row g, or of row g + 8 if `lower`, for generic_blocks.h.
+template <class Machine>
+struct ChunkReader : Machine {
   using Word = std::uint32_t;
   const std::byte* start;
   int g;
@@ -85,36 +61,28 @@ struct ChunkReader {
   [[nodiscard]] OUTRIDER_UNPACK Word pair(int at) const { return read<std::uint16_t>(at); }
   [[nodiscard]] OUTRIDER_UNPACK Word byte(int at) const { return read<std::uint8_t>(at); }
   OUTRIDER_UNPACK static float number(Word word) { return static_cast<float>(static_cast<int>(word)); }
-#ifdef __CUDA_ARCH__
-  [[nodiscard]] OUTRIDER_UNPACK float half(int at) const { return __half2float(__ushort_as_half(pair(at))); }
-  OUTRIDER_UNPACK static float from_bits(Word word) { return __uint_as_float(word); }
-  OUTRIDER_UNPACK static Word grid(Word index) { return __ldg(kDeviceCodeBooks.points + index); }
-#else
-  [[nodiscard]] OUTRIDER_UNPACK float half(int at) const { return float_from_f16(pair(at)); }
-  OUTRIDER_UNPACK static float from_bits(Word word) { return std::bit_cast<float>(word); }
-  OUTRIDER_UNPACK static Word grid(Word index) { return kCodeBooks.points[index]; }
-#endif
+  [[nodiscard]] OUTRIDER_UNPACK float half(int at) const { return Machine::from_half(pair(at)); }
 };
 
 // Whether all of a row's weights in a chunk share an FP32 factor.
 constexpr bool has_chunk_factor(WeightType type) { return type == WeightType::NVFP4 || type == WeightType::FP8; }
 
 // A lane's share of a slab. `half` is 0 for row g and 1 for row g + 8.
-template <class Format>
+template <class Format, class Machine>
 class GenericShare {
  public:
   static constexpr bool kIsE4m3 = Format::kCodeBits == 8;
   static constexpr bool kIsE2m1 = std::is_base_of_v<generic::DoubledE2m1, Format>;
   static constexpr bool kIsInt4 = std::is_same_v<generic::Int4<Format::kType>, Format>;
 
-  // What makes every quant a byte without a sign.
+  // Adding this makes every quant an unsigned byte.
   static constexpr int unsigned_offset() { return kIsLinear<Format> ? -Format::quant(0) : 128; }
 
   OUTRIDER_UNPACK GenericShare(const std::byte* chunk, int slab, int lane) : chunk_(chunk), slab_(slab), lane_(lane) {
     for (int i = 0; i < kLoads; ++i) body_[i] = reinterpret_cast<const Quad*>(chunk)[quad_index(slab, i, lane)];
   }
 
-  // Every lane of a warp calls this, with its own two rows.
+  // Repacks a chunk from the file. Every lane of a warp calls this, with its own two rows.
   OUTRIDER_UNPACK static void fill(std::byte* chunk, const std::array<Source, 2>& rows, int lane) {
     for (int block = 0; block < chunk_columns(Format::kType) / kGenericBlock; ++block) {
       const int stored = block / kBlocksOf<Format>;
@@ -136,7 +104,7 @@ class GenericShare {
     }
   }
 
-  // Each quant plus `Offset`, modulo 256.
+  // The lane's 8 quants, each plus `Offset` and modulo 256, in the order of quant_column().
   template <int Offset>
   [[nodiscard]] OUTRIDER_UNPACK EightBytes quants(int block, int half) const {
     if constexpr (kIsLinear<Format>) {
@@ -181,8 +149,8 @@ class GenericShare {
     }
   }
 
-  // For the types that have one: a row's factor in this chunk.
-  [[nodiscard]] OUTRIDER_UNPACK float factor(int half) const { return ChunkReader::from_bits(reader(0, half).word(0)); }
+  // A row's factor in this chunk, if has_chunk_factor().
+  [[nodiscard]] OUTRIDER_UNPACK float factor(int half) const { return Machine::from_bits(reader(0, half).word(0)); }
 
   // NVFP4's E4M3 scales for this lane's columns of both rows, shrunk in the same way.
   [[nodiscard]] OUTRIDER_UNPACK Word shrunk_scales(int block) const {
@@ -200,7 +168,7 @@ class GenericShare {
     return Format::zero_point(reader(block, half));
   }
 
-  // Of a block's parts, the one with this lane's columns.
+  // Which of a block's scales covers this lane's columns.
   [[nodiscard]] OUTRIDER_UNPACK int own_part() const { return Format::kParts == 2 ? lane_ >> 1 & 1 : 0; }
 
   [[nodiscard]] OUTRIDER_UNPACK float scale(int block, int half, int part) const {
@@ -218,6 +186,14 @@ class GenericShare {
 
   static constexpr int kStoredBytes = block_size(Format::kType).bytes;
   static constexpr int kLoads = Format::kBody == kStoredBytes ? 0 : kIsE4m3 ? 2 : 1;
+
+  OUTRIDER_UNPACK static Word pick_bytes(Word low, Word high, Word which) {
+    return Machine::pick_bytes(low, high, which);
+  }
+
+  OUTRIDER_UNPACK static EightBytes in_quant_order(Codes<Word> codes) {
+    return {pick_bytes(codes.low, codes.high, 0x5140), pick_bytes(codes.low, codes.high, 0x7362)};
+  }
 
   OUTRIDER_UNPACK static int quad_index(int slab, int load, int lane) { return (slab * kLoads + load) * kWarp + lane; }
 
@@ -239,8 +215,8 @@ class GenericShare {
     return (2 * slab_ + block) & (kBlocksOf<Format> - 1);
   }
 
-  [[nodiscard]] OUTRIDER_UNPACK ChunkReader reader(int block, int half) const {
-    return {chunk_ + head_offset(static_cast<unsigned>(2 * slab_ + block) / kBlocksOf<Format>), lane_ >> 2, half};
+  [[nodiscard]] OUTRIDER_UNPACK ChunkReader<Machine> reader(int block, int half) const {
+    return {{}, chunk_ + head_offset(static_cast<unsigned>(2 * slab_ + block) / kBlocksOf<Format>), lane_ >> 2, half};
   }
 
   [[nodiscard]] OUTRIDER_UNPACK Codes<Word> codes(int block, int half) const {

@@ -1,9 +1,10 @@
-// How weights and operands lie in GPU memory.
+// How weights and operands lie in GPU memory. The files of this folder hold no CUDA, so that the CPU can multiply the
+// same bytes and the host can test them.
 //
 // A matrix is cut into tiles of 16 rows, a tile into chunks of up to 4 KB, a chunk into slabs of 64 columns and a slab
 // into two blocks of 32. Of each block, lane 4g + t of a warp owns columns 8t to 8t + 7 of rows g and g + 8, which is
-// what tensor cores want from it. A chunk has exactly the bytes of the file's blocks; codecs.cuh and generic_chunk.h
-// give their order.
+// its part of an MMA's left operand. A chunk has exactly the bytes of the file's blocks, in the order that
+// native_chunk.h or generic_chunk.h gives. Chunks are aligned to 16 bytes, and padded with zeros at a matrix's edges.
 #pragma once
 
 #include <cstddef>
@@ -14,7 +15,7 @@
 namespace outrider::ops {
 
 inline constexpr int kWarp = 32;
-// Of a block that streams weights. In a lean schedule they have 64 registers each, and take half a multiprocessor.
+// The warps of a thread block that streams weights. At half occupancy their threads have 64 registers each.
 inline constexpr int kStreamWarps = 16;
 inline constexpr int kGroupRows = 8;  // the rows of a step in one tensor-core product
 inline constexpr int kTileRows = 16;
@@ -23,6 +24,10 @@ inline constexpr int kLargestChunk = 256;
 
 constexpr int ceil_div(int value, int unit) { return (value + unit - 1) / unit; }
 constexpr int round_up(int value, int unit) { return ceil_div(value, unit) * unit; }
+
+// Byte i of a lane's 8 quants is its column quant_column(i). This order lets every reader unpack with plain masks.
+constexpr int quant_column(int byte) { return byte / 2 + byte % 2 * 4; }
+constexpr int quant_byte(int column) { return column % 4 * 2 + column / 4; }
 
 constexpr int chunk_columns(WeightType type) {
   if (type < WeightType::Q8_0) return kSlab;
@@ -33,7 +38,7 @@ constexpr int chunk_bytes(WeightType type) {
   return kTileRows * static_cast<int>(row_bytes(type, chunk_columns(type)));
 }
 
-// A matrix as kernels see it.
+// A matrix, or a stack of experts' matrices, as kernels see it.
 struct Tiles {
   std::byte* data = nullptr;
   WeightType type = WeightType::F32;
@@ -57,7 +62,7 @@ struct Tiles {
   }
 };
 
-// Which matrix of a stack holds each expert. Without a table it is the expert's own.
+// The index in a stack of each expert's matrix. It is the expert's own number unless experts are offloaded.
 struct SlotTable {
   const int* indices = nullptr;
 
@@ -67,11 +72,11 @@ struct SlotTable {
 // An operand is rows of FP16, padded with zeros to whole chunks.
 constexpr int operand_stride(int width) { return round_up(width, kLargestChunk); }
 
-// In a prompt step tensor cores read operands straight from shared memory, so there the 16 pairs of each block are
+// In prefill, tensor cores read operands straight from shared memory, so there the 16 pairs of each block are
 // transposed to meet the weights' order.
 constexpr int prompt_column(int column) { return (column & ~30) | ((column & 6) << 2) | ((column & 24) >> 2); }
 
-// In a tree step a norm's operand holds norm * x times this, and its reader divides by the root mean square.
+// When decoding, an RMSNorm's operand holds weight * x times this, and the next GEMM divides by the root mean square.
 inline constexpr float kDeferredNormScale = 1.0F / 16;
 
 }  // namespace outrider::ops

@@ -1,4 +1,5 @@
-// The kernel that decides where each of a layer's chosen experts is computed, and guesses at the next layer's.
+// The planning kernel of cache_plan.h. Its first block decides where each of a layer's chosen experts is computed, and
+// its second predicts the next layer's misses. Both have a thread for each expert.
 #include "ops/cuda/experts/int8_mma.cuh"
 #include "ops/cuda/experts/routing.cuh"
 #include "ops/cuda/offload/cache_plan.h"
@@ -10,11 +11,11 @@ namespace {
 static_assert(sizeof(QuantSlab) == sizeof(HostQuantSlab));
 
 struct Planning {
-  CachePlan turn;
-  std::array<std::int16_t, kMostCpuJobItems> chosen;  // by row and rank
+  CachePlan plan;
+  std::array<std::int16_t, kMostCpuJobItems> chosen;  // each row's experts, best first
   int items;
-  Prediction guesses;  // empty unless they were made for this layer
-  float staged;        // how many experts' worth of them
+  Prediction prediction;  // empty unless they were made for this layer
+  float staged;           // how many experts' worth of bytes the prefetch kernel has claimed
 };
 
 template <std::size_t Size>
@@ -26,49 +27,49 @@ OUTRIDER_DEVICE int place_in(const std::array<int, Size>& list, int count, int e
 }
 
 OUTRIDER_DEVICE float staged_part(const Planning& p, int place) {
-  return place < p.guesses.staged_count ? __saturatef(p.staged - static_cast<float>(place)) : 0;
+  return place < p.prediction.staged_count ? __saturatef(p.staged - static_cast<float>(place)) : 0;
 }
 
 OUTRIDER_DEVICE HeadStart head_start(const Planning& p, int expert) {
-  const Prediction& guesses = p.guesses;
-  if (place_in(guesses.warmed, guesses.warmed_count, expert) < Prediction::kMostWarmed) return HeadStart::Cpu;
-  const float part = staged_part(p, place_in(guesses.staged, guesses.staged_count, expert));
+  const Prediction& prediction = p.prediction;
+  if (place_in(prediction.warmed, prediction.warmed_count, expert) < Prediction::kMostWarmed) return HeadStart::Cpu;
+  const float part = staged_part(p, place_in(prediction.staged, prediction.staged_count, expert));
   return part > 0.5F ? HeadStart::MostlyStaged : (part > 0 ? HeadStart::Bus : HeadStart::None);
 }
 
-OUTRIDER_DEVICE void look_at_stage(const PlanArguments& a, Planning& p) {
-  const Courier& courier = *a.courier;
-  const int unclaimed = __ldcv(&courier.unclaimed);
-  const int offered = courier.offered;
-  p.guesses = courier.guesses;
-  p.staged = static_cast<float>(offered - max(unclaimed, 0)) / static_cast<float>(a.home.pieces);
-  if (p.guesses.layer != a.layer) p.guesses = {};
+OUTRIDER_DEVICE void read_prefetch_progress(const PlanArguments& a, Planning& p) {
+  const PrefetchQueue& queue = *a.queue;
+  const int unclaimed = __ldcv(&queue.unclaimed);
+  const int offered = queue.offered;
+  p.prediction = queue.prediction;
+  p.staged = static_cast<float>(offered - max(unclaimed, 0)) / static_cast<float>(a.host.pieces);
+  if (p.prediction.layer != a.layer) p.prediction = {};
 }
 
-// The courier has gone on working since the look, and leaves the rest to the fetching kernel.
-OUTRIDER_DEVICE void stop_courier(const PlanArguments& a, const Planning& p) {
-  Courier& courier = *a.courier;
+// The prefetch kernel may have claimed more since its progress was read. The fetch kernel copies the rest.
+OUTRIDER_DEVICE void stop_prefetch(const PlanArguments& a, const Planning& p) {
+  PrefetchQueue& queue = *a.queue;
   FetchOrders& orders = *a.orders;
-  const int offered = courier.offered;
-  const unsigned due = courier.due;
-  const int claimed = offered - max(atomicExch(&courier.unclaimed, 0), 0);
-  courier.offered = 0;
+  const int offered = queue.offered;
+  const unsigned due = queue.due;
+  const int claimed = offered - max(atomicExch(&queue.unclaimed, 0), 0);
+  queue.offered = 0;
   orders.staged_pieces = claimed;
-  orders.due = courier.due = due + claimed;
+  orders.due = queue.due = due + claimed;
 #pragma unroll
   for (int i = 0; i < Prediction::kMostStaged; ++i)
-    orders.staged[i] = i < p.guesses.staged_count ? p.guesses.staged[i] : -1;
+    orders.staged[i] = i < p.prediction.staged_count ? p.prediction.staged[i] : -1;
 }
 
 OUTRIDER_DEVICE void count_choices(const PlanArguments& a, int rows, Planning& p) {
   if (a.choices.counts != nullptr) {
-    if (thread_index() < a.experts) p.turn.choices[thread_index()] = a.choices.counts[thread_index()];
+    if (thread_index() < a.experts) p.plan.choices[thread_index()] = a.choices.counts[thread_index()];
     return;
   }
   for (int row = warp_index(); row < rows; row += warp_count()) {
     const int chosen = choose_experts(a.choices.logits + row * logit_stride(a.experts), a.experts, a.active);
     if (lane_index() >= a.active) continue;
-    atomicAdd(&p.turn.choices[chosen], 1);
+    atomicAdd(&p.plan.choices[chosen], 1);
     if (row < kMostCpuJobRows) p.chosen[row * a.active + lane_index()] = static_cast<std::int16_t>(chosen);
   }
 }
@@ -79,7 +80,7 @@ OUTRIDER_DEVICE void post(Sequenced<Value>& place, Value value, std::uint32_t se
   asm volatile("st.relaxed.sys.u64 [%0], %1;" ::"l"(&place), "l"(word));
 }
 
-// They cross the bus while the plan is made. The first warps are choosing experts.
+// The activations cross the bus while the plan is made. The later warps start, since the first are choosing experts.
 OUTRIDER_DEVICE void send_rows(const PlanArguments& a, int rows, std::uint32_t seqno) {
   constexpr int kLoads = 4;
   const auto* from = static_cast<const std::uint32_t*>(a.choices.quants);
@@ -100,11 +101,12 @@ OUTRIDER_DEVICE void send_cpu_job(const PlanArguments& a, int rows, std::uint32_
   CpuJobRecord& record = *a.cpu_jobs.record;
   CpuJob& cpu_job = *a.cpu_jobs.cpu_job;
   for (int i = thread_index(); i < rows * a.active; i += thread_count()) {
-    if (p.turn.slots[p.chosen[i]] != kNoSlot) continue;
+    if (p.plan.slots[p.chosen[i]] != kNoSlot) continue;
     const int item = atomicAdd(&p.items, 1);
     const int row = i / a.active;
-    const int guess = place_in(p.guesses.warmed, p.guesses.warmed_count, p.chosen[i]);
-    post(cpu_job.items[item], {p.chosen[i], static_cast<std::int8_t>(row), static_cast<std::int8_t>(guess)}, seqno);
+    const int warm_index = place_in(p.prediction.warmed, p.prediction.warmed_count, p.chosen[i]);
+    post(cpu_job.items[item], {p.chosen[i], static_cast<std::int8_t>(row), static_cast<std::int8_t>(warm_index)},
+         seqno);
     record.choices[item] = i + row;
   }
   __syncthreads();
@@ -118,21 +120,23 @@ OUTRIDER_DEVICE int count_fetches(const Planning& p, int misses, float cpu_share
   int mostly_staged = 0;
 #pragma unroll
   for (int i = 0; i < Prediction::kMostStaged; ++i) {
-    const float part = i < p.guesses.staged_count && p.turn.choices[p.guesses.staged[i]] > 0 ? staged_part(p, i) : 0;
+    const float part =
+        i < p.prediction.staged_count && p.plan.choices[p.prediction.staged[i]] > 0 ? staged_part(p, i) : 0;
     staged += part;
     mostly_staged += part > 0.5F ? 1 : 0;
   }
-  // Without a courier one must cross for the GPU to follow the traffic, and without slots to fill the first guest's.
-  const bool may_fetch_none = p.staged > 0 && p.guesses.staged_count > 0 && kept > 0;
+  // Without prefetch, one miss must be fetched or the cache would never change. A layer that keeps no expert must fetch
+  // one too, so that its first slot holds valid weights.
+  const bool may_fetch_none = p.staged > 0 && p.prediction.staged_count > 0 && kept > 0;
   return fetched_among(misses, cpu_share, staged, max(mostly_staged, may_fetch_none ? 0 : 1));
 }
 
-OUTRIDER_DEVICE void plan(const PlanArguments& a, int rows, Planning& p) {
-  CachePlan& turn = p.turn;
+OUTRIDER_DEVICE void make_plan(const PlanArguments& a, int rows, Planning& p) {
+  CachePlan& plan = p.plan;
   const int index = thread_index();
   const bool real = index < a.experts;
   const bool is_last = index == kMaxExperts - 1;
-  turn.choices[index] = 0;
+  plan.choices[index] = 0;
   if (index == 0) p.items = 0;
   __syncthreads();
   wait_for_inputs();
@@ -142,16 +146,16 @@ OUTRIDER_DEVICE void plan(const PlanArguments& a, int rows, Planning& p) {
   const ExpertState state = a.states[index];
   FetchOrders& orders = *a.orders;
   ExpertTraffic traffic = is_last ? orders.traffic : ExpertTraffic{};
-  if (is_last) look_at_stage(a, p);
+  if (is_last) read_prefetch_progress(a, p);
   if (record != nullptr) send_rows(a, rows, seqno);
   count_choices(a, rows, p);
-  turn.states[index] = state;
+  plan.states[index] = state;
   __syncthreads();
-  const int misses = __syncthreads_count(real && turn.rate(index, rows, head_start(p, index)));
-  if (real) turn.sort(index, a.experts);
-  const int chosen = __syncthreads_count(turn.choices[index] > 0);
+  const int misses = __syncthreads_count(real && plan.rate(index, rows, head_start(p, index)));
+  if (real) plan.sort(index, a.experts);
+  const int chosen = __syncthreads_count(plan.choices[index] > 0);
   const int fetched = count_fetches(p, misses, cpu_share, a.slots.kept);
-  if (index < fetched) turn.place(index, a.experts, a.slots.kept);
+  if (index < fetched) plan.place(index, a.experts, a.slots.kept);
   __syncthreads();
 
   if (record != nullptr && index == 0) record->seqno = seqno;
@@ -162,17 +166,17 @@ OUTRIDER_DEVICE void plan(const PlanArguments& a, int rows, Planning& p) {
     *a.cpu_jobs.cpu_share = share_after_no_cpu_job(cpu_share);
   }
   if (real) {
-    a.states[index] = turn.states[index];
+    a.states[index] = plan.states[index];
     // For the CPU's experts the kernels multiply whatever the first slot holds, and drop the result.
-    const int slot = max(turn.slots[index], 0);
+    const int slot = max(plan.slots[index], 0);
 #pragma unroll
     for (int matrix = 0; matrix < kExpertMatrices; ++matrix)
       orders.indices[matrix][index] = a.slots.index(matrix, slot);
-    orders.fetches[index] = turn.ranked(index);
-    orders.is_fetched[turn.ranked(index)] = index < fetched;
+    orders.fetches[index] = plan.expert_at(index);
+    orders.is_fetched[plan.expert_at(index)] = index < fetched;
   }
   if (is_last) {
-    stop_courier(a, p);
+    stop_prefetch(a, p);
     orders.fetch_count = fetched;
     if (a.choices.counts == nullptr) {
       traffic = {traffic.hits + chosen - misses, traffic.misses + misses, traffic.on_cpu + misses - fetched};
@@ -183,7 +187,7 @@ OUTRIDER_DEVICE void plan(const PlanArguments& a, int rows, Planning& p) {
 }
 
 // Goes through every row's first choice, then every row's second, and so on.
-OUTRIDER_DEVICE void guess(const PlanArguments& a, int rows, Planning& p) {
+OUTRIDER_DEVICE void predict(const PlanArguments& a, int rows, Planning& p) {
   const NextLayer& next = a.next;
   wait_for_inputs();
   const bool missing = next.states[thread_index()].slot == kNoSlot;
@@ -191,17 +195,17 @@ OUTRIDER_DEVICE void guess(const PlanArguments& a, int rows, Planning& p) {
     const int chosen = choose_experts(a.choices.next_logits + row * kMaxExperts, next.experts, a.active);
     if (lane_index() < a.active) p.chosen[lane_index() * rows + row] = static_cast<std::int16_t>(chosen);
   }
-  p.turn.choices[thread_index()] = missing ? 1 : 0;
+  p.plan.choices[thread_index()] = missing ? 1 : 0;
   __syncthreads();
   if (thread_index() != 0) return;
-  p.guesses = {.layer = a.layer + 1};
+  p.prediction = {.layer = a.layer + 1};
   for (int i = 0; i < rows * a.active; ++i) {
     const int expert = p.chosen[i];
-    if (p.turn.choices[expert] != 0 && !p.guesses.add(expert, next.cpu_helps)) break;
-    p.turn.choices[expert] = 0;
+    if (p.plan.choices[expert] != 0 && !p.prediction.add(expert, next.cpu_helps)) break;
+    p.plan.choices[expert] = 0;
   }
-  a.orders->next = p.guesses;
-  if (next.cpu_helps) next.cpu_job->warning = WarmHint(p.guesses);
+  a.orders->next = p.prediction;
+  if (next.cpu_helps) next.cpu_job->hint = WarmHint(p.prediction);
 }
 
 __global__ void __launch_bounds__(kMaxExperts, 2) plan_kernel(const __grid_constant__ PlanArguments a) {
@@ -209,19 +213,19 @@ __global__ void __launch_bounds__(kMaxExperts, 2) plan_kernel(const __grid_const
   touch_arguments(a);
   release_next_kernel();
   const int rows = a.step->counts.rows;
-  block_index() == 0 ? plan(a, rows, p) : guess(a, rows, p);
+  block_index() == 0 ? make_plan(a, rows, p) : predict(a, rows, p);
 }
 
 __global__ void __launch_bounds__(kMaxExperts) rate_kernel(const __grid_constant__ PlanArguments a) {
-  __shared__ CachePlan turn;
+  __shared__ CachePlan plan;
   const int expert = thread_index();
   wait_for_inputs();
   release_next_kernel();
   if (expert >= a.experts) return;
-  turn.states[expert] = a.states[expert];
-  turn.choices[expert] = a.choices.counts[expert];
-  turn.rate(expert, a.step->counts.rows);
-  a.states[expert].score = turn.states[expert].score;
+  plan.states[expert] = a.states[expert];
+  plan.choices[expert] = a.choices.counts[expert];
+  plan.rate(expert, a.step->counts.rows);
+  a.states[expert].score = plan.states[expert].score;
 }
 
 }  // namespace

@@ -1,8 +1,9 @@
-// What the kernels between a router and its experts share, where these live in host memory.
+// The kernels that run between a router and its offloaded experts, and the data that they share.
 //
-// One kernel plans a layer's turn and guesses at the next layer's misses, and one fetches. Between two fetches the bus
-// would rest, so a courier kernel, which runs beside the steps on a few multiprocessors of its own, stages the guesses.
-// A step waits only for pieces that the courier has claimed, so it ends whether or not a courier is running.
+// The planning kernel applies ops/offload/cache_policy.h and predicts the next layer's misses. The fetch kernel copies
+// this layer's misses from their host copies to their slots. The bus would idle between two fetches, so a prefetch
+// kernel, which runs beside the steps on a few SMs of its own, copies predicted experts to a staging buffer, 4 KiB at a
+// time. A step waits only for pieces that this kernel has claimed, so it ends whether or not the kernel is running.
 #pragma once
 
 #include <array>
@@ -16,11 +17,9 @@
 
 namespace outrider::ops::cuda {
 
-// With more rows a layer's misses take so long that a head start is worth nothing.
-inline constexpr int kMostPredictedRows = 16;
-inline constexpr int kStagePieceBytes = 4096;  // what one of the courier's warps moves at a time
+inline constexpr int kStagePieceBytes = 4096;  // what a warp of the prefetch kernel moves at a time
 
-// A tree step's router logits and rounded rows, or how many rows of a prompt step chose each expert.
+// A tree step's router logits and 8-bit activations, or how many rows of a prefill chose each expert.
 struct Choices {
   const float* logits = nullptr;
   const void* quants = nullptr;
@@ -28,7 +27,7 @@ struct Choices {
   const int* counts = nullptr;
 };
 
-// A layer's experts in host memory. On the stage, an expert's matrices follow each other, padded to whole pieces.
+// A layer's experts in host memory. In the staging buffer an expert's three matrices are padded to whole pieces.
 struct HostCopy {
   std::array<const std::byte*, kExpertMatrices> stacks;
   std::array<int, kExpertMatrices> sizes;  // of one expert's matrices
@@ -36,25 +35,25 @@ struct HostCopy {
   std::byte* stage;  // neighbouring layers have different ones
 };
 
-// On the device.
-struct Courier {
-  alignas(128) int unclaimed;       // pieces; the fetching kernel sets it and the next planning kernel clears it
-  alignas(128) unsigned delivered;  // pieces, ever
-  alignas(128) HostCopy home;
-  Prediction guesses;
+// The prefetch kernel's work, in device memory. The counts are of pieces.
+struct PrefetchQueue {
+  alignas(128) int unclaimed;       // the fetch kernel sets it, and the next planning kernel clears it
+  alignas(128) unsigned delivered;  // in all
+  alignas(128) HostCopy host;
+  Prediction prediction;
   alignas(128) int offered;  // what `unclaimed` was set to
-  unsigned due;              // pieces ever claimed, as of the last planning kernel
+  unsigned due;              // claimed in all, as of the last planning kernel
 };
 
-// What planning a layer's turn leaves on the device.
+// What the planning kernel leaves in device memory for the fetch kernel and the expert kernels.
 struct FetchOrders {
   std::array<std::array<int, kMaxExperts>, kExpertMatrices> indices;  // of each chosen expert in the layer's stacks
   std::array<int, kMaxExperts> fetches;
   std::array<bool, kMaxExperts> is_fetched;
   int fetch_count;
   int staged_pieces;
-  unsigned due;                                     // of the courier
-  std::array<int, Prediction::kMostStaged> staged;  // the experts on the stage, or -1
+  unsigned due;                                     // the fetch kernel waits until so many pieces are delivered
+  std::array<int, Prediction::kMostStaged> staged;  // the experts in the staging buffer, or -1
   Prediction next;
   ExpertTraffic traffic;
 };
@@ -64,7 +63,7 @@ struct NextLayer {
   bool cpu_helps;
   const ExpertState* states;
   CpuJob* cpu_job;
-  HostCopy home;
+  HostCopy host;
 };
 
 struct PlanArguments {
@@ -75,20 +74,20 @@ struct PlanArguments {
   LayerSlots slots;
   ExpertState* states;
   FetchOrders* orders;
-  Courier* courier;
+  PrefetchQueue* queue;
   ExpertTraffic* traffic;  // on the host
-  HostCopy home;
+  HostCopy host;
   std::array<std::byte*, kExpertMatrices> to;
   NextLayer next;  // if there are `next_logits`
 };
 
 void plan_cache(Context& context, const PlanArguments& arguments);
 void fetch_experts(Context& context, const PlanArguments& arguments);
-// In place of those two, for a long prompt. One only updates the scores. The other brings one matrix of every missing
-// expert, and can run on another stream as soon as the layer before has done with that matrix.
+// A long prefill launches these in place of those two. The first only updates the scores. The second copies one matrix
+// of every missing expert, and can run on another stream as soon as the layer before has done with that matrix.
 void rate_experts(Context& context, const PlanArguments& arguments);
 void stream_matrix(cudaStream_t stream, PlanArguments arguments, int matrix);
-// It ends by itself when no step has had work for it for a while, and in any case within a second.
-void launch_courier(const Card& card, cudaStream_t stream, Courier* courier);
+// The kernel ends by itself when no step has had work for it for a while, and in any case within a second.
+void launch_prefetch(const Card& card, cudaStream_t stream, PrefetchQueue* queue);
 
 }  // namespace outrider::ops::cuda

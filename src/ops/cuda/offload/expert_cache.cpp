@@ -17,10 +17,6 @@ namespace {
 
 constexpr std::size_t kPage = 4 << 10;
 constexpr std::size_t kHugePage = 2 << 20;
-// A prompt with so many choices for each expert needs nearly all, and the bus need not wait to learn which.
-constexpr int kStreamedChoices = 64;
-// The best share for the CPU changes with a step's rows, so each power of two has its own.
-constexpr int kCpuShares = std::bit_width(unsigned{kMostCpuJobRows});
 
 std::size_t expert_bytes(const Matrix& stack) {
   const Tiles tiles(stack);
@@ -76,18 +72,18 @@ ExpertCache::~ExpertCache() {
 
 void ExpertCache::add(const Matrix& router, const FeedForward& routed) {
   routers_.push_back(router);
-  homes_.push_back(routed);
+  host_experts_.push_back(routed);
   layers_.push_back(
       {routed.gate.count, {expert_bytes(routed.gate), expert_bytes(routed.up), expert_bytes(routed.down)}});
 }
 
-// Returns for how many layers it can work.
+// Returns how many layers have weights that the CPU can multiply.
 int ExpertCache::start_runner(int threads) {
   runner_.reset();
-  const auto layers = static_cast<int>(std::ranges::count_if(homes_, JobRunner::can_run));
+  const auto layers = static_cast<int>(std::ranges::count_if(host_experts_, JobRunner::can_run));
   if (threads == 0 || layers == 0) return layers;
   std::size_t width = 0;
-  for (const FeedForward& home : homes_) width = std::max<std::size_t>(width, home.down.rows);
+  for (const FeedForward& host : host_experts_) width = std::max<std::size_t>(width, host.down.rows);
   record_ = allocate_zeroed(sizeof(CpuJobRecord));
   cpu_shares_ = allocate_zeroed(kCpuShares * sizeof(float));
   cpu_job_ = allocate_pinned<CpuJob>(1);
@@ -96,11 +92,12 @@ int ExpertCache::start_runner(int threads) {
   cpu_job_inputs_ = allocate_pinned<Sequenced<std::uint32_t>>(input_words);
   std::fill_n(cpu_job_inputs_.get(), input_words, Sequenced<std::uint32_t>{});
   cpu_job_results_ = allocate_pinned<float>(kMostCpuJobItems * width);
-  runner_ = std::make_unique<JobRunner>(homes_, threads, *cpu_job_, cpu_job_inputs_.get(), cpu_job_results_.get());
+  runner_ =
+      std::make_unique<JobRunner>(host_experts_, threads, *cpu_job_, cpu_job_inputs_.get(), cpu_job_results_.get());
   return layers;
 }
 
-void ExpertCache::set_up_courier(Card& card) {
+void ExpertCache::set_up_prefetch(Card& card) {
   if (!side_stream_) {
     cudaStream_t stream = nullptr;
     int urgent = 0;
@@ -114,11 +111,11 @@ void ExpertCache::set_up_courier(Card& card) {
   }
   check(cudaStreamSynchronize(side_stream_.get()));
   for (std::size_t layer = 0; layer < layers_.size(); ++layer) {
-    const HostCopy home = home_of(layer);
-    stage_bytes_ = std::max(stage_bytes_, std::size_t{Prediction::kMostStaged} * home.pieces * kStagePieceBytes);
+    const HostCopy host = host_copy_of(layer);
+    stage_bytes_ = std::max(stage_bytes_, std::size_t{Prediction::kMostStaged} * host.pieces * kStagePieceBytes);
   }
   stages_ = allocate_zeroed(2 * stage_bytes_);
-  courier_ = allocate_zeroed(sizeof(Courier));
+  prefetch_queue_ = allocate_zeroed(sizeof(PrefetchQueue));
   next_logits_ = allocate_zeroed(sizeof(float) * kMostPredictedRows * kMaxExperts);
 }
 
@@ -128,7 +125,7 @@ void ExpertCache::begin_step(const Context& context) {
   const cudaError_t status = cudaStreamQuery(side_stream_.get());
   if (status == cudaErrorNotReady) return;
   check(status);
-  launch_courier(context.card, side_stream_.get(), reinterpret_cast<Courier*>(courier_.get()));
+  launch_prefetch(context.card, side_stream_.get(), reinterpret_cast<PrefetchQueue*>(prefetch_queue_.get()));
 }
 
 void ExpertCache::end_step() {
@@ -138,7 +135,7 @@ void ExpertCache::end_step() {
 KeptExperts ExpertCache::keep(Context& context, std::size_t bytes, int cpu_threads) {
   if (layers_.empty()) return {};
   cudaStream_t stream = context.stream;
-  set_up_courier(context.card);
+  set_up_prefetch(context.card);
   plan_ = {};
   slots_.reset();
   SlotPlan plan = fit_slots(layers_, bytes);
@@ -157,7 +154,7 @@ KeptExperts ExpertCache::keep(Context& context, std::size_t bytes, int cpu_threa
     const LayerSlots& slots = plan.layers[layer];
     for (int expert = 0; expert < slots.kept; ++expert) states[layer * kMaxExperts + expert].slot = expert;
     for (int matrix = 0; matrix < kExpertMatrices; ++matrix) {
-      check(cudaMemcpyAsync(slots_.get() + slots.starts[matrix], stacks_of(homes_[layer])[matrix],
+      check(cudaMemcpyAsync(slots_.get() + slots.starts[matrix], stacks_of(host_experts_[layer])[matrix],
                             slots.kept * layers_[layer].sizes[matrix], cudaMemcpyHostToDevice, stream));
     }
   }
@@ -176,17 +173,17 @@ ExpertTraffic ExpertCache::traffic() const {
           .on_cpu = std::atomic_ref(traffic_->on_cpu).load()};
 }
 
-// It is the number of layers if the experts are on the GPU.
+// Returns the number of layers if the experts are on the GPU.
 std::size_t ExpertCache::layer_of(const Experts& op) const {
-  return std::ranges::find(homes_, op.routed.gate.data, [](const FeedForward& own) { return own.gate.data; }) -
-         homes_.begin();
+  return std::ranges::find(host_experts_, op.routed.gate.data, [](const FeedForward& own) { return own.gate.data; }) -
+         host_experts_.begin();
 }
 
-HostCopy ExpertCache::home_of(std::size_t layer) const {
-  HostCopy home{.stacks = stacks_of(homes_[layer]), .stage = stages_.get() + layer % 2 * stage_bytes_};
-  std::ranges::copy(layers_[layer].sizes, home.sizes.begin());
-  home.pieces = ceil_div(home.sizes[0] + home.sizes[1] + home.sizes[2], kStagePieceBytes);
-  return home;
+HostCopy ExpertCache::host_copy_of(std::size_t layer) const {
+  HostCopy host{.stacks = stacks_of(host_experts_[layer]), .stage = stages_.get() + layer % 2 * stage_bytes_};
+  std::ranges::copy(layers_[layer].sizes, host.sizes.begin());
+  host.pieces = ceil_div(host.sizes[0] + host.sizes[1] + host.sizes[2], kStagePieceBytes);
+  return host;
 }
 
 ExpertState* ExpertCache::states_of(std::size_t layer) const {
@@ -194,19 +191,21 @@ ExpertState* ExpertCache::states_of(std::size_t layer) const {
 }
 
 bool ExpertCache::cpu_helps(const Context& context, std::size_t layer) const {
-  return runner_ && !context.is_prompt() && context.size.rows <= kMostCpuJobRows && JobRunner::can_run(homes_[layer]);
+  return runner_ && !context.is_prompt() && context.size.rows <= kMostCpuJobRows &&
+         JobRunner::can_run(host_experts_[layer]);
 }
 
 NextRouter ExpertCache::next_router(const Context& context, const Experts& op) const {
   const std::size_t next = layer_of(op) + 1;
-  if (next >= homes_.size() || context.size.rows > kMostPredictedRows || routers_[next].rows < op.active) return {};
+  if (next >= host_experts_.size() || context.size.rows > kMostPredictedRows || routers_[next].rows < op.active)
+    return {};
   return {Tiles(routers_[next]), reinterpret_cast<float*>(next_logits_.get())};
 }
 
 RoutedTiles ExpertCache::bring(Context& context, const Experts& op, Choices choices) {
   RoutedTiles tiles{Tiles(op.routed.gate), Tiles(op.routed.up), Tiles(op.routed.down)};
   const std::size_t layer = layer_of(op);
-  if (layer == homes_.size()) return tiles;
+  if (layer == host_experts_.size()) return tiles;
   const LayerSlots& slots = plan_.layers.at(layer);
   auto* orders = reinterpret_cast<FetchOrders*>(orders_.get());
   if (cpu_helps(context, layer)) {
@@ -225,12 +224,12 @@ RoutedTiles ExpertCache::bring(Context& context, const Experts& op, Choices choi
                           .slots = slots,
                           .states = states_of(layer),
                           .orders = orders,
-                          .courier = reinterpret_cast<Courier*>(courier_.get()),
+                          .queue = reinterpret_cast<PrefetchQueue*>(prefetch_queue_.get()),
                           .traffic = traffic_.get(),
-                          .home = home_of(layer)};
+                          .host = host_copy_of(layer)};
   if (choices.next_logits != nullptr) {
     arguments.next = {layers_[layer + 1].count, cpu_helps(context, layer + 1), states_of(layer + 1), cpu_job_.get(),
-                      home_of(layer + 1)};
+                      host_copy_of(layer + 1)};
   }
   const std::array stacks{&tiles.gate, &tiles.up, &tiles.down};
   for (int matrix = 0; matrix < kExpertMatrices; ++matrix) {

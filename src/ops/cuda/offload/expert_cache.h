@@ -1,4 +1,5 @@
-// The GPU's copies of routed experts that live in host memory.
+// The expert cache: it owns the GPU's slots for routed experts that live in host memory, launches the kernels of
+// cache_plan.h around each layer's experts, and starts the threads that run CPU expert jobs.
 #pragma once
 
 #include <array>
@@ -11,7 +12,7 @@
 
 namespace outrider::ops::cuda {
 
-// What an Experts operator's kernels read its routed matrices through.
+// Where an Experts operator's kernels find its routed matrices.
 struct RoutedTiles {
   Tiles gate, up, down;
   std::array<SlotTable, kExpertMatrices> slots;
@@ -20,7 +21,7 @@ struct RoutedTiles {
   bool streamed = false;
 };
 
-// A product to add to those of a layer's router; there is none if `logits` is null.
+// The next layer's router, which is multiplied beside this layer's unless `logits` is null.
 struct NextRouter {
   Tiles router;
   float* logits = nullptr;
@@ -36,32 +37,32 @@ class ExpertCache {
   ~ExpertCache();
 
   void add(const Matrix& router, const FeedForward& routed);
-  // The stream must be idle. Sets some of the card's multiprocessors aside.
+  // The stream must be idle. Sets a few SMs aside for the prefetch kernel.
   KeptExperts keep(Context& context, std::size_t bytes, int cpu_threads);
   [[nodiscard]] ExpertTraffic traffic() const;
-  // These wake the helpers that a step of the context's size may need, and let them rest.
+  // These start the prefetch kernel and wake the CPU's threads if the step may need them, and let the threads sleep.
   void begin_step(const Context& context);
   void end_step();
 
-  // A layer changes the residual little, so the next layer's router makes good guesses from this one's input.
+  // A layer changes the residual little, so the next layer's router predicts well from this one's input.
   [[nodiscard]] NextRouter next_router(const Context& context, const Experts& op) const;
 
   // If the layer is one of the cache's, launches the kernels that bring its chosen experts to the GPU. The next kernel
   // must wait for its inputs before it reads the tiles, or releases a kernel that does.
   RoutedTiles bring(Context& context, const Experts& op, Choices choices);
-  // A prompt step launches each of the three products with such tiles through this.
+  // A prefill launches its gate, up and down GEMMs through this, so that each waits for its matrix to arrive.
   void multiply(Context& context, const RoutedTiles& tiles, int matrix, const std::function<void()>& product);
 
  private:
   int start_runner(int threads);
-  void set_up_courier(Card& card);
+  void set_up_prefetch(Card& card);
   [[nodiscard]] std::size_t layer_of(const Experts& op) const;
-  [[nodiscard]] HostCopy home_of(std::size_t layer) const;
+  [[nodiscard]] HostCopy host_copy_of(std::size_t layer) const;
   [[nodiscard]] ExpertState* states_of(std::size_t layer) const;
   [[nodiscard]] bool cpu_helps(const Context& context, std::size_t layer) const;
 
   std::vector<Matrix> routers_;
-  std::vector<FeedForward> homes_;
+  std::vector<FeedForward> host_experts_;
   std::vector<LayerExperts> layers_;
   SlotPlan plan_;
   Buffer slots_{nullptr, nullptr};
@@ -69,10 +70,10 @@ class ExpertCache {
   Buffer orders_{nullptr, nullptr};
   Pinned<ExpertTraffic> traffic_;
   Buffer next_logits_{nullptr, nullptr};
-  Buffer courier_{nullptr, nullptr};
+  Buffer prefetch_queue_{nullptr, nullptr};
   Buffer stages_{nullptr, nullptr};
   std::size_t stage_bytes_ = 0;
-  Stream side_stream_;  // for the courier, and for the matrices of long prompts
+  Stream side_stream_;  // for the prefetch kernel, and for the matrices of long prefills
   std::array<Event, kExpertMatrices> arrived_;
   std::array<Event, kExpertMatrices> used_;
   Buffer record_{nullptr, nullptr};

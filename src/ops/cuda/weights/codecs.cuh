@@ -1,14 +1,33 @@
-// One codec for each weight type: how a lane's share of a slab is stored, and how it becomes tensor-core input.
+// One codec for each weight type: how a lane's share of a slab becomes tensor-core input. ops/tiles has the layouts.
 //
-// Slab(chunk, slab, lane) reads the share, from shared or global memory. With half 0 for row g and 1 for row g + 8:
-//   weights(block, half)  the lane's 8 weights as FP16 pairs
-//   quants(block, half)   the same as signed bytes in kQuantOrder, with scales(block, half) (quantised types)
+// Slab(chunk, slab, lane) loads the share, from shared or global memory. With half 0 for row g and 1 for row g + 8:
+//   weights(block, half)  the lane's 8 weights, dequantised to FP16 pairs, for FP16 MMAs
+//   quants(block, half)   the same as signed bytes in the order of quant_column(), for the INT8 MMAs of routed experts
+//   scales(block, half)   what multiplies those quants; only quantised types have these last two
 #pragma once
+
+#include <cuda/ptx>
 
 #include "ops/cuda/primitives/instructions.cuh"
 #include "ops/tiles/generic_chunk.h"
+#include "ops/tiles/native_chunk.h"
 
 namespace outrider::ops::cuda {
+
+// Each file of kernels has its own copy, since they are not linked together.
+static __device__ const CodeBooks kDeviceCodeBooks = kCodeBooks;
+
+struct GpuMachine {
+  OUTRIDER_DEVICE static Word pick_bytes(Word low, Word high, Word selector) {
+    return ::cuda::ptx::prmt(low, high, selector);
+  }
+  OUTRIDER_DEVICE static float from_half(Word word) { return __half2float(__ushort_as_half(word)); }
+  OUTRIDER_DEVICE static float from_bits(Word word) { return __uint_as_float(word); }
+  OUTRIDER_DEVICE static Word grid(Word index) { return __ldg(kDeviceCodeBooks.points + index); }
+};
+
+template <class Format>
+using GpuShare = GenericShare<Format, GpuMachine>;
 
 namespace codec_detail {
 
@@ -39,7 +58,7 @@ OUTRIDER_DEVICE Pairs unpack_nibbles(Word word, Word zero_point, auto&& scale) {
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
     const half2 first = as_halves(select_bits(word >> (8 * i), 0x000f000fU, 0x64006400U));
-    // Under the exponent of 64, the second nibble counts in ones where it stands.
+    // Bits 4 to 7 of the FP16 number 64 count in ones, so the second nibble needs no shift.
     const half2 second = as_halves(select_bits(word >> (8 * i), 0x00f000f0U, 0x54005400U));
     pairs[2 * i] = as_word(scale(__hsub2(first, as_halves(0x64006400U + zero_point * 0x00010001U))));
     pairs[2 * i + 1] = as_word(scale(__hsub2(second, as_halves(0x54005400U + zero_point * 0x00100010U))));
@@ -66,7 +85,6 @@ OUTRIDER_DEVICE float byte_value(Word word, int index) {
 template <WeightType Type>
 struct Slab;
 
-// [block][half][lane] 8 values
 template <WeightType Type>
   requires(Type == WeightType::F16 || Type == WeightType::BF16)
 struct Slab<Type> {
@@ -74,7 +92,7 @@ struct Slab<Type> {
 
   OUTRIDER_DEVICE Slab(const std::byte* chunk, int /*slab*/, int lane) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) values[i] = at<uint4>(chunk + (i * kWarp + lane) * 16);
+    for (int i = 0; i < 4; ++i) values[i] = at<uint4>(lane_bytes(chunk, i, lane));
   }
 
   OUTRIDER_DEVICE static Word convert(Word pair) {
@@ -88,7 +106,6 @@ struct Slab<Type> {
   }
 };
 
-// [block][half][2][lane] 4 values
 template <>
 struct Slab<WeightType::F32> {
   std::array<Pairs, 4> values;
@@ -96,7 +113,7 @@ struct Slab<WeightType::F32> {
   OUTRIDER_DEVICE Slab(const std::byte* chunk, int /*slab*/, int lane) {
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      const float4 v = at<float4>(chunk + (i * kWarp + lane) * 16);
+      const float4 v = at<float4>(lane_bytes(chunk, i, lane));
       values[i / 2][i % 2 * 2] = pack_halves(v.x, v.y);
       values[i / 2][i % 2 * 2 + 1] = pack_halves(v.z, v.w);
     }
@@ -105,17 +122,15 @@ struct Slab<WeightType::F32> {
   OUTRIDER_DEVICE Pairs weights(int block, int half) const { return values[2 * block + half]; }
 };
 
-// [slab][block][lane][half] 8 quants + 128, then [slab][g][block][half] FP16 scales
 template <>
 struct Slab<WeightType::Q8_0> {
-  static constexpr int kScales = 2048;
   std::array<uint4, 2> bytes;
   std::array<half2, 2> factors;
 
   OUTRIDER_DEVICE Slab(const std::byte* chunk, int slab, int lane) {
 #pragma unroll
-    for (int block = 0; block < 2; ++block) bytes[block] = at<uint4>(chunk + ((2 * slab + block) * kWarp + lane) * 16);
-    const uint2 both = at<uint2>(chunk + kScales + (slab * 8 + lane / 4) * 8);
+    for (int block = 0; block < 2; ++block) bytes[block] = at<uint4>(lane_bytes(chunk, 2 * slab + block, lane));
+    const uint2 both = at<uint2>(q8_scales(chunk, slab, lane / 4));
     factors = {as_halves(both.x), as_halves(both.y)};
   }
 
@@ -137,25 +152,20 @@ struct Slab<WeightType::Q8_0> {
   }
 };
 
-// [slab][lane][block][half] 8 nibbles, then for each row d, -dmin and three words of 6-bit factors, then for Q5_K
-// [slab][lane] a word of fifth bits. A word of factors is scale, minimum, scale, minimum of one slab; the fourth
-// slab's are spread over the top bits of the other three.
 template <WeightType Type>
   requires(Type == WeightType::Q4_K || Type == WeightType::Q5_K)
 struct Slab<Type> {
-  static constexpr int kHeaders = 2048;
-  static constexpr int kHighBits = 2304;
   std::array<Word, 4> nibbles;
   Word high = 0;
   std::array<uint4, 2> headers;
   int index;
 
   OUTRIDER_DEVICE Slab(const std::byte* chunk, int slab, int lane) : index(slab) {
-    const uint4 low = at<uint4>(chunk + (slab * kWarp + lane) * 16);
+    const uint4 low = at<uint4>(lane_bytes(chunk, slab, lane));
     nibbles = {low.x, low.y, low.z, low.w};
-    if constexpr (Type == WeightType::Q5_K) high = at<Word>(chunk + kHighBits + (slab * kWarp + lane) * 4);
+    if constexpr (Type == WeightType::Q5_K) high = at<Word>(q5_high_bits(chunk, slab, lane));
 #pragma unroll
-    for (int half = 0; half < 2; ++half) headers[half] = at<uint4>(chunk + kHeaders + (lane / 4 + 8 * half) * 16);
+    for (int half = 0; half < 2; ++half) headers[half] = at<uint4>(k_header(chunk, lane / 4 + 8 * half));
   }
 
   OUTRIDER_DEVICE Word factors(int half) const {
@@ -191,13 +201,8 @@ struct Slab<Type> {
   }
 };
 
-// [slab][lane][block][half] 8 nibbles, [slab][lane][block] a word of top bits, [slab][g][half] 4 scales + 128,
-// [g][half] d
 template <>
 struct Slab<WeightType::Q6_K> {
-  static constexpr int kHighBits = 2048;
-  static constexpr int kScales = 3072;
-  static constexpr int kFactors = 3328;
   std::array<Word, 4> nibbles;
   uint2 high;
   uint2 factors;
@@ -205,11 +210,11 @@ struct Slab<WeightType::Q6_K> {
   Word selector;  // of this lane's scale in the first block
 
   OUTRIDER_DEVICE Slab(const std::byte* chunk, int slab, int lane)
-      : high(at<uint2>(chunk + kHighBits + (slab * kWarp + lane) * 8)),
-        factors(at<uint2>(chunk + kScales + (slab * 8 + lane / 4) * 8)),
-        d(at<half2>(chunk + kFactors + lane / 4 * 4)),
+      : high(at<uint2>(q6_high_bits(chunk, slab, lane))),
+        factors(at<uint2>(q6_scales(chunk, slab, lane / 4))),
+        d(at<half2>(q6_factors(chunk, lane / 4))),
         selector(lane % 4 < 2 ? 0x4040 : 0x4141) {
-    const uint4 low = at<uint4>(chunk + (slab * kWarp + lane) * 16);
+    const uint4 low = at<uint4>(lane_bytes(chunk, slab, lane));
     nibbles = {low.x, low.y, low.z, low.w};
   }
 
@@ -233,7 +238,7 @@ struct Slab<WeightType::Q6_K> {
     return {minus_32(stored(block, half).x), minus_32(stored(block, half).y)};
   }
 
-  // Of the block's first and second 16 columns.
+  // The scales of the block's first and second 16 columns.
   OUTRIDER_DEVICE float2 scales(int block, int half) const {
     const float factor = half == 0 ? __low2float(d) : __high2float(d);
     const Word word = half == 0 ? factors.x : factors.y;
@@ -246,7 +251,7 @@ template <WeightType Type>
   requires(is_generic(Type))
 struct Slab<Type> {
   using Format = FormatOf<Type>;
-  GenericShare<Format> share;
+  GpuShare<Format> share;
 
   OUTRIDER_DEVICE Slab(const std::byte* chunk, int slab, int lane) : share(chunk, slab, lane) {}
 
@@ -259,17 +264,17 @@ struct Slab<Type> {
       const half2 rest = __float2half2_rn(large - __low2float(most));
       return codec_detail::each(share.shrunk_floats(block, half),
                                 [&](const half2& x) { return __hfma2(x, most, __hmul2(x, rest)); });
-    } else if constexpr (GenericShare<Format>::kIsE2m1) {
+    } else if constexpr (GpuShare<Format>::kIsE2m1) {
       const half2 factor = as_halves(pack_halves(scale, scale));
       return codec_detail::each(share.shrunk_floats(block, half),
                                 [&](const half2& x) { return __hmul2(__hmul2(x, __float2half2_rn(0x1p15F)), factor); });
-    } else if constexpr (GenericShare<Format>::kIsInt4) {
+    } else if constexpr (GpuShare<Format>::kIsInt4) {
       const half2 factor = as_halves(pack_halves(scale, scale));
       const Pairs pairs = codec_detail::unpack_nibbles(share.paired_nibbles(block, half), share.zero_point(block, half),
                                                        [&](const half2& quant) { return __hmul2(quant, factor); });
       return {pairs[0], pairs[2], pairs[1], pairs[3]};
     } else {
-      constexpr int kOffset = GenericShare<Format>::unsigned_offset();
+      constexpr int kOffset = GpuShare<Format>::unsigned_offset();
       const EightBytes bytes = share.template quants<kOffset>(block, half);
       const half2 both = as_halves(pack_halves(scale, negated_minimum(block, half, share.own_part())));
       return codec_detail::unpack({bytes[0], bytes[1]}, kOffset, [&](const half2& quant) {
@@ -283,7 +288,7 @@ struct Slab<Type> {
     return {bytes[0], bytes[1]};
   }
 
-  // Of the block's two halves, or else the scale and the negated minimum.
+  // The scales of the block's two halves if it has two, or else the scale and the negated minimum.
   OUTRIDER_DEVICE float2 scales(int block, int half) const {
     return {share.scale(block, half, 0),
             Format::kParts == 2 ? share.scale(block, half, 1) : negated_minimum(block, half, 0)};
@@ -303,7 +308,7 @@ struct Slab<Type> {
 template <WeightType Type>
   requires(has_chunk_factor(Type))
 struct SlabBeforeFactor {
-  GenericShare<FormatOf<Type>> share;
+  GpuShare<FormatOf<Type>> share;
 
   OUTRIDER_DEVICE SlabBeforeFactor(const std::byte* chunk, int slab, int lane) : share(chunk, slab, lane) {}
 
@@ -322,7 +327,7 @@ struct SlabBeforeFactor {
   }
 };
 
-// A block of 32 columns as the left factors of two products.
+// A block of 32 columns as the left operands of two m16n8k16 MMAs.
 OUTRIDER_DEVICE std::array<Fragment, 2> fragments(const auto& slab, int block) {
   const Pairs upper = slab.weights(block, 0);
   const Pairs lower = slab.weights(block, 1);
@@ -341,8 +346,8 @@ __host__ __device__ __forceinline__ void with_generic_type(generic::List<Format.
   static_cast<void>(((type == Format::kType && (use(TypeTag<Format::kType>{}), true)) || ...));
 }
 
-// Calls `use` with the type as a TypeTag. A kernel has the registers of its hungriest type, so the generic types are
-// only in an instance of their own, which has `AllTypes`.
+// Calls `use` with the type as a TypeTag. A kernel needs as many registers as its most demanding type, so the generic
+// types are compiled only into a separate instance of each kernel, which has `AllTypes`.
 #pragma nv_exec_check_disable
 template <bool AllTypes, class Use>
 __host__ __device__ __forceinline__ void with_type(WeightType type, Use&& use) {

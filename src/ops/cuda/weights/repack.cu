@@ -1,4 +1,5 @@
-// Moves the bits of a file's blocks to where codecs.cuh reads them. One warp fills one chunk.
+// Repacks a file's blocks into the chunks of ops/tiles, without changing a quant or a scale. One warp fills one chunk,
+// and each lane writes what it will later read. The source is in device memory and needs no alignment.
 #include <cstdint>
 
 #include "ops/cuda/operators.h"
@@ -42,7 +43,7 @@ __device__ uint2 lane_quants(const Source& row, int block) {
   return {words[0], words[1]};
 }
 
-__device__ uint4 k_header(const Source& row) {
+__device__ uint4 regrouped_header(const Source& row) {
   std::array<Word, 4> slabs{};
 #pragma unroll
   for (int block = 0; block < 8; ++block) {
@@ -61,7 +62,7 @@ __device__ void fill_floats(std::byte* chunk, const Source& row, int half) {
   for (int block = 0; block < 2; ++block) {
     for (int part = 0; part < kParts; ++part) {
       const int from = ((4 * block + lane % 4) * kParts + part) * 16;
-      at<uint4>(chunk + (((2 * block + half) * kParts + part) * kWarp + lane) * 16) = {
+      at<uint4>(lane_bytes(chunk, (2 * block + half) * kParts + part, lane)) = {
           row.word(from), row.word(from + 4), row.word(from + 8), row.word(from + 12)};
     }
   }
@@ -70,42 +71,39 @@ __device__ void fill_floats(std::byte* chunk, const Source& row, int half) {
 __device__ void fill_bytes(std::byte* chunk, const Source& row, int half) {
   const int lane = lane_index();
   for (int block = 0; block < 4; ++block) {
-    at<uint2>(chunk + (block * kWarp + lane) * 16 + half * 8) = lane_quants<WeightType::Q8_0>(row, block);
+    at<uint2>(lane_bytes(chunk, block, lane) + half * 8) = lane_quants<WeightType::Q8_0>(row, block);
     if (lane % 4 != 0) continue;
-    const int scale = (block / 2 * 8 + lane / 4) * 4 + block % 2 * 2 + half;
-    at<std::uint16_t>(chunk + Slab<WeightType::Q8_0>::kScales + 2 * scale) = row.pair(34 * block);
+    at<std::uint16_t>(q8_scales(chunk, block / 2, lane / 4) + block % 2 * 4 + half * 2) = row.pair(34 * block);
   }
 }
 
 template <WeightType Type>
 __device__ void fill_nibbles(std::byte* chunk, const std::array<Source, 2>& rows) {
-  using Format = Slab<Type>;
   const int lane = lane_index();
   for (int slab = 0; slab < 4; ++slab) {
-    const int share = slab * kWarp + lane;
     std::array<Word, 2> high{};
 #pragma unroll
     for (int word = 0; word < 4; ++word) {
       const uint2 quants = lane_quants<Type>(rows[word % 2], 2 * slab + word / 2);
-      at<Word>(chunk + share * 16 + word * 4) = (quants.x & 0x0f0f0f0fU) | (quants.y & 0x0f0f0f0fU) << 4;
+      at<Word>(lane_bytes(chunk, slab, lane) + word * 4) = (quants.x & 0x0f0f0f0fU) | (quants.y & 0x0f0f0f0fU) << 4;
       const uint2 top{quants.x >> 4 & 0x03030303U, quants.y >> 4 & 0x03030303U};
       if constexpr (Type == WeightType::Q5_K) high[0] |= (top.x | top.y << 1) << (2 * word);
       if constexpr (Type == WeightType::Q6_K) high[word / 2] |= (top.x | top.y << 2) << (word % 2 * 4);
     }
-    if constexpr (Type == WeightType::Q5_K) at<Word>(chunk + Format::kHighBits + share * 4) = high[0];
-    if constexpr (Type == WeightType::Q6_K) at<uint2>(chunk + Format::kHighBits + share * 8) = {high[0], high[1]};
+    if constexpr (Type == WeightType::Q5_K) at<Word>(q5_high_bits(chunk, slab, lane)) = high[0];
+    if constexpr (Type == WeightType::Q6_K) at<uint2>(q6_high_bits(chunk, slab, lane)) = {high[0], high[1]};
   }
   if (lane % 4 != 0) return;
   if constexpr (Type == WeightType::Q6_K) {
     for (int slab = 0; slab < 4; ++slab) {
-      at<uint2>(chunk + Format::kScales + (slab * 8 + lane / 4) * 8) = {rows[0].word(192 + 4 * slab) ^ 0x80808080U,
-                                                                        rows[1].word(192 + 4 * slab) ^ 0x80808080U};
+      at<uint2>(q6_scales(chunk, slab, lane / 4)) = {rows[0].word(192 + 4 * slab) ^ 0x80808080U,
+                                                     rows[1].word(192 + 4 * slab) ^ 0x80808080U};
     }
-    at<Word>(chunk + Format::kFactors + lane) = rows[0].pair(208) | rows[1].pair(208) << 16;
+    at<Word>(q6_factors(chunk, lane / 4)) = rows[0].pair(208) | rows[1].pair(208) << 16;
   } else {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      at<uint4>(chunk + Format::kHeaders + (lane / 4 + 8 * half) * 16) = k_header(rows[half]);
+      at<uint4>(k_header(chunk, lane / 4 + 8 * half)) = regrouped_header(rows[half]);
     }
   }
 }
@@ -122,7 +120,7 @@ __global__ void repack_kernel(RepackArguments a) {
   };
   std::byte* to = a.to.tile(a.first_tile + tile) + chunk * a.to.chunk_size;
   if constexpr (is_generic(Type)) {
-    GenericShare<FormatOf<Type>>::fill(to, {source(0), source(1)}, lane_index());
+    GpuShare<FormatOf<Type>>::fill(to, {source(0), source(1)}, lane_index());
   } else if constexpr (!is_quantised(Type)) {
     for (int half = 0; half < 2; ++half) fill_floats<Type>(to, source(half), half);
   } else if constexpr (Type == WeightType::Q8_0) {

@@ -10,7 +10,7 @@
 namespace outrider::ops::cuda {
 namespace {
 
-constexpr std::size_t kSlotBytes = std::size_t{32} << 20;
+constexpr std::size_t kBufferBytes = std::size_t{32} << 20;
 constexpr std::size_t kThreadBytes = std::size_t{4} << 20;
 
 // One thread cannot fault pages in as fast as the bus takes them.
@@ -29,12 +29,12 @@ bool is_on_host(const std::byte* memory) {
 
 }  // namespace
 
-Uploader::Uploader() : staged_(allocate_zeroed(kSlotBytes)) {
-  for (Slot& slot : slots_) {
-    slot.memory = allocate_pinned<std::byte>(kSlotBytes);
+Uploader::Uploader() : staged_(allocate_zeroed(kBufferBytes)) {
+  for (HostBuffer& buffer : buffers_) {
+    buffer.memory = allocate_pinned<std::byte>(kBufferBytes);
     cudaEvent_t event = nullptr;
     check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming));
-    slot.sent.reset(event);
+    buffer.sent.reset(event);
   }
 }
 
@@ -42,20 +42,20 @@ void Uploader::write(Context& context, const Matrix& to, int index, int first_ro
   const std::size_t stride = row_bytes(to.type, to.columns);
   const Tiles tiles(to);
   const std::size_t tile_bytes = tiles.tile_bytes();
-  const int slot_rows = static_cast<int>(kSlotBytes / std::max(tile_bytes, stride * kTileRows)) * kTileRows;
+  const int buffer_rows = static_cast<int>(kBufferBytes / std::max(tile_bytes, stride * kTileRows)) * kTileRows;
   const bool on_host = is_on_host(to.data);
-  if (on_host && !tiled_) tiled_ = allocate_zeroed(kSlotBytes);
+  if (on_host && !tiled_) tiled_ = allocate_zeroed(kBufferBytes);
   for (int done = 0; done < from.rows;) {
     const int matrix = index + (first_row + done) / to.rows;
     const int row = (first_row + done) % to.rows;
-    int rows = std::min(slot_rows, from.rows - done);
+    int rows = std::min(buffer_rows, from.rows - done);
     if (to.rows % kTileRows != 0) rows = std::min(rows, to.rows - row);  // the next matrix starts a new tile
 
-    const Slot& slot = slots_[turn_++ % slots_.size()];
-    check(cudaEventSynchronize(slot.sent.get()));
-    copy_in_parallel(slot.memory.get(), from.bytes.subspan(done * stride, rows * stride));
-    check(cudaMemcpyAsync(staged_.get(), slot.memory.get(), rows * stride, cudaMemcpyHostToDevice, context.stream));
-    check(cudaEventRecord(slot.sent.get(), context.stream));
+    const HostBuffer& buffer = buffers_[uploads_++ % buffers_.size()];
+    check(cudaEventSynchronize(buffer.sent.get()));
+    copy_in_parallel(buffer.memory.get(), from.bytes.subspan(done * stride, rows * stride));
+    check(cudaMemcpyAsync(staged_.get(), buffer.memory.get(), rows * stride, cudaMemcpyHostToDevice, context.stream));
+    check(cudaEventRecord(buffer.sent.get(), context.stream));
     const int first_tile = matrix * tiles.tiles + row / kTileRows;
     if (on_host) {
       Matrix beside = to;

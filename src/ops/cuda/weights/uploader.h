@@ -1,3 +1,5 @@
+// Uploads weights from a mapped file and repacks them into tiles. Threads fill one pinned buffer while the other
+// crosses the bus.
 #pragma once
 
 #include <array>
@@ -8,22 +10,22 @@
 
 namespace outrider::ops::cuda {
 
-// Moves weights from a mapped file into tiles: threads fill one pinned buffer while the other crosses the bus.
 class Uploader {
  public:
   Uploader();
+  // See Device::write_matrix().
   void write(Context& context, const Matrix& to, int index, int first_row, const MatrixData& from);
 
  private:
-  struct Slot {
+  struct HostBuffer {
     Pinned<std::byte> memory;
     Event sent;
   };
 
-  std::array<Slot, 2> slots_;
+  std::array<HostBuffer, 2> buffers_;
   Buffer staged_;
   Buffer tiled_{nullptr, nullptr};  // for matrices in host memory, which the GPU is slow to write a word at a time
-  std::size_t turn_ = 0;
+  std::size_t uploads_ = 0;
 };
 
 }  // namespace outrider::ops::cuda

@@ -1,5 +1,5 @@
-// codecs.cuh gives the layouts. A vector holds the shares of two neighbouring lanes of a warp, and is then reduced to
-// one number for each of 8 rows.
+// tile_product.h with AVX2, on the chunks of ops/tiles/native_chunk.h. A vector holds the bytes of two neighbouring
+// lanes of a warp, and is then reduced to one number for each of 8 rows. No load needs to be aligned.
 #include "ops/offload/tile_product.h"
 
 #include <immintrin.h>
@@ -16,9 +16,8 @@ namespace outrider::ops {
 namespace {
 
 using enum WeightType;
-using namespace tile_layout;
 
-// By block and half, or whatever the four words of a lane stand for.
+// A vector for each of a lane's four words, which usually go by [block][half].
 struct Four {
   __m256i words[4];
 };
@@ -36,7 +35,7 @@ OUTRIDER_AVX2_INLINE __m256 byte_values(__m256i words, int byte) {
   return _mm256_cvtepi32_ps(_mm256_srli_epi32(words, 8 * byte) & _mm256_set1_epi32(0xff));
 }
 
-// From four words for each of rows g and g + 4 in vector g, to all 8 rows' word i in vector i.
+// Transposes: vector g comes with four words of rows g and g + 4, and vector i leaves with word i of all 8 rows.
 OUTRIDER_AVX2_INLINE Four by_word(const Four& rows) {
   const __m256i a = _mm256_unpacklo_epi32(rows.words[0], rows.words[1]);
   const __m256i b = _mm256_unpackhi_epi32(rows.words[0], rows.words[1]);
@@ -46,7 +45,7 @@ OUTRIDER_AVX2_INLINE Four by_word(const Four& rows) {
           _mm256_unpackhi_epi64(b, d)};
 }
 
-// Adds up the two lanes of each.
+// Adds the two 128-bit halves of each vector, and joins the two sums.
 OUTRIDER_AVX2_INLINE __m256i fold(__m256i upper, __m256i lower) {
   return _mm256_add_epi32(_mm256_blend_epi32(upper, lower, 0xf0), _mm256_permute2x128_si256(upper, lower, 0x21));
 }
@@ -66,22 +65,22 @@ OUTRIDER_AVX2_INLINE Two split_halves(__m256i words) {
   return {_mm256_cvtph_ps(_mm256_castsi256_si128(sorted)), _mm256_cvtph_ps(_mm256_extracti128_si256(sorted, 1))};
 }
 
-// For lanes 4g + 2 * pair and the next, products as pairs of 16 bits: by lane, block and half.
+// The products of lane 4g + 2 * pair and the next, as pairs of 16-bit sums by [lane][block][half].
 template <WeightType Type>
 OUTRIDER_AVX2_INLINE __m256i nibble_products(const std::byte* chunk, int slab, int g, int pair, __m256i inputs) {
-  const int share = slab * kWarp + 4 * g + 2 * pair;
-  const __m256i nibbles = load(chunk + share * kShareBytes);
+  const int lane = 4 * g + 2 * pair;
+  const __m256i nibbles = load(lane_bytes(chunk, slab, lane));
   __m256i low = masked(nibbles, 0x0f);
   __m256i high = masked(_mm256_srli_epi32(nibbles, 4), 0x0f);
   if constexpr (Type == Q5_K) {
-    const __m256i words = _mm256_castsi128_si256(load_half(chunk + kFifthBits + (share - 2 * pair) * 4));
+    const __m256i words = _mm256_castsi128_si256(load_half(q5_high_bits(chunk, slab, 4 * g)));
     const __m256i own =
         _mm256_permutevar8x32_epi32(words, _mm256_set_m128i(_mm_set1_epi32(2 * pair + 1), _mm_set1_epi32(2 * pair)));
     const __m256i bits = _mm256_srlv_epi32(own, _mm256_setr_epi32(0, 2, 4, 6, 0, 2, 4, 6));
     low |= masked(_mm256_slli_epi32(bits, 4), 0x10);
     high |= masked(_mm256_slli_epi32(bits, 3), 0x10);
   } else if constexpr (Type == Q6_K) {
-    const __m256i words = _mm256_castsi128_si256(load_half(chunk + kTopBits + share * 8));
+    const __m256i words = _mm256_castsi128_si256(load_half(q6_high_bits(chunk, slab, lane)));
     const __m256i own = _mm256_permutevar8x32_epi32(words, _mm256_setr_epi32(0, 0, 1, 1, 2, 2, 3, 3));
     const __m256i bits = _mm256_srlv_epi32(own, _mm256_setr_epi32(0, 4, 0, 4, 0, 4, 0, 4));
     low |= masked(_mm256_slli_epi32(bits, 4), 0x30);
@@ -101,15 +100,14 @@ OUTRIDER_AVX2_INLINE __m256i byte_products(const std::byte* chunk, int slab, int
   __m256i blocks[2];
   OUTRIDER_UNROLL
   for (int block = 0; block < 2; ++block) {
-    const __m256i quants =
-        load(chunk + ((2 * slab + block) * kWarp + 4 * g + 2 * pair) * kShareBytes) ^ _mm256_set1_epi8(-128);
+    const __m256i quants = load(lane_bytes(chunk, 2 * slab + block, 4 * g + 2 * pair)) ^ _mm256_set1_epi8(-128);
     const __m256i own = block == 0 ? _mm256_unpacklo_epi64(inputs, inputs) : _mm256_unpackhi_epi64(inputs, inputs);
     blocks[block] = widened(_mm256_maddubs_epi16(_mm256_abs_epi8(quants), _mm256_sign_epi8(own, quants)));
   }
   return _mm256_hadd_epi32(blocks[0], blocks[1]);
 }
 
-// Over a block's columns, or for Q6_K over the 16 that have scale `part`.
+// The dot products over a block's columns, or for Q6_K over the 16 that have scale `part`.
 template <WeightType Type>
 OUTRIDER_AVX2_INLINE __m256i lane_dots(const std::byte* chunk, int slab, int g, int part, const HostQuantSlab& in) {
   const __m256i early = load(in.quants.data());
@@ -163,11 +161,11 @@ OUTRIDER_AVX2_INLINE void add_slab(const std::byte* chunk, int slab, const Heade
     const int half = word % 2;
     __m256 term = _mm256_cvtepi32_ps(dots.words[word]);
     if constexpr (Type == Q8_0) {
-      const Two scales = split_halves(word_of_pairs(chunk + kScales + slab * 64, block));
+      const Two scales = split_halves(word_of_pairs(q8_scales(chunk, slab, 0), block));
       term = _mm256_mul_ps(term, scales.values[half]);
     } else if constexpr (Type == Q6_K) {
-      const __m256 unit = split_halves(load(chunk + kQ6Factors)).values[half];
-      const __m256i factors = word_of_pairs(chunk + kQ6Scales + slab * 64, half);
+      const __m256 unit = split_halves(load(q6_factors(chunk, 0))).values[half];
+      const __m256i factors = word_of_pairs(q6_scales(chunk, slab, 0), half);
       term = _mm256_mul_ps(term, unit * (byte_values(factors, 2 * block) - 128.0F));
       term = _mm256_fmadd_ps(unit * (byte_values(factors, 2 * block + 1) - 128.0F),
                              _mm256_cvtepi32_ps(late_dots.words[word]), term);
@@ -177,7 +175,7 @@ OUTRIDER_AVX2_INLINE void add_slab(const std::byte* chunk, int slab, const Heade
       term = _mm256_fmadd_ps(units.values[1] * byte_values(factors.words[slab], 2 * block + 1),
                              _mm256_set1_ps(in.blocks[block].sum), term);
     }
-    sums.values[half] = _mm256_fmadd_ps(term, _mm256_set1_ps(in.blocks[block].step), sums.values[half]);
+    sums.values[half] = _mm256_fmadd_ps(term, _mm256_set1_ps(in.blocks[block].scale), sums.values[half]);
   }
 }
 
@@ -190,12 +188,12 @@ OUTRIDER_AVX2 void multiply(const Tiles& weights, const std::byte* tile, const H
     const std::byte* chunk = tile + index * chunk_bytes(Type);
     Header headers[2];
     if constexpr (Type == Q4_K || Type == Q5_K) {
-      headers[0] = read_header(chunk + kScales);
-      headers[1] = read_header(chunk + kScales + 128);
+      headers[0] = read_header(k_header(chunk, 0));
+      headers[1] = read_header(k_header(chunk, 8));
     }
     Two& own = sums[index * chunk_columns(Type) / kExpertSplitColumns & (partial_sums - 1)];
     for (int slab = 0; slab < kSlabs; ++slab) {
-      ahead.step();
+      ahead.advance();
       add_slab<Type>(chunk, slab, headers, *row++, own);
     }
   }

@@ -1,5 +1,6 @@
-// codecs.cuh gives the layouts. A vector holds the shares of half the lanes of two neighbouring g, and is then reduced
-// to one number for each of the tile's rows. Its speed counts where a guess has put the weights in the cache.
+// tile_product.h with AVX-512 VNNI, on the chunks of ops/tiles/native_chunk.h. A vector holds the bytes of two lanes
+// each of two neighbouring g, and is then reduced to one number for each of the tile's rows. It gains over AVX2 only
+// where a prediction has put the weights in the CPU's cache.
 #include <immintrin.h>
 
 #include "ops/expert_arithmetic.h"
@@ -18,7 +19,6 @@ namespace outrider::ops {
 namespace {
 
 using enum WeightType;
-using namespace tile_layout;
 
 struct Two {
   __m512i words[2];
@@ -60,15 +60,15 @@ OUTRIDER_AVX512_INLINE __m512 half_values(__m512i words, int half) {
   return _mm512_cvtph_ps(_mm512_cvtepi32_epi16(half == 0 ? words : _mm512_srli_epi32(words, 16)));
 }
 
-// From [g][half] to the order of the rows.
+// The permutation from [g][half] to the order of the rows.
 OUTRIDER_AVX512_INLINE __m512i rows_from_pairs() {
   return constant<[](int row) { return row % 8 * 2 + row / 8; }>();
 }
 
-// Lanes 2 * part and the next, of g = 2 * pair and the next.
-OUTRIDER_AVX512_INLINE __m512i load_shares(const std::byte* shares, int pair, int part) {
-  const std::byte* first = shares + (8 * pair + 2 * part) * kShareBytes;
-  return _mm512_inserti64x4(_mm512_castsi256_si512(load_half(first)), load_half(first + 4 * kShareBytes), 1);
+// The bytes of t = 2 * part and the next, for g = 2 * pair and the next.
+OUTRIDER_AVX512_INLINE __m512i load_shares(const std::byte* chunk, int run, int pair, int part) {
+  const __m512i first = _mm512_castsi256_si512(load_half(lane_bytes(chunk, run, 8 * pair + 2 * part)));
+  return _mm512_inserti64x4(first, load_half(lane_bytes(chunk, run, 8 * pair + 2 * part + 4)), 1);
 }
 
 // Adds up the lanes of each g. The result has g 0 to 3, and 4 to 7.
@@ -84,7 +84,7 @@ OUTRIDER_AVX512_INLINE Two fold(const Four& pairs) {
   return sums;
 }
 
-// Of sums by g, block and half, one block's in the order of the rows.
+// Picks one block's sums out of [g][block][half], in the order of the rows.
 OUTRIDER_AVX512_INLINE __m512 block_dots(const Two& sums, int block) {
   const __m512i order = plus(constant<[](int row) { return row % 8 * 4 + row / 8; }>(), 2 * block);
   return _mm512_cvtepi32_ps(_mm512_permutex2var_epi32(sums.words[0], order, sums.words[1]));
@@ -93,20 +93,20 @@ OUTRIDER_AVX512_INLINE __m512 block_dots(const Two& sums, int block) {
 // The quants under the low and the high nibbles of load_shares().
 template <WeightType Type>
 OUTRIDER_AVX512_INLINE Two quants(const std::byte* chunk, int slab, int pair, int part) {
-  const __m512i nibbles = load_shares(chunk + slab * kWarp * kShareBytes, pair, part);
+  const __m512i nibbles = load_shares(chunk, slab, pair, part);
   Two quants{masked(nibbles, 0x0f), masked(_mm512_srli_epi32(nibbles, 4), 0x0f)};
   if constexpr (Type == Q5_K) {
     const __m512i lanes = plus(constant<[](int i) { return i / 8 * 4 + i / 4 % 2; }>(), pair % 2 * 8 + 2 * part);
-    const __m512i own = _mm512_permutexvar_epi32(lanes, load(chunk + kFifthBits + slab * 128 + pair / 2 * 64));
-    const __m512i turns = constant<[](int i) { return 36 - i % 4 * 2; }>();
-    quants.words[0] |= masked(_mm512_rolv_epi32(own, turns), 0x10);
-    quants.words[1] |= masked(_mm512_rolv_epi32(own, plus(turns, -1)), 0x10);
+    const __m512i own = _mm512_permutexvar_epi32(lanes, load(q5_high_bits(chunk, slab, pair / 2 * 16)));
+    const __m512i rotations = constant<[](int i) { return 36 - i % 4 * 2; }>();
+    quants.words[0] |= masked(_mm512_rolv_epi32(own, rotations), 0x10);
+    quants.words[1] |= masked(_mm512_rolv_epi32(own, plus(rotations, -1)), 0x10);
   } else if constexpr (Type == Q6_K) {
     const __m512i blocks = plus(constant<[](int i) { return i / 8 * 8 + i / 2 % 4; }>(), 4 * part);
-    const __m512i own = _mm512_permutexvar_epi32(blocks, load(chunk + kTopBits + slab * 256 + pair * 64));
-    const __m512i turns = constant<[](int i) { return 36 - i % 2 * 4; }>();
-    quants.words[0] |= masked(_mm512_rolv_epi32(own, turns), 0x30);
-    quants.words[1] |= masked(_mm512_rolv_epi32(own, plus(turns, -2)), 0x30);
+    const __m512i own = _mm512_permutexvar_epi32(blocks, load(q6_high_bits(chunk, slab, pair * 8)));
+    const __m512i rotations = constant<[](int i) { return 36 - i % 2 * 4; }>();
+    quants.words[0] |= masked(_mm512_rolv_epi32(own, rotations), 0x30);
+    quants.words[1] |= masked(_mm512_rolv_epi32(own, plus(rotations, -2)), 0x30);
   }
   return quants;
 }
@@ -120,7 +120,7 @@ OUTRIDER_AVX512_INLINE __m512i load_inputs(const HostQuantSlab& in, int part) {
   return _mm512_broadcast_i64x4(load_half(&in.quants[32 * part]));
 }
 
-// Over parts `First` to `Last` of each block.
+// The dot products over parts `First` to `Last` of each block, where a part is 16 columns.
 template <WeightType Type, int First, int Last>
 OUTRIDER_AVX512_INLINE Two nibble_sums(const std::byte* chunk, int slab, const HostQuantSlab& in) {
   Four pairs{};
@@ -148,7 +148,7 @@ OUTRIDER_AVX512_INLINE __m512 byte_dots(const std::byte* chunk, int slab, int bl
     const __m512i inputs = block == 0 ? _mm512_unpacklo_epi64(both, both) : _mm512_unpackhi_epi64(both, both);
     OUTRIDER_UNROLL
     for (int pair = 0; pair < 4; ++pair) {
-      const __m512i shares = load_shares(chunk + (2 * slab + block) * kWarp * kShareBytes, pair, part);
+      const __m512i shares = load_shares(chunk, 2 * slab + block, pair, part);
       pairs.words[pair] = _mm512_dpbusd_epi32(pairs.words[pair], shares, inputs);
     }
   }
@@ -169,9 +169,9 @@ template <WeightType Type>
 OUTRIDER_AVX512_INLINE Header read_header(const std::byte* chunk) {
   Header header{};
   if constexpr (Type == Q6_K) {
-    header.units[0] = _mm512_permutexvar_ps(rows_from_pairs(), _mm512_cvtph_ps(load_half(chunk + kQ6Factors)));
+    header.units[0] = _mm512_permutexvar_ps(rows_from_pairs(), _mm512_cvtph_ps(load_half(q6_factors(chunk, 0))));
   } else if constexpr (Type != Q8_0) {
-    const std::byte* rows = chunk + kScales;
+    const std::byte* rows = k_header(chunk, 0);
     __m512i words[4];
     OUTRIDER_UNROLL
     for (int i = 0; i < 2; ++i) {
@@ -201,11 +201,11 @@ OUTRIDER_AVX512_INLINE __m512 add_slab(const std::byte* chunk, int slab, const H
     __m512 term;
     if constexpr (Type == Q8_0) {
       const __m512i order = plus(constant<[](int row) { return row % 8 * 2; }>(), block);
-      const __m512i pairs = _mm512_permutexvar_epi32(order, load(chunk + kScales + slab * 64));
+      const __m512i pairs = _mm512_permutexvar_epi32(order, load(q8_scales(chunk, slab, 0)));
       const __m512i own = _mm512_srlv_epi32(pairs, constant<[](int row) { return row / 8 * 16; }>());
       term = byte_dots(chunk, slab, block, in) * half_values(own, 0);
     } else if constexpr (Type == Q6_K) {
-      const __m512i factors = _mm512_permutexvar_epi32(rows_from_pairs(), load(chunk + kQ6Scales + slab * 64));
+      const __m512i factors = _mm512_permutexvar_epi32(rows_from_pairs(), load(q6_scales(chunk, slab, 0)));
       term = block_dots(dots, block) * (header.units[0] * (byte_values(factors, 2 * block) - 128.0F));
       term = _mm512_fmadd_ps(header.units[0] * (byte_values(factors, 2 * block + 1) - 128.0F),
                              block_dots(late_dots, block), term);
@@ -215,7 +215,7 @@ OUTRIDER_AVX512_INLINE __m512 add_slab(const std::byte* chunk, int slab, const H
       term = _mm512_fmadd_ps(header.units[1] * byte_values(factors, 2 * block + 1),
                              _mm512_set1_ps(in.blocks[block].sum), term);
     }
-    sums = _mm512_fmadd_ps(term, _mm512_set1_ps(in.blocks[block].step), sums);
+    sums = _mm512_fmadd_ps(term, _mm512_set1_ps(in.blocks[block].scale), sums);
   }
   return sums;
 }
@@ -232,7 +232,7 @@ OUTRIDER_AVX512 void multiply(const Tiles& weights, const std::byte* tile, const
     __m512 sum = own;
     OUTRIDER_UNROLL
     for (int slab = 0; slab < kSlabs; ++slab) {
-      ahead.step();
+      ahead.advance();
       sum = add_slab<Type>(chunk, slab, header, *row++, sum);
     }
     own = sum;
