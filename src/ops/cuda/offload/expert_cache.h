@@ -10,6 +10,10 @@
 
 #include "ops/cuda/offload/cache_plan.h"
 
+namespace outrider::ops {
+class JobRunner;
+}
+
 namespace outrider::ops::cuda {
 
 // Where an Experts operator's kernels find its routed matrices.
@@ -26,8 +30,6 @@ struct NextRouter {
   Tiles router;
   float* logits = nullptr;
 };
-
-class JobRunner;
 
 class ExpertCache {
  public:
