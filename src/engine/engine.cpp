@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <atomic>
 #include <condition_variable>
 #include <mutex>
 #include <thread>
@@ -24,12 +25,12 @@ class Engine::Worker {
         masks_(loaded_.model(), loaded_.device()),
         speculator_(loaded_.model(), loaded_.device(), options.speculation, stats_, block_drafter()),
         plan_(warm_up_and_plan(loaded_.options())),
-        residency_(loaded_.device(), plan_, loaded_.layout(), loaded_.model().page_bytes()),
+        residency_(loaded_.model(), loaded_.device(), plan_, loaded_.layout()),
         scheduler_(loaded_.model(), loaded_.device(), plan_, residency_, speculator_, masks_, stats_,
                    [this](const EngineStats& stats, int ended) { publish(stats, ended); }),
         capacity_(std::int64_t{plan_.max_requests} + options.max_waiting) {
     device_name = loaded_.device().name();
-    on_gpu = loaded_.device().is_gpu();
+    on_gpu = !loaded_.device().traits().shares_host_memory;
     drafters = speculator_.names_in_use();
     stats_.cache_tokens = plan_.cache_tokens;
     published_ = stats_;
@@ -46,15 +47,14 @@ class Engine::Worker {
     const Model& model = loaded_.model();
     check_request(request, plan_.context_tokens,
                   request.score_prompt ? model.options().token_count : model.config().vocabulary);
-    auto sequence = std::make_unique<Sequence>(std::move(request), std::move(listener), plan_.context_tokens,
+    const RequestId id = ++last_id_;
+    auto sequence = std::make_unique<Sequence>(id, std::move(request), std::move(listener), plan_.context_tokens,
                                                model.config().vocabulary);
-    RequestId id = 0;
     post([&](Mail& mail) {
       if (mail.stop) throw QueueFull("the engine is shutting down");
       if (unfinished_ >= capacity_) {
         throw QueueFull(fmt::format("the queue is full: {} requests are running or waiting", unfinished_));
       }
-      id = sequence->id = ++last_id_;
       mail.requests.push_back(std::move(sequence));
       ++unfinished_;
     });
@@ -165,13 +165,13 @@ class Engine::Worker {
   Scheduler scheduler_;
   std::int64_t capacity_;
   ops::ExpertTraffic warm_up_traffic_;
+  std::atomic<RequestId> last_id_ = 0;
 
   std::mutex mutex_;  // guards the members from here on
   std::condition_variable mail_arrived_;
   Mail mail_;
   EngineStats published_;
   std::int64_t unfinished_ = 0;
-  RequestId last_id_ = 0;
   std::thread thread_;
 };
 

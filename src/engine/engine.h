@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "engine/generator.h"
+#include "engine/memory/plan.h"
 #include "engine/options.h"
 
 namespace outrider {

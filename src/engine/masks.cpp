@@ -12,37 +12,33 @@ bool allows_any(std::span<const std::uint32_t> mask, int token_count) {
 
 }  // namespace
 
-Masks::Masks(const Model& model, ops::Device& device)
+Masks::Masks(Model& model, ops::Device& device)
     : device_(device),
       words_((model.config().vocabulary + 31) / 32),
       token_count_(model.options().token_count),
       host_(words_ * model.options().max_draws),
-      buffer_(device.allocate(host_.size() * sizeof(std::uint32_t))) {}
+      buffer_(device.allocate(host_.size() * sizeof(std::uint32_t))),
+      masks_(model.handles().add(buffer_.get(), words_ * sizeof(std::uint32_t))) {}
 
-const std::uint32_t* Masks::keep() {
-  used_ += words_;
-  return reinterpret_cast<const std::uint32_t*>(buffer_.get()) + used_ - words_;
-}
-
-std::optional<const std::uint32_t*> Masks::add(Constraint& constraint) {
-  if (!constraint.fill_mask(next())) return nullptr;
+std::optional<ops::Handle> Masks::add(Constraint& constraint) {
+  if (!constraint.fill_mask(next())) return ops::Handle{};
   if (!allows_any(next(), token_count_)) return std::nullopt;
-  return keep();
+  return masks_.at(used_++);
 }
 
-const std::uint32_t* Masks::add_required(Constraint& constraint) {
+ops::Handle Masks::add_required(Constraint& constraint) {
   if (const auto mask = add(constraint)) return *mask;
   throw std::runtime_error("the output constraint allows no token here");
 }
 
-const std::uint32_t* Masks::add_only(TokenId token) {
+ops::Handle Masks::add_only(TokenId token) {
   std::ranges::fill(next(), 0);
   next()[token / 32] = 1U << token % 32;
-  return keep();
+  return masks_.at(used_++);
 }
 
 void Masks::upload() {
-  if (used_ > 0) device_.upload(buffer_.get(), std::as_bytes(std::span(host_).first(used_)));
+  if (used_ > 0) device_.upload(buffer_.get(), std::as_bytes(std::span(host_).first(used_ * words_)));
 }
 
 }  // namespace outrider

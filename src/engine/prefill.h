@@ -11,7 +11,7 @@
 
 namespace outrider {
 
-// Reads prompts in chunks, and leaves snapshots where later prompts are likely to part from them.
+// Chunked prefill. It leaves snapshots in the prefix cache where later prompts are likely to part from this one.
 class Prefill {
  public:
   Prefill(Model& model, ops::Device& device, Residency& residency, Speculator& speculator, Masks& masks,
@@ -19,14 +19,15 @@ class Prefill {
 
   // How long decoding requests may be kept waiting.
   [[nodiscard]] double stall_seconds() const { return pace_.stall_seconds; }
-  // The rows that take about so long.
+  // Gives the rows that take about so long.
   [[nodiscard]] int rows_in(double seconds) const;
-  // Reads one chunk; the last gives the first token. `running` includes the sequence.
-  void read(Sequence& sequence, std::span<const std::unique_ptr<Sequence>> running, bool others_decode);
-  // Keeps what was read of a cancelled prompt, for the retry that often follows.
+  // Runs one chunk; the last gives the first token. `running` includes the sequence.
+  void run_chunk(Sequence& sequence, std::span<const std::unique_ptr<Sequence>> running, bool others_decode);
+  // Keeps what was prefilled of a cancelled prompt, for the retry that often follows.
   void abandon(const Sequence& sequence);
 
  private:
+  using Cut = PrefillProgress::Cut;
   struct Pace {
     double stall_seconds;
     double alone_seconds;  // of a chunk when nobody is decoding, which bounds the wait of a new or cancelled request
@@ -34,6 +35,7 @@ class Prefill {
     int shortest_prefix;  // worth a snapshot and the extra step that it takes
   };
 
+  int rows_before_cut(const Sequence& sequence, int rows);
   void plan_cuts(Sequence& sequence, std::span<const std::unique_ptr<Sequence>> running);
   void build_step(Sequence& sequence, int rows);
   void take_draws(Sequence& sequence, std::span<const ops::Drawn> drawn);
@@ -47,7 +49,7 @@ class Prefill {
   Pace pace_;
   double rows_per_second_;
   MidwaySnapshots midway_;
-  ops::Step step_;
+  StepBuilder builder_;
 };
 
 }  // namespace outrider

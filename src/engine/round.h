@@ -8,7 +8,6 @@
 #include "engine/masks.h"
 #include "engine/sequence.h"
 #include "engine/speculator.h"
-#include "ops/keep_paths.h"
 
 namespace outrider {
 
@@ -16,12 +15,7 @@ namespace outrider {
 class Round {
  public:
   Round(Model& model, ops::Device& device, Speculator& speculator, Masks& masks, EngineStats& stats)
-      : model_(model),
-        device_(device),
-        speculator_(speculator),
-        masks_(masks),
-        stats_(stats),
-        keep_(model.path_keeper()) {}
+      : model_(model), device_(device), speculator_(speculator), masks_(masks), stats_(stats) {}
 
   // Each sequence has pages up to its reach. `meanwhile` is called once the step is under way.
   void run(std::span<Sequence* const> sequences, const std::function<void()>& meanwhile);
@@ -31,7 +25,7 @@ class Round {
   struct Member {
     Sequence* sequence = nullptr;
     spec::Tree tree;
-    std::array<const std::uint32_t*, ops::kMaxTreeRows> masks{};
+    std::array<ops::Handle, ops::kMaxTreeRows> masks{};
     int walked = 0;  // drafts that the constraint has been shown and still holds
     std::array<TokenId, spec::kMaxDepth> walk{};
 
@@ -41,8 +35,6 @@ class Round {
   bool admits(Member& member, const spec::Tree::Draft& draft);
   void choose_drafts(Member& member);
   void add(Sequence& sequence);
-  void accept(Sequence& sequence, const ops::StepSequence& part, std::span<const ops::Drawn> drawn);
-  void keep_path(const Sequence& sequence, int start);
   void commit(Member& member, const ops::StepSequence& part, std::span<const ops::Drawn> drawn);
 
   Model& model_;
@@ -50,8 +42,8 @@ class Round {
   Speculator& speculator_;
   Masks& masks_;
   EngineStats& stats_;
-  ops::KeepPaths keep_;
-  ops::Step step_;
+  StepBuilder builder_;
+  std::vector<AcceptedPath> branched_;
   std::vector<Member> members_;
 };
 

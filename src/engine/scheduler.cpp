@@ -11,31 +11,24 @@ namespace {
 constexpr double kDecodingShare = 0.33;  // of the time given to a long prompt
 constexpr int kOldestPromptEvery = 8;    // chunks, so that short prompts cannot starve a long one
 
-void tell(Sequence& sequence) {
-  try {
-    if (sequence.listener) sequence.listener(std::exchange(sequence.update, {}));
-  } catch (const std::exception& error) {
-    sequence.fail(error.what());
-  }
-}
-
 }  // namespace
 
 Scheduler::Scheduler(Model& model, ops::Device& device, const MemoryPlan& plan, Residency& residency,
                      Speculator& speculator, Masks& masks, EngineStats& stats, Publisher publish)
-    : on_gpu_(device.is_gpu()),
+    : asynchronous_(device.traits().asynchronous),
+      device_(device),
       max_requests_(plan.max_requests),
       residency_(residency),
       speculator_(speculator),
       stats_(stats),
       publish_(std::move(publish)),
-      reader_(model, device, residency, speculator, masks, stats),
+      prefill_(model, device, residency, speculator, masks, stats),
       round_(model, device, speculator, masks, stats) {}
 
 void Scheduler::add(std::unique_ptr<Sequence> sequence) { waiting_.push_back(std::move(sequence)); }
 
 void Scheduler::cancel(RequestId id) {
-  cancel_if([id](const Sequence& sequence) { return sequence.id == id; });
+  cancel_if([id](const Sequence& sequence) { return sequence.id() == id; });
 }
 
 void Scheduler::cancel_all() {
@@ -47,9 +40,9 @@ void Scheduler::cancel_if(const std::function<bool(const Sequence&)>& chosen) {
   const auto cancel_in = [&](auto& sequences) {
     for (const auto& sequence : sequences) {
       if (sequence->ended() || !chosen(*sequence)) continue;
-      sequence->outcome = FinishReason::Cancelled;
+      sequence->end(FinishReason::Cancelled);
       try {
-        reader_.abandon(*sequence);
+        prefill_.abandon(*sequence);
       } catch (const std::exception& error) {
         spdlog::warn("a prompt was not cached: {}", error.what());
       }
@@ -65,63 +58,65 @@ void Scheduler::admit() {
     Sequence& sequence = *waiting_.front();
     try {
       // A page to spare for each running request keeps the newcomer from being paused at once.
-      full_ = !residency_.admit(sequence, static_cast<int>(running_.size()));
+      full_ = !residency_.admit(sequence.memory, sequence.reusable_prefix(), sequence.reach(),
+                                static_cast<int>(running_.size()));
+      if (!full_) sequence.start(device_);
     } catch (const std::exception& error) {
-      residency_.release(sequence);
+      residency_.release(sequence.memory);
       full_ = !running_.empty();
-      if (full_) spdlog::warn("request {} waits for another to end: {}", sequence.id, error.what());
+      if (full_) spdlog::warn("request {} waits for another to end: {}", sequence.id(), error.what());
       if (!full_) sequence.fail(error.what());
     }
     if (full_) return;
-    if (!std::exchange(sequence.admitted, true)) sequence.summary.queue_seconds = sequence.phase.lap();
     running_.push_back(std::move(waiting_.front()));
     waiting_.pop_front();
   }
 }
 
 // The shortest remainder goes first, which gives the least wait on average.
-Sequence* Scheduler::next_to_read() {
+Sequence* Scheduler::next_to_prefill() {
   Sequence* next = nullptr;
   for (const auto& sequence : running_) {
-    if (sequence->ended() || sequence->unread() == 0) continue;
+    if (sequence->ended() || sequence->prefill_left() == 0) continue;
     if (chunks_ == kOldestPromptEvery - 1) return sequence.get();
-    if (next == nullptr || sequence->unread() < next->unread()) next = sequence.get();
+    if (next == nullptr || sequence->prefill_left() < next->prefill_left()) next = sequence.get();
   }
   return next;
 }
 
-void Scheduler::read_prompts() {
-  const Stopwatch turn;
+void Scheduler::prefill() {
+  const Stopwatch watch;
   const bool others_decode = std::ranges::any_of(running_, &Sequence::decoding);
   if (!others_decode) decoding_owed_ = 0;
-  while (Sequence* sequence = next_to_read()) {
-    const bool is_long = sequence->unread() > reader_.rows_in(reader_.stall_seconds());
+  while (Sequence* sequence = next_to_prefill()) {
+    const bool is_long = sequence->prefill_left() > prefill_.rows_in(prefill_.stall_seconds());
     if (is_long && (decoding_owed_ > 0 || (!others_decode && std::ranges::any_of(running_, &Sequence::decoding))))
       break;
     deliver();
     const Stopwatch chunk;
     try {
-      reader_.read(*sequence, running_, others_decode);
+      prefill_.run_chunk(*sequence, running_, others_decode);
     } catch (const std::exception& error) {
       sequence->fail(error.what());
     }
     if (is_long) decoding_owed_ = kDecodingShare * chunk.seconds();
     chunks_ = (chunks_ + 1) % kOldestPromptEvery;
-    if (is_long || turn.seconds() >= reader_.stall_seconds()) break;
+    if (is_long || watch.seconds() >= prefill_.stall_seconds()) break;
   }
 }
 
 // Pauses the youngest requests until the others have their pages. The oldest always fits, so it always ends.
 void Scheduler::make_room() {
   for (std::size_t i = 0; i < running_.size(); ++i) {
-    while (i < running_.size() && running_[i]->decoding() && !residency_.grow(*running_[i])) {
+    while (i < running_.size() && running_[i]->decoding() &&
+           !residency_.grow(running_[i]->memory, running_[i]->reach())) {
       Sequence& youngest = *running_.back();
       try {
-        residency_.pause(youngest);
+        residency_.pause(youngest.memory);
         ++stats_.pauses;
-        spdlog::debug("request {} is paused: the cache is full", youngest.id);
+        spdlog::debug("request {} is paused: the cache is full", youngest.id());
       } catch (const std::exception& error) {
-        residency_.release(youngest);
+        residency_.release(youngest.memory);
         youngest.fail(std::string("the cache is full, and the request could not move to host memory: ") + error.what());
       }
       waiting_.push_front(std::move(running_.back()));
@@ -140,9 +135,9 @@ void Scheduler::decode() {
       if (sequence->decoding()) decoding_.push_back(sequence.get());
     }
     if (decoding_.empty()) return;
-    // A GPU works while the last round's tokens are handed on.
+    // An asynchronous device works while the last round's tokens are handed on.
     round_.run(decoding_, [this] {
-      if (on_gpu_) deliver();
+      if (asynchronous_) deliver();
     });
   } catch (const std::exception& error) {
     spdlog::error("a round failed: {}", error.what());
@@ -157,14 +152,8 @@ void Scheduler::retire() {
   const auto retire_from = [&](auto& sequences) {
     for (auto& sequence : sequences) {
       if (!sequence->ended()) continue;
-      residency_.release(*sequence);
-      Summary& summary = sequence->summary;
-      summary.reason = *sequence->outcome;
-      summary.speculation = speculator_.report(*sequence);
-      const bool prompt_read = sequence->unread() == 0;
-      (prompt_read ? summary.decode_seconds : (sequence->admitted ? summary.prompt_seconds : summary.queue_seconds)) =
-          sequence->phase.lap();
-      sequence->update.summary = summary;
+      residency_.release(sequence->memory);
+      sequence->summarise(speculator_.report(*sequence));
       ended_.push_back(std::move(sequence));
       full_ = false;
     }
@@ -178,25 +167,20 @@ void Scheduler::deliver() {
   stats_.running = static_cast<int>(running_.size());
   stats_.cache_tokens_used = residency_.tokens_in_use();
   publish_(stats_, static_cast<int>(ended_.size()));
-  const auto tell_news = [](const auto& sequences) {
-    for (const auto& sequence : sequences) {
-      if (!sequence->update.tokens.empty() || !sequence->update.prompt_scores.empty()) tell(*sequence);
-    }
-  };
-  tell_news(running_);
-  tell_news(waiting_);
-  for (const auto& sequence : ended_) tell(*sequence);
+  for (const auto& sequence : running_) sequence->deliver();
+  for (const auto& sequence : waiting_) sequence->deliver();
+  for (const auto& sequence : ended_) sequence->deliver();
   ended_.clear();
 }
 
 void Scheduler::advance() {
   admit();
-  read_prompts();
+  prefill();
   retire();
-  if (!on_gpu_) deliver();
+  if (!asynchronous_) deliver();
   decode();
   retire();
-  if (!on_gpu_ || running_.empty()) deliver();
+  if (!asynchronous_ || running_.empty()) deliver();
 }
 
 }  // namespace outrider

@@ -10,7 +10,7 @@
 
 namespace outrider {
 
-// Continuous batching: admits requests in order, and shares the device between their prompts and rounds.
+// Continuous batching: admits requests in order, and shares the device between prefill and decoding.
 class Scheduler {
  public:
   // `publish` is told of the stats and of how many more requests have ended, before their listeners are.
@@ -23,26 +23,27 @@ class Scheduler {
   void cancel(RequestId id);
   void cancel_all();
   [[nodiscard]] bool idle() const { return waiting_.empty() && running_.empty(); }
-  // Does a prompt turn, a round, or both. Once it is idle, every listener has had its summary.
+  // Runs some prefill, a round, or both. Once it is idle, every listener has had its summary.
   void advance();
 
  private:
   void cancel_if(const std::function<bool(const Sequence&)>& chosen);
   void admit();
-  Sequence* next_to_read();
-  void read_prompts();
+  Sequence* next_to_prefill();
+  void prefill();
   void make_room();
   void decode();
   void retire();
   void deliver();
 
-  bool on_gpu_;
+  bool asynchronous_;
+  ops::Device& device_;
   int max_requests_;
   Residency& residency_;
   Speculator& speculator_;
   EngineStats& stats_;
   Publisher publish_;
-  Prefill reader_;
+  Prefill prefill_;
   Round round_;
   std::deque<std::unique_ptr<Sequence>> waiting_;   // paused ones first
   std::vector<std::unique_ptr<Sequence>> running_;  // the oldest first

@@ -87,15 +87,15 @@ spec::Orders Speculator::orders(int requests) const {
   return {rung == options_.ladder.end() ? 0 : rung->drafts, options_.tree_nodes};
 }
 
-void Speculator::before_prompt(ops::Step& step) {
+void Speculator::before_prefill(std::span<ops::Row> rows) {
   for (const auto& drafter : drafters_) {
-    if (drafter) drafter->before_prompt(step);
+    if (drafter) drafter->before_prefill(rows);
   }
 }
 
-void Speculator::after_prompt(ops::Step& step, const spec::Text& text) {
+void Speculator::after_prefill(const spec::Text& text, int start, int rows) {
   for (const auto& drafter : drafters_) {
-    if (drafter) drafter->after_prompt(step, text);
+    if (drafter) drafter->after_prefill(text, start, rows);
   }
 }
 
@@ -105,26 +105,26 @@ void Speculator::prepare(Sequence& sequence) {
   spec::DraftState& draft_state = *sequence.draft_state;
   for (int source = 0; source < spec::kSources; ++source) {
     // A drafter that has missed a round cannot join again: the hidden states are gone.
-    if (!uses(source) || sequence.request.speculation == SpeculationMode::Never) {
+    if (!uses(source) || sequence.request().speculation == SpeculationMode::Never) {
       sequence.drafter_states[source].reset();
     } else if (first_round) {
-      sequence.drafter_states[source] = drafters_[source]->open(sequence.text);
+      sequence.drafter_states[source] = drafters_[source]->open(sequence.text());
     }
     draft_state.sources[source].chain.size = 0;
   }
   draft_state.can_step = sequence.drafter_states[kStepwise] != nullptr;
   if (draft_state.can_step)
-    draft_state.backlog = drafters_[kStepwise]->rows_behind(sequence.text, *sequence.drafter_states[kStepwise]);
+    draft_state.backlog = drafters_[kStepwise]->rows_behind(sequence.text(), *sequence.drafter_states[kStepwise]);
   draft_state.can_block = sequence.drafter_states[kBlock] != nullptr;
-  draft_state.context = sequence.text.size();
-  draft_state.limit = std::min(spec::kMaxDepth, sequence.max_length - sequence.text.size() - 1);
-  draft_state.always = sequence.request.speculation == SpeculationMode::Always;
-  draft_state.sampled = sequence.text.draw.temperature > 0;
+  draft_state.context = sequence.text().size();
+  draft_state.limit = std::min(spec::kMaxDepth, sequence.tokens_left() - 1);
+  draft_state.always = sequence.request().speculation == SpeculationMode::Always;
+  draft_state.sampled = sequence.text().draw.temperature > 0;
   draft_states_.push_back(&draft_state);
 }
 
 spec::Drafter::Job Speculator::job_of(Sequence& sequence, int source) {
-  return {&sequence.text, sequence.drafter_states[source].get(), &sequence.draft_state->sources[source].chain,
+  return {&sequence.text(), sequence.drafter_states[source].get(), &sequence.draft_state->sources[source].chain,
           sequence.draft_state->limit};
 }
 
@@ -185,7 +185,7 @@ std::span<const int> Speculator::plan_while_drafting(std::span<Sequence* const> 
 // A step for all is started unplanned where what it wastes is less than the planning that it hides.
 bool Speculator::gather_early_jobs(std::span<Sequence* const> sequences) {
   early_jobs_.clear();
-  if (!device_.is_gpu() || orders_.fixed() || uses(kBlock) || planner_.verify_costs().empty() ||
+  if (!device_.traits().asynchronous || orders_.fixed() || uses(kBlock) || planner_.verify_costs().empty() ||
       planner_.needless_step_seconds() >= opening_seconds_) {
     return false;
   }
@@ -213,7 +213,7 @@ void Speculator::plan(std::span<Sequence* const> sequences) {
 
 PlainCause Speculator::plain_cause(const Sequence& sequence) const {
   const spec::DraftState& draft_state = *sequence.draft_state;
-  if (sequence.request.speculation == SpeculationMode::Never) return PlainCause::Never;
+  if (sequence.request().speculation == SpeculationMode::Never) return PlainCause::Never;
   if (!draft_state.can_step && !draft_state.can_block && !sequence.drafter_states[kInstant]) return PlainCause::Off;
   if (draft_state.count > 0)
     return sequence.stops_at(drafts(sequence).all[0].token) ? PlainCause::Ending : PlainCause::Refused;
@@ -226,7 +226,7 @@ PlainCause Speculator::plain_cause(const Sequence& sequence) const {
 void Speculator::watch_acceptance(const Sequence& sequence, int source, TokenId emitted) {
   constexpr int kEnough = 48;
   const spec::Chain& chain = sequence.draft_state->sources[source].chain;
-  if (chain.size == 0 || sequence.request.constraint) return;
+  if (chain.size == 0 || sequence.request().constraint) return;
   DraftCounts& counts = first_drafts_[source];
   counts.accepted += chain.tokens[0] == emitted ? 1 : 0;
   if (++counts.drafted == kEnough && counts.accepted <= 2) {

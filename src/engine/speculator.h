@@ -30,8 +30,8 @@ class Speculator {
   spec::Planner& planner() { return planner_; }
 
   // Every loaded drafter reads every prompt, since a cached prefix may go to any later request.
-  void before_prompt(ops::Step& step);
-  void after_prompt(ops::Step& step, const spec::Text& text);
+  void before_prefill(std::span<ops::Row> rows);
+  void after_prefill(const spec::Text& text, int start, int rows);
 
   // After this, drafts() gives what each of the sequences should verify.
   void plan(std::span<Sequence* const> sequences);

@@ -13,6 +13,7 @@
 #include "model/draft/draft_head.h"
 #include "model/forward.h"
 #include "model/weights.h"
+#include "ops/bind.h"
 #include "ops/keep_paths.h"
 #include "ops/offload.h"
 
@@ -64,7 +65,7 @@ void add_layer(const LayerWeights& layer, bool is_target, const ops::Device& dev
 ops::Buffer allocate_host(ops::Device& device, const ModelSizes& sizes) {
   if (sizes.on_host == 0) return {nullptr, nullptr};
   if (device.offload() == nullptr) throw std::invalid_argument("only a GPU can leave weights in host memory");
-  return device.offload()->allocate_host(sizes.on_host);
+  return device.allocate_host(sizes.on_host);
 }
 
 }  // namespace
@@ -109,7 +110,6 @@ struct Model::Parts {
   std::optional<DraftHead> draft_head;
   std::unique_ptr<BlockModel> block_model;
   const Head* last_head = &head;
-  int last_draws = 0;
 };
 
 ModelSizes Model::sizes(const Checkpoint& checkpoint, ops::Device& device, const ModelOptions& options) {
@@ -139,41 +139,44 @@ const ModelConfig& Model::config() const { return parts_->checkpoint.config(); }
 const ModelOptions& Model::options() const { return parts_->options; }
 const DraftConfig* Model::block_draft() const { return parts_->block_model ? &parts_->block_model->config() : nullptr; }
 
-void Model::run(const ops::Step& step) {
-  Parts& parts = *parts_;
-  parts.check(step);
-  parts.last_head = &parts.head;
-  parts.last_draws = static_cast<int>(step.draws.size());
-  parts.arena.device().run(step, kTargetProgram,
-                           [&] { parts.forward.target(parts.head, !step.draws.empty(), parts.block_model.get()); });
+const ops::BoundStep& Model::bind(const ops::Step& step) {
+  parts_->check(step);
+  ops::bind(step, handles_, bound_);
+  return bound_;
 }
 
-void Model::run_mtp(const ops::Step& step) {
+ops::StepId Model::run(const ops::Step& step) {
+  Parts& parts = *parts_;
+  parts.last_head = &parts.head;
+  return parts.arena.device().run(bind(step), kTargetProgram, [&] {
+    parts.forward.target(parts.head, !step.draws.empty(), parts.block_model.get());
+  });
+}
+
+ops::StepId Model::run_mtp(const ops::Step& step) {
   Parts& parts = *parts_;
   if (!parts.weights.mtp || !parts.draft_head) throw std::invalid_argument("the MTP layer is not loaded");
-  parts.check(step);
   const bool has_draws = !step.draws.empty();
   if (has_draws && std::ranges::count(step.sequences, 0, &ops::StepSequence::start) > 0) {
     throw std::invalid_argument("an MTP step with draws cannot start at position 0");
   }
   const MtpWeights& weights = *parts.weights.mtp;
   parts.last_head = &parts.draft_head->head();
-  parts.last_draws = static_cast<int>(step.draws.size());
-  parts.arena.device().run(step, kMtpProgram, [&] { parts.forward.mtp(weights, *parts.last_head, has_draws); });
+  return parts.arena.device().run(bind(step), kMtpProgram,
+                                  [&] { parts.forward.mtp(weights, *parts.last_head, has_draws); });
 }
 
-void Model::run_block(const ops::Step& step) {
+ops::StepId Model::run_block(const ops::Step& step) {
   Parts& parts = *parts_;
   if (!parts.block_model) throw std::invalid_argument("no block drafter is loaded");
   if (step.kind != ops::StepKind::Tree) throw std::invalid_argument("blocks are drafted in a tree step");
-  parts.check(step);
   BlockModel& draft = *parts.block_model;
   for (const ops::StepSequence& block : step.sequences) {
     require_within("a block's row count", block.row_count, 1, draft.config().block_rows);
   }
   parts.last_head = draft.own_head() == nullptr && parts.draft_head ? &parts.draft_head->head() : draft.own_head();
-  parts.last_draws = static_cast<int>(step.draws.size());
-  parts.arena.device().run(step, kBlockProgram, [&] { draft.draft(*parts.last_head, parts.forward.logits()); });
+  return parts.arena.device().run(bind(step), kBlockProgram,
+                                  [&] { draft.draft(*parts.last_head, parts.forward.logits()); });
 }
 
 ops::KeepPaths Model::path_keeper() const {
@@ -190,12 +193,27 @@ ops::KeepPaths Model::path_keeper() const {
   return op;
 }
 
+void Model::keep_paths(std::span<const AcceptedPath> paths) {
+  if (paths.empty()) return;
+  ops::KeepPaths op = path_keeper();
+  op.cache = handles_.address(paths[0].memory.cache);
+  op.ring_rows = kHiddenRingRows;
+  op.ring_row_bytes = paths[0].memory.hidden ? static_cast<int>(sizes_.hidden) : 0;
+  for (const auto& [memory, start, rows] : paths) {
+    ops::KeptPath& path = op.paths.at(op.path_count++);
+    path = {handles_.address<std::int32_t>(memory.pages), handles_.address(memory.hidden), start,
+            static_cast<int>(rows.size())};
+    std::ranges::copy(rows, path.rows.begin());
+  }
+  parts_->arena.device().keep(op);
+}
+
 void Model::note_tokens(std::span<const TokenId> tokens) {
   if (auto& draft_head = parts_->draft_head) draft_head->note_tokens(tokens);
 }
 
 std::vector<float> Model::logits(int draw) {
-  require_within("the draw", draw, 0, parts_->last_draws - 1);
+  require_within("the draw", draw, 0, static_cast<int>(bound_.draws.size()) - 1);
   const Head& head = *parts_->last_head;
   const auto download = [&](auto& to, const auto* from) {
     parts_->arena.device().download(std::as_writable_bytes(std::span(to)), reinterpret_cast<const std::byte*>(from));

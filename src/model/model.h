@@ -7,6 +7,7 @@
 
 #include "model/checkpoint/checkpoint.h"
 #include "model/checkpoint/config.h"
+#include "model/step_builder.h"
 #include "ops/device.h"
 #include "text/token.h"
 
@@ -71,24 +72,27 @@ class Model {
   [[nodiscard]] std::size_t page_bytes() const { return sizes_.page; }
   [[nodiscard]] std::size_t hidden_bytes() const { return sizes_.hidden; }
 
-  // These start a step, whose draws Device::wait() gives. They throw std::invalid_argument if it is past the limits.
+  // Steps name device memory by the handles of this table.
+  ops::HandleTable& handles() { return handles_; }
+
+  // These queue a step, whose draws the device gives. They throw std::invalid_argument if it is past the limits.
 
   // The target model. Each row's state after the final norm goes to its hidden_out, and the block drafter's keys and
   // values for it go to the cache.
-  void run(const ops::Step& step);
+  ops::StepId run(const ops::Step& step);
 
   // The MTP layer. The row made from the state of position t (hidden_in) and token t + 1 is at position t + 1, so a
   // page depends only on the tokens in and before it; its draw predicts token t + 2, and its hidden_out feeds the
   // next draft. The row at position 0 has no state and is never attended to. A step without draws only fills the
   // cache and writes no hidden_out; one with draws must start at position 1 or later. State and replay are unused.
-  void run_mtp(const ops::Step& step);
+  ops::StepId run_mtp(const ops::Step& step);
 
   // The block drafter. Each sequence is a chain of the anchor and mask tokens that starts where the target's next step
   // will, with a draw on every row from DraftConfig::first_draw_row() on. State and replay are unused.
-  void run_block(const ops::Step& step);
+  ops::StepId run_block(const ops::Step& step);
 
-  // With the cache's layout filled in, and no paths.
-  [[nodiscard]] ops::KeepPaths path_keeper() const;
+  // After a tree step, moves what the accepted rows left in the KV cache and the hidden ring to their positions.
+  void keep_paths(std::span<const AcceptedPath> paths);
 
   // Lets drafters draft these tokens from now on, in place of those seen longest ago. Give it prompts and outputs.
   // It changes no token of the target's, and costs next to nothing when no token is new.
@@ -101,6 +105,11 @@ class Model {
  private:
   struct Parts;
 
+  [[nodiscard]] ops::KeepPaths path_keeper() const;
+  const ops::BoundStep& bind(const ops::Step& step);
+
+  ops::HandleTable handles_;
+  ops::BoundStep bound_;
   ModelSizes sizes_;
   std::unique_ptr<Parts> parts_;
 };

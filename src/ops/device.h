@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <functional>
 #include <memory>
 #include <span>
@@ -36,6 +37,18 @@ struct MemoryInfo {
   std::size_t context = 0;  // what a GPU's driver took for this process when the device was opened
 };
 
+// What callers may plan by. They never ask which kind of device it is.
+struct DeviceTraits {
+  bool shares_host_memory = false;  // its allocations compete with the host's
+  bool asynchronous = false;        // the host can work while a step runs
+  bool records_graphs = false;      // the first step of each size is slow
+  bool batches_cheaply = false;     // a step of hundreds of rows takes little longer than one of few
+  bool has_crossovers = false;      // it heeds schedules.h, so `outrider tune` has something to measure
+};
+
+using StepId = std::uint64_t;
+inline constexpr int kMaxQueuedSteps = 4;
+
 class Offload;
 
 // Work is done in the order it was given, and may still be running when a call returns.
@@ -48,17 +61,20 @@ class Device {
   virtual ~Device() = default;
 
   [[nodiscard]] virtual std::string name() const = 0;
-  [[nodiscard]] virtual bool is_gpu() const = 0;
+  [[nodiscard]] virtual DeviceTraits traits() const = 0;
   [[nodiscard]] virtual MemoryInfo memory() const = 0;
   // Null on a device whose memory is the host's.
   virtual Offload* offload() { return nullptr; }
 
   // Zeroed and aligned to 256 bytes. Throws OutOfMemory.
   virtual Buffer allocate(std::size_t bytes) = 0;
+  // Page-locked host memory, not zeroed, which the device can read and write. Throws OutOfMemory.
+  virtual Buffer allocate_host(std::size_t bytes) = 0;
   // `from` may be reused at once.
   virtual void upload(std::byte* to, std::span<const std::byte> from) = 0;
   // Waits for the result.
   virtual void download(std::span<std::byte> to, const std::byte* from) = 0;
+  // Each end is from allocate() or allocate_host(). The caller does not wait, and must keep both until wait().
   virtual void copy(std::byte* to, const std::byte* from, std::size_t bytes) = 0;
   virtual void zero(std::byte* to, std::size_t bytes) = 0;
 
@@ -77,8 +93,10 @@ class Device {
   // whether it has draws. Buffers need room for padded_rows(rows) rows and padded_rows(draws) draws.
   // A device keeps the scratch memory that its largest step needed.
   static constexpr int kUnrecorded = -1;
-  virtual void run(const Step& step, int program, const std::function<void()>& operators) = 0;
-  // Waits for all work, and gives the last step's draws. They last until the next run().
+  virtual StepId run(const BoundStep& step, int program, const std::function<void()>& operators) = 0;
+  // Waits for one of the last kMaxQueuedSteps steps, while later work goes on. Its draws last as long as it is one.
+  virtual std::span<const Drawn> wait_for(StepId step) = 0;
+  // Waits for all work, and gives the last step's draws. It throws if the device is lost.
   virtual std::span<const Drawn> wait() = 0;
   // How many programs were recorded so far. A step that recorded one was slower than its kind will be.
   [[nodiscard]] virtual int graphs() const = 0;

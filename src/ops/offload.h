@@ -37,17 +37,14 @@ class Offload {
   Offload& operator=(const Offload&) = delete;
   virtual ~Offload() = default;
 
-  // Pinned host memory, not zeroed, for Embed::table, MtpInput::table, Experts::routed and Midway::state.
-  // Device::copy() and download() can read it. Throws OutOfMemory.
-  virtual Buffer allocate_host(std::size_t bytes) = 0;
-  // Call this once for each layer whose experts have been written to such memory, in the order in which the layers run.
-  // keep_experts() must follow.
+  // Call this once for each layer whose experts have been written to memory from Device::allocate_host(), in the order
+  // in which the layers run. keep_experts() must follow.
   virtual void add_experts(const Matrix& router, const FeedForward& routed) = 0;
   // Keeps as many experts as fit in `bytes`. Whatever the limit, it takes room for one whole layer.
   // With no `cpu_threads` every miss crosses the bus. CUDA graphs are captured anew afterwards.
   virtual KeptExperts keep_experts(std::size_t bytes, int cpu_threads) = 0;
-  // Copies the state out at these places, by rising rows, during the next step, which must be a prefill. To end a step
-  // at each place would fetch most experts once more.
+  // Copies the state out at these places, by rising rows, during the next step, which must prefill one prompt. To end a
+  // step at each place would fetch most experts once more.
   virtual void copy_states(std::vector<Midway> places) = 0;
   // Totals since keep_experts(). A step that is still running may be counted in part.
   [[nodiscard]] virtual ExpertTraffic traffic() const = 0;

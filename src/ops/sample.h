@@ -4,6 +4,7 @@
 #include <cmath>
 #include <cstdint>
 
+#include "ops/handle.h"
 #include "ops/portable.h"
 
 namespace outrider::ops {
@@ -26,7 +27,8 @@ struct TokenPrior {
 //   top_p keeps a score if the probability of strictly better ones, among those top_k kept, is below top_p
 //   min_p keeps probabilities of at least min_p times the best
 //   the best score + gumbel_noise(seed, position, token) wins. The best score is never dropped.
-struct Draw {
+template <template <class> class Ref>
+struct BasicDraw {
   std::int32_t row = 0;
   std::int32_t position = 0;  // of the token being chosen
   std::uint64_t seed = 0;
@@ -37,13 +39,16 @@ struct Draw {
   float presence_penalty = 0;
   float frequency_penalty = 0;
   float repetition_penalty = 1;
-  std::int32_t top_logprobs = -1;          // -1 asks for no log-probabilities
-  const TokenPrior* priors = nullptr;      // by token id, on the device; null turns bias and penalties off
-  const std::uint32_t* allowed = nullptr;  // bit t % 32 of word t / 32, on the device; null allows all
-  std::int32_t recent_count = 0;           // generated tokens that `priors` does not count yet
+  std::int32_t top_logprobs = -1;      // -1 asks for no log-probabilities
+  Ref<const TokenPrior> priors{};      // by token id; null turns bias and penalties off
+  Ref<const std::uint32_t> allowed{};  // bit t % 32 of word t / 32; null allows all
+  std::int32_t recent_count = 0;       // generated tokens that `priors` does not count yet
   std::array<std::int32_t, kMaxRecentTokens> recent{};
-  bool runners_up = false;  // asks for Drawn::runners_up
+  bool runners_up = false;        // asks for Drawn::runners_up
+  Ref<std::int32_t> token_out{};  // unless null, Sample also stores the token here, for a later Row::token_in
 };
+using Draw = BasicDraw<ByHandle>;
+using BoundDraw = BasicDraw<ByPointer>;
 
 struct RunnerUp {
   std::int32_t token = 0;
@@ -70,7 +75,7 @@ struct Sample {
   const std::int32_t* tokens = nullptr;  // the token of each column, or -1 for none; null means the column itself
 };
 
-OUTRIDER_PORTABLE float adjusted_logit(const Draw& draw, std::int32_t token, float logit) {
+OUTRIDER_PORTABLE float adjusted_logit(const BoundDraw& draw, std::int32_t token, float logit) {
   if (draw.priors == nullptr) return logit;
   const TokenPrior prior = draw.priors[token];
   std::uint32_t generated = prior.generated;

@@ -1,5 +1,5 @@
-// The one unit of work: a ragged batch in which each sequence gives a tree of tokens.
-// Every pointer here is device memory.
+// A step is one forward pass over a ragged batch, in which each sequence gives a tree of tokens or a chunk of a prompt.
+// A Step is plain data, so it can be sent to another process. A BoundStep has that process's pointers for its handles.
 #pragma once
 
 #include <array>
@@ -15,42 +15,62 @@ inline constexpr int kMaxTreeRows = 16;
 inline constexpr int kMaxStepRows = 256;  // of a tree step; also the most draws in any step
 inline constexpr int kMaxStepSequences = 64;
 inline constexpr int kMaxPrefillRows = 4096;
-inline constexpr int kPageTokens = 64;
+inline constexpr int kPageTokens = 64;  // in a page of the KV cache
 
 enum class StepKind : std::uint8_t {
-  // A row's bits depend only on the tokens of its own path, never on the other rows of the step.
+  // Decoding. A row's bits depend only on the tokens of its own path, never on the other rows of the step.
   Tree,
-  // One sequence, one chain, starting at a multiple of kPageTokens with nothing to replay. It may round differently
-  // from a tree step, but its bits do not depend on where the prompt was cut.
+  // Each sequence is a chain that starts at a multiple of kPageTokens, with nothing to replay. Prefill may round
+  // differently from decoding, but its bits depend neither on where a prompt was cut nor on the other prompts.
   Prefill,
 };
 
-struct Row {
+template <template <class> class Ref>
+struct BasicRow {
   std::int32_t token = 0;
-  std::int32_t parent = -1;  // an earlier row of the same sequence, counted from its first; -1 for the first row alone
-  const float* hidden_in = nullptr;  // read by join()
-  float* hidden_out = nullptr;       // written by score(), unless null
+  std::int32_t parent = -1;      // an earlier row of the same sequence, counted from its first; -1 for the first alone
+  Ref<const float> hidden_in{};  // read by MtpInput
+  Ref<float> hidden_out{};       // written by LmHead, unless null
+  // Unless null, the token is the one that a draw of an earlier step stored here, so the host need not wait for it.
+  Ref<const std::int32_t> token_in{};
+  Ref<const float> embedding{};  // unless null, it stands in for the token's embedding, as an image's rows do
+  // RoPE turns pair p as at position + rope_offsets[p % 3]. The KV cache and the causal mask ignore the offsets.
+  std::array<std::int32_t, 3> rope_offsets{};
 };
 
-// Row i is at position start + its depth in the tree, and its keys and values go to cache index start + i.
-struct StepSequence {
+// Row i is at position start + its depth in the tree, and its keys and values go to KV cache index start + i.
+template <template <class> class Ref>
+struct BasicSequence {
   std::int32_t first_row = 0;
   std::int32_t row_count = 0;
   std::int32_t start = 0;
-  const std::int32_t* pages = nullptr;  // the cache page of each kPageTokens indices, up to start + row_count
-  std::byte* state = nullptr;           // recurrent state; all zero at position 0
-  std::byte* pending = nullptr;         // what the last tree step kept of each row; needs no initial value
-  // The accepted path of this sequence's last tree step, root first, which delta_rule() adds to the state.
+  Ref<const std::int32_t> pages{};  // the page of each kPageTokens indices, up to start + row_count
+  Ref<std::byte> state{};           // recurrent state; all zero at position 0
+  Ref<std::byte> pending{};         // what the last tree step kept of each row; needs no initial value
+  // The accepted path of this sequence's last tree step, root first, which DeltaRule adds to the state.
   std::int32_t replay_count = 0;
   std::array<std::uint8_t, kMaxTreeRows> replay{};
 };
 
-struct Step {
+template <template <class> class Ref>
+struct BasicStep {
   StepKind kind = StepKind::Tree;
-  std::byte* cache = nullptr;  // page 0 of the key-value pool; unused parts must hold finite numbers
-  std::vector<Row> rows;       // sequence after sequence, without gaps
-  std::vector<StepSequence> sequences;
-  std::vector<Draw> draws;  // in order of their rows, at most one for a row
+  Ref<std::byte> cache{};           // page 0 of the KV cache; unused parts must hold finite numbers
+  std::vector<BasicRow<Ref>> rows;  // sequence after sequence, without gaps
+  std::vector<BasicSequence<Ref>> sequences;
+  std::vector<BasicDraw<Ref>> draws;  // in order of their rows, at most one for a row
 };
+
+using Row = BasicRow<ByHandle>;
+using StepSequence = BasicSequence<ByHandle>;
+using Step = BasicStep<ByHandle>;
+using BoundRow = BasicRow<ByPointer>;
+using BoundSequence = BasicSequence<ByPointer>;
+using BoundStep = BasicStep<ByPointer>;
+
+// The row may also be a device's own copy of a BoundRow.
+OUTRIDER_PORTABLE std::int32_t input_token(const auto& row) {
+  return row.token_in != nullptr ? *row.token_in : row.token;
+}
 
 }  // namespace outrider::ops

@@ -17,11 +17,11 @@ constexpr std::size_t kGibibyte = 1 << 30;
 // The sizes of the 35B.
 MemoryFacts card_with(std::size_t available) {
   return {.device = "the card",
-          .on_gpu = true,
+          .own_memory = true,
           .available = available,
           .host_total = 64 * kGibibyte,
           .page = 1408 << 10,
-          .slot = 100 * kMebibyte,
+          .state = 100 * kMebibyte,
           .snapshot = 62 * kMebibyte,
           .model_context = 262144};
 }

@@ -214,10 +214,14 @@ TEST(ExpertPolicy, BeatsItsShareOnATrainedRouter) {
   const ops::Buffer cache = device.allocate(pages.size() * model.page_bytes());
   const ops::Buffer state = device.allocate(model.state_bytes());
   const ops::Buffer pending = device.allocate(model.pending_bytes());
+  ops::HandleTable& handles = model.handles();
+  const SequenceHandles memory{handles.add(cache.get()), handles.add(reinterpret_cast<std::byte*>(pages.data())),
+                               handles.add(state.get()), handles.add(pending.get())};
   for (int i = 0; i < std::ssize(text); ++i) {
-    model.run({.cache = cache.get(),
-               .rows = {{.token = text[i]}},
-               .sequences = {{0, 1, i, pages.data(), state.get(), pending.get(), std::min(i, 1)}}});
+    StepBuilder builder;
+    builder.add_sequence(memory, i, std::vector<std::uint8_t>(std::min(i, 1)));
+    builder.add_row(text[i]);
+    model.run(builder.step());
   }
   double hit_rate = 0;
   for (auto& [router, layer] : device.layers) hit_rate += layer.hit_rate() / static_cast<double>(device.layers.size());

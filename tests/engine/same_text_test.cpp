@@ -227,7 +227,8 @@ class Teaser final : public spec::Drafter {
     std::map<int, std::vector<std::byte>> hidden;
   };
 
-  Teaser(ops::Device& device, std::vector<Knowledge>& by_seed) : device_(device), by_seed_(by_seed) {}
+  Teaser(Model& model, ops::Device& device, std::vector<Knowledge>& by_seed)
+      : model_(model), device_(device), by_seed_(by_seed) {}
 
   [[nodiscard]] std::string_view name() const override { return "teaser"; }
   std::unique_ptr<State> open(const spec::Text& /*text*/) override { return std::make_unique<State>(); }
@@ -242,9 +243,9 @@ class Teaser final : public spec::Drafter {
 
  private:
   void check_hidden(const spec::Text& text, int position, Knowledge& known) {
-    std::vector<std::byte> bytes(text.hidden.row_bytes);
-    ASSERT_FALSE(bytes.empty());
-    device_.download(bytes, reinterpret_cast<const std::byte*>(text.hidden.at(position)));
+    std::vector<std::byte> bytes(model_.hidden_bytes());
+    ASSERT_TRUE(text.memory.hidden);
+    device_.download(bytes, model_.handles().address(text.memory.hidden_at(position)));
     EXPECT_TRUE(known.hidden.try_emplace(position, bytes).first->second == bytes) << "at position " << position;
   }
 
@@ -260,6 +261,7 @@ class Teaser final : public spec::Drafter {
     chain.push(all[0].token, all[0].confidence, {all[1], all[2], all[3]});
   }
 
+  Model& model_;
   ops::Device& device_;
   std::vector<Knowledge>& by_seed_;
   std::mt19937 random_{1};
@@ -273,9 +275,10 @@ std::vector<Reply> generate_teased(std::vector<Teaser::Knowledge>& known, const 
   LoadedModel loaded(kPocket, options, notes);
   Model& model = loaded.model();
   Masks masks(model, loaded.device());
-  Speculator speculator(model, loaded.device(), speculation, stats, std::make_unique<Teaser>(loaded.device(), known));
+  Speculator speculator(model, loaded.device(), speculation, stats,
+                        std::make_unique<Teaser>(model, loaded.device(), known));
   const MemoryPlan plan = plan_memory(loaded.facts(), options, notes);
-  Residency residency(loaded.device(), plan, loaded.layout(), model.page_bytes());
+  Residency residency(model, loaded.device(), plan, loaded.layout());
   Scheduler scheduler(model, loaded.device(), plan, residency, speculator, masks, stats,
                       [](const EngineStats&, int) {});
   std::vector<Reply> replies(requests.size());
@@ -287,7 +290,7 @@ std::vector<Reply> generate_teased(std::vector<Teaser::Knowledge>& known, const 
     Request request = requests[i];
     if (request.constraint) request.constraint = std::make_shared<Capricious>();
     scheduler.add(
-        std::make_unique<Sequence>(std::move(request), listener, plan.context_tokens, model.config().vocabulary));
+        std::make_unique<Sequence>(i, std::move(request), listener, plan.context_tokens, model.config().vocabulary));
   }
   while (!scheduler.idle()) scheduler.advance();
   return replies;

@@ -60,14 +60,17 @@ void time_draft(const Checkpoint& checkpoint, const std::string& path) {
   const ops::Buffer state = device->allocate(model.state_bytes() + model.pending_bytes());
   device->upload(table.get(), std::as_bytes(std::span(pages)));
   std::vector<spec::Text> texts(kRequests);
-  for (std::size_t i = 0; i < texts.size(); ++i) {
-    texts[i] = {.cache = cache.get(), .pages = reinterpret_cast<const std::int32_t*>(table.get()) + i * kPages};
-  }
+  ops::HandleTable& handles = model.handles();
+  const SequenceHandles memory{handles.add(cache.get()), handles.add(table.get(), kPages * sizeof(std::int32_t)),
+                               handles.add(state.get()), handles.add(state.get() + model.state_bytes())};
+  for (int i = 0; i < kRequests; ++i) texts[i].memory = {memory.cache, memory.pages.at(i)};
 
-  ops::Step step{.cache = cache.get(), .rows = {{1000, -1}}, .draws = {{}}};
-  step.sequences = {{0, 1, 512, texts[0].pages, state.get(), state.get() + model.state_bytes()}};
+  StepBuilder builder;
+  builder.add_sequence(memory, 512);
+  builder.add_row(1000);
+  builder.add_draw();
   fmt::print("{}: the model's step of one row takes {:.3f} ms\n", path, median_milliseconds([&] {
-               model.run(step);
+               model.run(builder.step());
                device->wait();
              }));
   if (!draft) return;

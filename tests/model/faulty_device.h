@@ -52,17 +52,19 @@ class FaultyDevice : public ops::Device {
   void apply(const ops::ProjectGated& op) override { cpu_->apply(op); }
   void apply(const ops::Sample& op) override { cpu_->apply(op); }
 
-  void run(const ops::Step& step, int program, const std::function<void()>& operators) override {
+  ops::StepId run(const ops::BoundStep& step, int program, const std::function<void()>& operators) override {
     rows_ = step.rows.size();
-    cpu_->run(step, program, operators);
+    return cpu_->run(step, program, operators);
   }
+  std::span<const ops::Drawn> wait_for(ops::StepId step) override { return cpu_->wait_for(step); }
   std::span<const ops::Drawn> wait() override { return cpu_->wait(); }
   [[nodiscard]] int graphs() const override { return cpu_->graphs(); }
 
   [[nodiscard]] std::string name() const override { return "faulty " + cpu_->name(); }
-  [[nodiscard]] bool is_gpu() const override { return false; }
+  [[nodiscard]] ops::DeviceTraits traits() const override { return cpu_->traits(); }
   [[nodiscard]] ops::MemoryInfo memory() const override { return cpu_->memory(); }
   ops::Buffer allocate(std::size_t bytes) override { return cpu_->allocate(bytes); }
+  ops::Buffer allocate_host(std::size_t bytes) override { return cpu_->allocate_host(bytes); }
   void upload(std::byte* to, std::span<const std::byte> from) override { cpu_->upload(to, from); }
   void download(std::span<std::byte> to, const std::byte* from) override { cpu_->download(to, from); }
   void copy(std::byte* to, const std::byte* from, std::size_t bytes) override { cpu_->copy(to, from, bytes); }

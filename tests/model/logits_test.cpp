@@ -74,7 +74,7 @@ TEST_P(Transformers, GivesTheSameLogitsAndMtpStates) {
                                                : as_folder(shape).write(folder.path()));
   Model model(checkpoint, *device_, kTestOptions);
   Sequence sequence(model, *device_);
-  const double tolerance = device_->is_gpu() ? kGpuTolerance : kCpuTolerance;
+  const double tolerance = device_->traits().asynchronous ? kGpuTolerance : kCpuTolerance;
   EXPECT_LT(worst_error(run_target(sequence, oracle_integers(name + ".tokens")), name + ".logits"), tolerance);
 
   ASSERT_EQ(model.has_mtp(), shape.mtp);

@@ -6,7 +6,6 @@
 #include "model/checkpoint/draft_config.h"
 #include "ops/cpu/open.h"
 #include "ops/cuda/open.h"
-#include "ops/keep_paths.h"
 
 namespace outrider {
 namespace {
@@ -31,35 +30,30 @@ void DeviceTest::open_device(const std::string& name) {
 Sequence::Sequence(Model& model, ops::Device& device)
     : model_(model),
       device_(device),
-      cache_(device.allocate(kPages.size() * model.page_bytes())),
-      pages_(device.allocate(sizeof kPages)),
-      state_(device.allocate(std::max<std::size_t>(1, model.state_bytes()))),
-      pending_(device.allocate(std::max<std::size_t>(1, model.pending_bytes()))),
-      hidden_(device.allocate(kMaxTokens * model.hidden_bytes())),
-      mtp_hidden_(device.allocate(kMaxTokens * model.hidden_bytes())) {
-  device.upload(pages_.get(), std::as_bytes(std::span(kPages)));
+      memory_{.cache = allocate(kPages.size() * model.page_bytes()),
+              .pages = allocate(sizeof kPages),
+              .state = allocate(model.state_bytes()),
+              .pending = allocate(model.pending_bytes())},
+      hidden_(allocate(model.hidden_bytes(), kMaxTokens)),
+      mtp_hidden_(allocate(model.hidden_bytes(), kMaxTokens)) {
+  device.upload(model.handles().address(memory_.pages), std::as_bytes(std::span(kPages)));
 }
 
-float* Sequence::row_of(const ops::Buffer& states, int position) const {
-  return reinterpret_cast<float*>(states.get() + (position * model_.hidden_bytes()));
+ops::Handle Sequence::allocate(std::size_t bytes, std::size_t count) {
+  return model_.handles().add(buffers_.emplace_back(device_.allocate(bytes * count)).get(), bytes);
 }
 
 ops::Step Sequence::chain(ops::StepKind kind, std::span<const TokenId> tokens, int start) {
-  const auto count = static_cast<int>(tokens.size());
-  ops::Step step{.kind = kind, .cache = cache_.get()};
-  ops::StepSequence& sequence = step.sequences.emplace_back();
-  sequence = {.row_count = count,
-              .start = start,
-              .pages = reinterpret_cast<const std::int32_t*>(pages_.get()),
-              .state = state_.get(),
-              .pending = pending_.get(),
-              .replay_count = replay_count_};
-  std::iota(sequence.replay.begin(), sequence.replay.end(), 0);
-  for (int i = 0; i < count; ++i) {
-    step.rows.push_back({.token = tokens[i], .parent = i - 1, .hidden_out = row_of(hidden_, start + i)});
-    step.draws.push_back({.row = i, .position = start + i + 1});
+  std::vector<std::uint8_t> replay(replay_count_);
+  std::iota(replay.begin(), replay.end(), 0);
+  StepBuilder builder;
+  builder.start(kind);
+  builder.add_sequence(memory_, start, replay);
+  for (int i = 0; i < std::ssize(tokens); ++i) {
+    builder.add_row(tokens[i]).hidden_out = hidden_.at(start + i);
+    builder.add_draw({.position = start + i + 1});
   }
-  return step;
+  return builder.step();
 }
 
 void Sequence::wait() {
@@ -98,8 +92,8 @@ ops::Step Sequence::mtp_chain(ops::StepKind kind, int begin, int end) {
   ops::Step step = chain(kind, std::span(kept_).subspan(begin, end - begin), begin);
   step.sequences.front().replay_count = 0;
   for (int position = begin; position < end; ++position) {
-    step.rows[position - begin].hidden_in = position == 0 ? nullptr : row_of(hidden_, position - 1);
-    step.rows[position - begin].hidden_out = row_of(mtp_hidden_, position);
+    step.rows[position - begin].hidden_in = position == 0 ? ops::Handle{} : hidden_.at(position - 1);
+    step.rows[position - begin].hidden_out = mtp_hidden_.at(position);
   }
   return step;
 }
@@ -117,7 +111,7 @@ Rows Sequence::draft(ops::StepKind kind, int begin, int end) {
   Rows states(end - begin, std::vector<float>(model_.config().width));
   for (int position = begin; position < end; ++position) {
     device_.download(std::as_writable_bytes(std::span(states[position - begin])),
-                     reinterpret_cast<const std::byte*>(row_of(mtp_hidden_, position)));
+                     model_.handles().address(mtp_hidden_.at(position)));
   }
   return states;
 }
@@ -126,21 +120,15 @@ TokenId Sequence::draft_on(TokenId token, int position) {
   ops::Step step = chain(ops::StepKind::Tree, {&token, 1}, position);
   step.sequences.front().replay_count = 0;
   step.rows.front() = {
-      .token = token, .hidden_in = row_of(mtp_hidden_, position - 1), .hidden_out = row_of(mtp_hidden_, position)};
+      .token = token, .hidden_in = mtp_hidden_.at(position - 1), .hidden_out = mtp_hidden_.at(position)};
   model_.run_mtp(step);
   wait();
   return drawn_.front();
 }
 
 void Sequence::keep(std::span<const TokenId> tokens, std::span<const int> rows) {
-  ops::KeepPaths op = model_.path_keeper();
-  op.cache = cache_.get();
-  op.path_count = 1;
-  op.paths[0] = {.pages = reinterpret_cast<const std::int32_t*>(pages_.get()),
-                 .start = static_cast<int>(kept_.size()),
-                 .length = static_cast<int>(rows.size())};
-  std::ranges::copy(rows, op.paths[0].rows.begin());
-  device_.keep(op);
+  const std::vector<std::uint8_t> path(rows.begin(), rows.end());
+  model_.keep_paths(std::array{AcceptedPath{memory_, static_cast<int>(kept_.size()), path}});
   for (const int row : rows) kept_.push_back(tokens[row]);
 }
 

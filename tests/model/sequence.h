@@ -56,16 +56,14 @@ class Sequence {
   ops::Step mtp_chain(ops::StepKind kind, int begin, int end);
   Rows run(const ops::Step& step);
   void wait();
-  [[nodiscard]] float* row_of(const ops::Buffer& states, int position) const;
+  ops::Handle allocate(std::size_t bytes, std::size_t count = 1);
 
   Model& model_;
   ops::Device& device_;
-  ops::Buffer cache_;
-  ops::Buffer pages_;
-  ops::Buffer state_;
-  ops::Buffer pending_;
-  ops::Buffer hidden_;
-  ops::Buffer mtp_hidden_;
+  std::vector<ops::Buffer> buffers_;
+  SequenceHandles memory_;
+  ops::Handle hidden_;
+  ops::Handle mtp_hidden_;
   Tokens kept_;
   Tokens drawn_;
   int replay_count_ = 0;

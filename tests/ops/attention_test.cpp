@@ -81,7 +81,7 @@ class Rig {
   Grid inputs(int rows, bool cache_only = false) { return bench_.random.grid(rows, width(cache_only), 1.3); }
 
   Grid run(StepKind kind, const std::vector<Part>& parts, const Grid& in) {
-    Step step{.kind = kind, .cache = cache_};
+    BoundStep step{.kind = kind, .cache = cache_};
     for (const Part& part : parts)
       add_sequence(step, {.start = part.start, .pages = device_pages_[part.sequence]}, part.parents);
     op_.cache_only = in.columns == width(true);

@@ -56,19 +56,19 @@ class Rig {
   }
 
   // Pending memory needs no initial value, so it gets NaNs.
-  StepSequence new_sequence() {
+  BoundSequence new_sequence() {
     return {.state = bench_.allocate(op_.state_offset + bytes_.state),
             .pending = bench_.upload(std::vector(op_.pending_offset + bytes_.pending, std::byte{0xff}))};
   }
 
-  StepSequence twin_of(const StepSequence& sequence) {
-    StepSequence twin = new_sequence();
+  BoundSequence twin_of(const BoundSequence& sequence) {
+    BoundSequence twin = new_sequence();
     twin.start = sequence.start;
     bench_.device.copy(twin.state, sequence.state, op_.state_offset + bytes_.state);
     return twin;
   }
 
-  Grid run(const Step& step, const Grid& in) {
+  Grid run(const BoundStep& step, const Grid& in) {
     bench_.write(projected_, in);
     bench_.device.run(step, Device::kUnrecorded, [&] {
       bench_.device.apply(op_);
@@ -77,17 +77,17 @@ class Rig {
     return bench_.read(observer_.project.out, in.rows, observer_.columns());
   }
 
-  Grid run_prompt(StepSequence& sequence, const Grid& in) {
-    Step step{.kind = StepKind::Prefill};
+  Grid run_prompt(BoundSequence& sequence, const Grid& in) {
+    BoundStep step{.kind = StepKind::Prefill};
     add_sequence(step, sequence, chain(in.rows));
     sequence.start += in.rows;
     return run(step, in);
   }
 
-  Grid decode(StepSequence& sequence, const Grid& in) {
+  Grid decode(BoundSequence& sequence, const Grid& in) {
     Grid out;
     for (int row = 0; row < in.rows; ++row, ++sequence.start) {
-      Step step;
+      BoundStep step;
       add_sequence(step, sequence, chain(1));
       out.append(run(step, in.slice(row, 1)));
       set_replay(sequence, std::vector{0});
@@ -158,8 +158,8 @@ class Rig {
 
 // A sequence that takes trees, its twin that takes the accepted tokens one by one, and the reference.
 struct Request {
-  StepSequence sequence;
-  StepSequence twin;
+  BoundSequence sequence;
+  BoundSequence twin;
   Memory memory;
 };
 
@@ -204,7 +204,7 @@ void check_rounds(Workbench& bench, const DeltaShape& shape, bool strong_decay, 
   for (const int rows : prompts) requests.push_back(start_request(bench, rig, rows));
   for (std::size_t round = 0; round < rounds.size(); ++round) {
     const bool chains = round % 3 == 1;
-    Step step;
+    BoundStep step;
     std::vector<std::vector<int>> trees;
     for (std::size_t i = 0; i < requests.size(); ++i) {
       trees.push_back(chains ? chain(rounds[round][i]) : bench.random.tree(rounds[round][i]));
@@ -249,11 +249,11 @@ TEST_P(DeltaRuleTest, PromptCutsChangeNothing) {
   Rig rig(bench(), {2, 4, true}, false, 322);
   const Grid in = rig.inputs(322);
   const Grid after = rig.inputs(4);
-  StepSequence whole = rig.new_sequence();
+  BoundSequence whole = rig.new_sequence();
   Grid expected = rig.run_prompt(whole, in);
   expected.append(rig.decode(whole, after));
   for (const std::vector<int>& cuts : {std::vector{64, 192, 66}, std::vector{320, 2}}) {
-    StepSequence sequence = rig.new_sequence();
+    BoundSequence sequence = rig.new_sequence();
     Grid pieces;
     for (const int count : cuts) pieces.append(rig.run_prompt(sequence, in.slice(pieces.rows, count)));
     pieces.append(rig.decode(sequence, after));

@@ -50,7 +50,7 @@ void Blocks::check_attention(const AttentionShape& shape, const BlockMask& mask,
   const std::vector<int> pages =
       bench().random.shuffled(static_cast<int>(starts.size()) + starts.back() / kPageTokens * 2 + 8);
   std::vector<std::uint16_t> pool = random_halves(pages.size() * layer_page_bytes(shape) / 2);
-  Step step{.cache = reinterpret_cast<std::byte*>(bench().upload(pool))};
+  BoundStep step{.cache = reinterpret_cast<std::byte*>(bench().upload(pool))};
   const std::int32_t* table = bench().upload(pages);
   for (int first_page = 0, rows = kMaxTreeRows; const int start : starts) {
     add_sequence(step, {.start = start, .pages = table + first_page}, chain(rows));
@@ -72,7 +72,7 @@ void Blocks::check_attention(const AttentionShape& shape, const BlockMask& mask,
   bench().device.download(std::as_writable_bytes(std::span(pool)), step.cache);
 
   Grid expected(rows, shape.heads * size);
-  for (const StepSequence& block : step.sequences) {
+  for (const BoundSequence& block : step.sequences) {
     for (int i = 0; i < block.row_count * shape.heads; ++i) {
       const int row = i / shape.heads;
       const int head = i % shape.heads;
@@ -130,13 +130,13 @@ void Blocks::check_select(int columns, int candidates, int rank, bool is_markov)
   Random& random = bench().random;
   const std::vector<int> tokens = random.shuffled(columns);
   const std::vector<TokenPrior> priors(columns);
-  const std::vector<Draw> kinds = {{},
-                                   {.seed = 1, .temperature = 1.5F},
-                                   {.seed = 4, .temperature = 4, .top_p = 0.6F},
-                                   {.seed = 2, .temperature = 3, .top_k = 9, .top_p = 0.9F},
-                                   {.seed = 3, .temperature = 2, .min_p = 0.05F, .presence_penalty = 50}};
-  Step step;
-  for (Draw draw : kinds) {
+  const std::vector<BoundDraw> kinds = {{},
+                                        {.seed = 1, .temperature = 1.5F},
+                                        {.seed = 4, .temperature = 4, .top_p = 0.6F},
+                                        {.seed = 2, .temperature = 3, .top_k = 9, .top_p = 0.9F},
+                                        {.seed = 3, .temperature = 2, .min_p = 0.05F, .presence_penalty = 50}};
+  BoundStep step;
+  for (BoundDraw draw : kinds) {
     add_sequence(step, {}, chain(kRows));
     step.rows[step.rows.size() - kRows].token = random.below(columns);
     draw.runners_up = true;
@@ -176,7 +176,7 @@ void Blocks::check_select(int columns, int candidates, int rank, bool is_markov)
   };
   for (int i = 0; i < draws; ++i) {
     SCOPED_TRACE(fmt::format("{} candidates of {}, draw {}", candidates, columns, i));
-    Draw draw = step.draws[i];
+    BoundDraw draw = step.draws[i];
     const int depth = i % (draws / static_cast<int>(kinds.size()));
     const int previous = depth > 0 ? drawn[i - 1].token : step.rows[draw.row - draw.row % kRows].token;
     for (int before = i - depth; before < i; ++before) draw.recent[draw.recent_count++] = drawn[before].token;
@@ -194,7 +194,7 @@ void Blocks::check_select(int columns, int candidates, int rank, bool is_markov)
       scores.push_back(static_cast<float>(score));
       own_tokens.push_back(tokens[column]);
     }
-    const Step one{.rows = {{}}, .draws = {draw}};
+    const BoundStep one{.rows = {{}}, .draws = {draw}};
     cpu->run(one, Device::kUnrecorded, [&] { cpu->apply(Sample{scores.data(), count, count, own_tokens.data()}); });
     const Drawn expected = cpu->wait()[0];
     double logit = confidence_logits[0][draw.row] + 0.5;

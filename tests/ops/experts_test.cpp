@@ -167,7 +167,7 @@ void check_experts(Workbench& bench, const Shape& shape) {
 
   const bool quantised = std::ranges::any_of(shape.routed, is_quantised);
   const Grid in_tree = sum(layer.update(source.values, true), table);
-  const Grid in_prompt = quantised && bench.device.is_gpu() ? sum(layer.update(source.values, false), table) : in_tree;
+  const Grid in_prompt = quantised && bench.on_gpu() ? sum(layer.update(source.values, false), table) : in_tree;
   // An input that rounds to the next quant disturbs its whole row. Many do after a float product, on FP16 inputs.
   const bool all_quantised = std::ranges::all_of(shape.routed, is_quantised);
   const Tolerance tolerance =
@@ -230,7 +230,7 @@ TEST_P(ExpertsTest, ExpertsInHostMemoryGiveTheSameBits) {
   std::vector<Buffer> host_copies;
   std::array<std::vector<Experts>, 2> layers;  // on the device, and on the host
   const auto on_host = [&](Matrix matrix, const Weights& weights) {
-    matrix.data = host_copies.emplace_back(offload->allocate_host(device.matrix_bytes(matrix))).get();
+    matrix.data = host_copies.emplace_back(device.allocate_host(device.matrix_bytes(matrix))).get();
     device.write_matrix(matrix, 0, 0, weights.data(0, weights.rows * weights.count));
     return matrix;
   };
@@ -252,7 +252,7 @@ TEST_P(ExpertsTest, ExpertsInHostMemoryGiveTheSameBits) {
     offload->add_experts(op.router, layers[1].emplace_back(op).routed);
   }
   const std::array programs{bench().new_program(), bench().new_program()};
-  const auto run = [&](const Step& step, int place) {
+  const auto run = [&](const BoundStep& step, int place) {
     device.run(step, programs[place], [&] {
       source.make();
       for (const Experts& op : layers[place]) device.apply(op);
@@ -263,7 +263,7 @@ TEST_P(ExpertsTest, ExpertsInHostMemoryGiveTheSameBits) {
     const KeptExperts kept = offload->keep_experts(mebibytes << 20, threads);
     Findings findings(fmt::format("{} experts kept, {} threads", kept.count, threads));
     for (const int rows : {1, 1, 1, 2, 3, -700, 4, 8, 1, 16, 13, -5, 40, 256, 1, 3, 2}) {
-      const Step step = rows > 0 ? tree_step(bench().random, rows) : prompt_step(0, -rows);
+      const BoundStep step = rows > 0 ? tree_step(bench().random, rows) : prompt_step(0, -rows);
       findings.add(fmt::format("{} {}", rows > 0 ? "tree" : "prompt", step.rows.size()),
                    bit_difference(run(step, 1), run(step, 0)));
     }
@@ -402,7 +402,7 @@ TEST_P(ExpertsTest, QuantisedExpertHasTheStatedBits) {
     for (const auto& [rows, crossovers] :
          {Case{1, {}}, {1, {0, 0}}, {8, {0, 0}}, {8, {16, 16}}, {16, {16, 16}}, {64, {}}}) {
       op.crossovers = crossovers;
-      Step step = tree_step(bench().random, rows);
+      BoundStep step = tree_step(bench().random, rows);
       std::vector<int> tokens(rows);
       for (int row = 0; row < rows; ++row) step.rows[row].token = tokens[row] = row % kRows;
       bench().device.run(step, Device::kUnrecorded, [&] {

@@ -65,7 +65,7 @@ class Model {
     std::byte* cache = bench_.allocate(attention_.page_bytes * kSequences * kPages);
     const int* pages = bench_.upload(random.shuffled(kSequences * kPages));
     const DeltaBytes bytes = bench_.device.delta_bytes(kDelta);
-    std::vector<StepSequence> sequences(kSequences);
+    std::vector<BoundSequence> sequences(kSequences);
     for (int i = 0; i < kSequences; ++i) {
       sequences[i] = {.pages = pages + i * kPages,
                       .state = bench_.allocate(bytes.state),
@@ -85,7 +85,7 @@ class Model {
                                                                        {1, 2},
                                                                        {0, 0, 0, 1},
                                                                        {13, 0, 0, 0, 2}}) {
-      Step step{.kind = sizes.back() > kMaxTreeRows ? StepKind::Prefill : StepKind::Tree, .cache = cache};
+      BoundStep step{.kind = sizes.back() > kMaxTreeRows ? StepKind::Prefill : StepKind::Tree, .cache = cache};
       for (std::size_t i = 0; i < sizes.size(); ++i) {
         if (sizes[i] > 0) extend(step, sequences[i], sizes[i], random);
       }
@@ -107,7 +107,7 @@ class Model {
   }
   const float* vector(int count, double deviation) { return bench_.upload(bench_.random.grid(1, count, deviation)); }
 
-  static void extend(Step& step, StepSequence& sequence, int rows, Random& random) {
+  static void extend(BoundStep& step, BoundSequence& sequence, int rows, Random& random) {
     const bool tree = step.kind == StepKind::Tree;
     const int first = static_cast<int>(step.rows.size());
     add_sequence(step, sequence, tree ? random.tree(rows) : chain(rows));
@@ -156,7 +156,7 @@ TEST_P(ProgramTest, RecordingChangesNothing) {
   const int program = bench().new_program();
   const std::vector<Grid> recorded = model.converse(program);
   const int recordings = bench().device.graphs();
-  EXPECT_EQ(recordings > 0, bench().device.is_gpu());
+  EXPECT_EQ(recordings > 0, bench().on_gpu());
   const std::vector<Grid> unrecorded = model.converse(Device::kUnrecorded);
   expect_same("While recording", recorded, unrecorded);
   expect_same("Repeating the recordings", model.converse(program), unrecorded);

@@ -143,7 +143,7 @@ TEST_P(ProjectTest, TallMatrices) {
 
 // Blocks of several warpgroups, and long rows whose parts have several slices.
 TEST_P(ProjectTest, MatricesThatFillACard) {
-  if (!bench().device.is_gpu()) GTEST_SKIP() << "a CPU has no schedule for them";
+  if (!bench().on_gpu()) GTEST_SKIP() << "a CPU has no schedule for them";
   check_project(bench(), embedded(bench(), 512), {{Q4_K, 10'240}, {Q6_K, 6144}, {F32, 48}, {F16, 48}});
   check_project(bench(), embedded(bench(), 256), {{Q8_0, 34'816}});
   check_project(bench(), joined(bench(), 8704), {{Q5_K, 1100}});
@@ -177,7 +177,7 @@ TEST_P(ProjectTest, TheOtherMatricesOfALaunchChangeNoBit) {
 
 // The other tests spare a CPU their long steps, which it cuts into patches of rows, outputs and columns.
 TEST_P(ProjectTest, ManyRowsOutputsAndColumnsAtOnce) {
-  if (bench().device.is_gpu()) GTEST_SKIP() << "the other tests give a GPU these sizes";
+  if (bench().on_gpu()) GTEST_SKIP() << "the other tests give a GPU these sizes";
   const Source source = embedded(bench(), 512);
   for (const auto& [gate_type, up_type] : {std::pair{Q4_K, Q8_0}, {Q6_K, Q4_1}}) {
     const Weights gate = random_weights(bench().random, gate_type, 1568, 512);
@@ -186,7 +186,7 @@ TEST_P(ProjectTest, ManyRowsOutputsAndColumnsAtOnce) {
     const ProjectGated op{source.operand, bench().matrix(gate), bench().matrix(up), observer.operand};
     const Grid expected = observer.seen(gated(gate.times(source.values), up.times(source.values)));
     const auto run = [&](int rows) {
-      Step step = tree_step(bench().random, rows);
+      BoundStep step = tree_step(bench().random, rows);
       std::vector<int> tokens(rows);
       for (int row = 0; row < rows; ++row) step.rows[row].token = tokens[row] = row % kTokens;
       bench().device.run(step, Device::kUnrecorded, [&] {
@@ -253,7 +253,7 @@ TEST_P(ProjectTest, AnErrorOfOnePartInAThousandIsNoticed) {
     Grid scaled = weights;
     for (double& weight : scaled.values) weight *= scale;
     const Project op{source.operand, {bench().matrix(encoded_weights(F32, scaled))}, bench().floats(kTokens, 64)};
-    Step step = tree_step(bench().random, kTokens);
+    BoundStep step = tree_step(bench().random, kTokens);
     for (int row = 0; row < kTokens; ++row) step.rows[row].token = row;
     bench().device.run(step, Device::kUnrecorded, [&] {
       source.make();
@@ -340,7 +340,7 @@ using ScoreTest = DeviceTest;
 OUTRIDER_ON_EVERY_DEVICE(ScoreTest);
 
 // Every `spacing`-th row from the last draws, and every third gives its hidden state.
-std::vector<int> ask_for_scores(Step& step, int spacing, float* hidden, int width) {
+std::vector<int> ask_for_scores(BoundStep& step, int spacing, float* hidden, int width) {
   const int rows = static_cast<int>(step.rows.size());
   std::vector<int> drawn_tokens;
   for (int row = 0; row < rows; ++row) {

@@ -13,10 +13,10 @@ class RowChecker {
  public:
   RowChecker(Workbench& bench, const RowCase& checked) : bench_(bench), case_(checked), findings_(checked.name) {}
 
-  void check(Step step, int program, const std::string& where) {
+  void check(BoundStep step, int program, const std::string& where) {
     const Source& source = case_.source;
     std::vector<int> tokens;
-    for (Row& row : step.rows) {
+    for (BoundRow& row : step.rows) {
       tokens.push_back(row.token);
       if (source.hidden != nullptr) row.hidden_in = source.hidden + row.token * source.operand.width / 2;
     }
@@ -36,7 +36,7 @@ class RowChecker {
   }
 
  private:
-  Grid first_bits(const Step& step, const RowOutput& output, const Grid& actual) {
+  Grid first_bits(const BoundStep& step, const RowOutput& output, const Grid& actual) {
     Grid first;
     for (int row = 0; row < actual.rows; ++row) {
       const int key = step.kind == StepKind::Tree ? step.rows[row].token : kTokens + step.sequences[0].start + row;
@@ -85,8 +85,8 @@ Source joined(Workbench& bench, const Grid& norm) {
 
 Source joined(Workbench& bench, int width) { return joined(bench, bench.random.norm_weights(width / 2)); }
 
-Step tree_step(Random& random, int rows) {
-  Step step;
+BoundStep tree_step(Random& random, int rows) {
+  BoundStep step;
   for (int left = rows; left > 0; left -= kMaxTreeRows)
     add_sequence(step, {}, random.tree(std::min(left, kMaxTreeRows)));
   const std::vector<int> order = random.shuffled(std::max(rows, kTokens));
@@ -94,8 +94,8 @@ Step tree_step(Random& random, int rows) {
   return step;
 }
 
-Step prompt_step(int start, int rows) {
-  Step step{.kind = StepKind::Prefill};
+BoundStep prompt_step(int start, int rows) {
+  BoundStep step{.kind = StepKind::Prefill};
   add_sequence(step, {.start = start}, chain(rows));
   for (int row = 0; row < rows; ++row) step.rows[row].token = static_cast<int>(mix_bits(start + row) % kTokens);
   return step;
@@ -103,7 +103,7 @@ Step prompt_step(int start, int rows) {
 
 void check_rows(Workbench& bench, const RowCase& checked) {
   using Part = std::pair<int, int>;
-  const bool all = bench.device.is_gpu() || checked.products_per_row < 30'000;
+  const bool all = bench.on_gpu() || checked.products_per_row < 30'000;
   RowChecker checker(bench, checked);
   for (const int rows : all ? std::vector{40, 1, 2, 3, 8, 13, 16, 17, 130, 256} : std::vector{37, 1, 3}) {
     checker.check(tree_step(bench.random, rows), Device::kUnrecorded, fmt::format("tree {}", rows));

@@ -46,8 +46,8 @@ struct RowCase {
 };
 
 // Sequences of up to kMaxTreeRows rows with random tokens, or a part of one fixed prompt.
-Step tree_step(Random& random, int rows);
-Step prompt_step(int start, int rows);
+BoundStep tree_step(Random& random, int rows);
+BoundStep prompt_step(int start, int rows);
 
 // Runs tree steps, recorded tree steps and prompt steps of many sizes. Each must be near the expected values, and give
 // a token (in a prompt, a position) the bits that it had in the first step of its kind.

@@ -41,7 +41,7 @@ struct Vocabulary {
   [[nodiscard]] int token(int column) const { return tokens.empty() ? column : tokens[column]; }
 };
 
-std::vector<double> scores_of(const Vocabulary& vocabulary, const Draw& draw, const double* logits) {
+std::vector<double> scores_of(const Vocabulary& vocabulary, const BoundDraw& draw, const double* logits) {
   std::vector<double> scores(vocabulary.columns, kDropped);
   for (int column = 0; column < vocabulary.columns; ++column) {
     const int token = vocabulary.token(column);
@@ -61,7 +61,7 @@ std::vector<double> scores_of(const Vocabulary& vocabulary, const Draw& draw, co
   return scores;
 }
 
-double lowest_kept(std::vector<double> scores, const Draw& draw) {
+double lowest_kept(std::vector<double> scores, const BoundDraw& draw) {
   if (draw.temperature == 0) return kDropped;
   const double best = std::ranges::max(scores);
   double lowest = best + std::log(draw.min_p);
@@ -86,7 +86,7 @@ struct Choice {
   std::vector<RunnerUp> runners_up;
 };
 
-Choice choose(const Vocabulary& vocabulary, const Draw& draw, const double* logits) {
+Choice choose(const Vocabulary& vocabulary, const BoundDraw& draw, const double* logits) {
   std::vector<double> scores = scores_of(vocabulary, draw, logits);
   const double lowest = lowest_kept(scores, draw);
   for (int column = 0; draw.temperature > 0 && column < vocabulary.columns; ++column) {
@@ -121,7 +121,7 @@ std::string runner_up_problem(const Choice& choice, const Drawn& drawn) {
   return "";
 }
 
-std::string logprob_problem(const Vocabulary& vocabulary, const Draw& draw, const double* logits, int column,
+std::string logprob_problem(const Vocabulary& vocabulary, const BoundDraw& draw, const double* logits, int column,
                             const Drawn& drawn) {
   if (draw.top_logprobs < 0) return "";
   double total = 0;
@@ -143,8 +143,8 @@ std::string logprob_problem(const Vocabulary& vocabulary, const Draw& draw, cons
 
 class SampleTest : public DeviceTest {
  protected:
-  std::vector<Drawn> run(const Sample& op, const std::vector<Draw>& draws, int program = Device::kUnrecorded) {
-    Step step{.draws = draws};
+  std::vector<Drawn> run(const Sample& op, const std::vector<BoundDraw>& draws, int program = Device::kUnrecorded) {
+    BoundStep step{.draws = draws};
     for (int left = static_cast<int>(draws.size()); left > 0; left -= kMaxTreeRows) {
       add_sequence(step, {}, chain(std::min(left, kMaxTreeRows)));
     }
@@ -162,8 +162,8 @@ class SampleTest : public DeviceTest {
             vocabulary.tokens.empty() ? nullptr : bench().upload(vocabulary.tokens)};
   }
 
-  void check(const Vocabulary& vocabulary, const Grid& logits, std::vector<Draw> draws) {
-    for (Draw& draw : draws) {
+  void check(const Vocabulary& vocabulary, const Grid& logits, std::vector<BoundDraw> draws) {
+    for (BoundDraw& draw : draws) {
       draw.seed = bench().random.bits();
       draw.position = bench().random.below(100'000);
       draw.runners_up = (&draw - draws.data()) % 7 != 6;
@@ -173,7 +173,7 @@ class SampleTest : public DeviceTest {
     ASSERT_EQ(drawn.size(), draws.size());
     Findings findings(fmt::format("Sample, {} draws of {} columns", draws.size(), vocabulary.columns));
     for (int i = 0; i < logits.rows; ++i) {
-      const Draw& draw = draws[i];
+      const BoundDraw& draw = draws[i];
       const std::string where =
           fmt::format("draw {} (T {:.2}, k {}, p {:.2}, min {:.2}{}{})", i, draw.temperature, draw.top_k, draw.top_p,
                       draw.min_p, draw.priors != nullptr ? ", priors" : "", draw.allowed != nullptr ? ", mask" : "");
@@ -198,15 +198,15 @@ class SampleTest : public DeviceTest {
   }
 
   // Every mixture of the settings.
-  std::vector<Draw> random_draws(const Vocabulary& vocabulary, int count) {
+  std::vector<BoundDraw> random_draws(const Vocabulary& vocabulary, int count) {
     const TokenPrior* priors = bench().upload(vocabulary.priors);
     const std::uint32_t* allowed = bench().upload(vocabulary.allowed);
     Random& random = bench().random;
     const auto sometimes = [&](double low, double high, float otherwise) {
       return random.below(2) == 0 ? static_cast<float>(random.between(low, high)) : otherwise;
     };
-    std::vector<Draw> draws(count);
-    for (Draw& draw : draws) {
+    std::vector<BoundDraw> draws(count);
+    for (BoundDraw& draw : draws) {
       draw = {
           .temperature = random.below(5) == 0 ? 0 : sometimes(0.3, 2, 1),
           .top_k = std::array{0, 0, 0, 1, 2, 20, 64, 300, 1'000'000}[random.below(9)],
@@ -233,7 +233,7 @@ TEST_P(SampleTest, GreedyTakesTheLowestOfEqualColumns) {
   for (const int column : {8999, 4100, 4097, 5000}) logits[1][column] = 7;
   logits[2][9000] = 7;
   std::fill(logits[3], logits[4], -3);
-  check(vocabulary, logits, std::vector<Draw>(4, {.top_logprobs = 5}));
+  check(vocabulary, logits, std::vector<BoundDraw>(4, {.top_logprobs = 5}));
 }
 
 TEST_P(SampleTest, EveryMixtureOfSettings) {
@@ -247,8 +247,8 @@ TEST_P(SampleTest, FiltersKeepEqualScoresTogether) {
   const Vocabulary vocabulary(bench().random, 500, 512);
   Grid logits = bench().random.grid(100, vocabulary.stride, 2);
   for (double& logit : logits.values) logit = std::round(logit) + 0.0;
-  std::vector<Draw> draws = random_draws(vocabulary, logits.rows);
-  for (Draw& draw : draws) draw.priors = nullptr;
+  std::vector<BoundDraw> draws = random_draws(vocabulary, logits.rows);
+  for (BoundDraw& draw : draws) draw.priors = nullptr;
   check(vocabulary, logits, draws);
 }
 
@@ -273,16 +273,17 @@ TEST_P(SampleTest, TheBestScoreIsNeverDropped) {
 
 TEST_P(SampleTest, WholeVocabulary) {
   const Vocabulary vocabulary(bench().random, 248'077, 248'320);
-  const std::vector<Draw> draws = {{.top_logprobs = kMaxTopLogprobs},
-                                   {.temperature = 1},
-                                   {.temperature = 0.7F,
-                                    .top_k = 20,
-                                    .top_p = 0.8F,
-                                    .presence_penalty = 1.5F,
-                                    .priors = bench().upload(vocabulary.priors)},
-                                   {.temperature = 1.2F, .top_p = 0.95F, .top_logprobs = 0},
-                                   {.temperature = 1, .min_p = 0.05F, .allowed = bench().upload(vocabulary.allowed)},
-                                   {.temperature = 3, .top_k = 5000}};
+  const std::vector<BoundDraw> draws = {
+      {.top_logprobs = kMaxTopLogprobs},
+      {.temperature = 1},
+      {.temperature = 0.7F,
+       .top_k = 20,
+       .top_p = 0.8F,
+       .presence_penalty = 1.5F,
+       .priors = bench().upload(vocabulary.priors)},
+      {.temperature = 1.2F, .top_p = 0.95F, .top_logprobs = 0},
+      {.temperature = 1, .min_p = 0.05F, .allowed = bench().upload(vocabulary.allowed)},
+      {.temperature = 3, .top_k = 5000}};
   Grid logits = bench().random.grid(static_cast<int>(draws.size()), vocabulary.stride, 3);
   logits[0][vocabulary.columns - 1] = 13;
   check(vocabulary, logits, draws);
@@ -296,10 +297,10 @@ TEST_P(SampleTest, DrawsFollowTheDistribution) {
   const Sample op = prepare(vocabulary, logits.pick(std::vector(kMaxStepRows, 0)));
   const int program = bench().new_program();
   for (const bool by_seed : {true, false}) {
-    std::vector<Draw> draws(kMaxStepRows, {.temperature = 0.8F, .top_k = kKept});
+    std::vector<BoundDraw> draws(kMaxStepRows, {.temperature = 0.8F, .top_k = kKept});
     std::vector<int> counts(32);
     for (int step = 0, next = 0; step < kSteps; ++step) {
-      for (Draw& draw : draws) {
+      for (BoundDraw& draw : draws) {
         draw.seed = by_seed ? next : 7;
         draw.position = by_seed ? 7 : next;
         ++next;

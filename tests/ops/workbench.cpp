@@ -82,7 +82,7 @@ Residual Workbench::residual(int rows, const Grid& norm, float epsilon) {
 }
 
 Observer Workbench::observer(int rows, int width) {
-  const int outputs = device.is_gpu() ? width : std::min(width, 61);
+  const int outputs = on_gpu() ? width : std::min(width, 61);
   std::vector<float> ones(static_cast<std::size_t>(outputs) * width);
   for (int column = 0; column < width; ++column) ones[column % outputs * width + column] = 1;
   const Matrix identity = empty_matrix({.rows = outputs, .columns = width});
@@ -92,18 +92,17 @@ Observer Workbench::observer(int rows, int width) {
 }
 
 Tolerance Workbench::tolerance(double scale) const {
-  return device.is_gpu() ? Tolerance{.rms = 1.5e-3 * scale, .slope = 3e-4}
-                         : Tolerance{.rms = 1e-4 * scale, .slope = 2e-5};
+  return on_gpu() ? Tolerance{.rms = 1.5e-3 * scale, .slope = 3e-4} : Tolerance{.rms = 1e-4 * scale, .slope = 2e-5};
 }
 
-void add_sequence(Step& step, StepSequence sequence, std::span<const int> parents) {
+void add_sequence(BoundStep& step, BoundSequence sequence, std::span<const int> parents) {
   sequence.first_row = static_cast<int>(step.rows.size());
   sequence.row_count = static_cast<int>(parents.size());
   step.sequences.push_back(sequence);
   for (const int parent : parents) step.rows.push_back({.parent = parent});
 }
 
-void set_replay(StepSequence& sequence, std::span<const int> path) {
+void set_replay(BoundSequence& sequence, std::span<const int> path) {
   sequence.replay_count = static_cast<int>(path.size());
   std::ranges::copy(path, sequence.replay.begin());
 }

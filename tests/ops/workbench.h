@@ -52,6 +52,7 @@ class Workbench {
 
   // A GPU rounds both inputs of a product to FP16. `scale` allows for several products in a row.
   [[nodiscard]] Tolerance tolerance(double scale = 1) const;
+  [[nodiscard]] bool on_gpu() const { return device.traits().asynchronous; }
   int new_program() { return programs_++; }
 
  private:
@@ -65,8 +66,8 @@ class Workbench {
 };
 
 // Adds the sequence with a row for each parent.
-void add_sequence(Step& step, StepSequence sequence, std::span<const int> parents);
-void set_replay(StepSequence& sequence, std::span<const int> path);
+void add_sequence(BoundStep& step, BoundSequence sequence, std::span<const int> parents);
+void set_replay(BoundSequence& sequence, std::span<const int> path);
 
 // Turns the problems of one case into one failure of a few lines.
 class Findings {

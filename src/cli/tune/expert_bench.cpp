@@ -65,7 +65,7 @@ class ExpertBench {
   void time_routing(Routing routing, int repeat, std::vector<ExpertTiming>& timings) {
     const std::vector<std::set<int>> routes = make_routes(routing, config_.experts, config_.active_experts);
     const ops::Embed inputs{.table = marks(routes, kChosen), .residual = residual_};
-    ops::Step step;
+    ops::BoundStep step;
     std::set<int> read;
     for (int rows = 1; rows <= kMostTimedRows; rows *= 2) {
       for (int row = static_cast<int>(step.rows.size()); row < rows; ++row) {
@@ -126,7 +126,7 @@ class ExpertBench {
            static_cast<double>(bytes(op.routed) * experts) / config_.experts;
   }
 
-  double run(const ops::Step& step, const ops::Embed& inputs, ops::Crossovers crossovers, int program) {
+  double run(const ops::BoundStep& step, const ops::Embed& inputs, ops::Crossovers crossovers, int program) {
     const Stopwatch watch;
     device_.run(step, program, [&] {
       device_.apply(inputs);

@@ -64,13 +64,13 @@ void tune(const Arguments& arguments) {
     const std::vector<ExpertTiming> timings = time_experts(*device, checkpoint, layer, arguments.tune.repeat);
     print(stdout,
           fmt::format("\ngate and up {}, down {}{}", type_name(gate), type_name(down), timing_table(timings, ceiling)));
-    if (!device->is_gpu()) continue;
+    if (!device->traits().has_crossovers) continue;
     const ops::Crossovers best = choose_crossovers(timings);
     print(stdout, fmt::format("lean up to {} rows for gate and up, {} for down\n", best.gate_up_rows, best.down_rows));
     if (new_gate) entry_of(codecs, gate).gate_up_rows = best.gate_up_rows;
     if (new_down) entry_of(codecs, down).down_rows = best.down_rows;
   }
-  if (!device->is_gpu()) return note("nothing is stored: a CPU has one schedule");
+  if (!device->traits().has_crossovers) return note("nothing is stored: a CPU has one schedule");
   if (arguments.tune.dry_run) return;
   store_tuning(file, device->name(), codecs);
   note("stored in " + file);

@@ -3,21 +3,20 @@
 #include <spdlog/spdlog.h>
 
 #include <algorithm>
-#include <new>
 #include <utility>
 
-#include "engine/memory/request_state.h"
+#include "engine/memory/state_layout.h"
 
 namespace outrider {
 
-int common_length(std::span<const TokenId> a, std::span<const TokenId> b) {
-  return static_cast<int>(std::ranges::mismatch(a, b).in1 - a.begin());
+int Prefix::shared_with(const Prefix& other) const {
+  return static_cast<int>(std::ranges::mismatch(tokens, other.tokens).in1 - tokens.begin());
 }
 
-PrefixCache::Match PrefixCache::find(std::span<const TokenId> prompt) const {
+PrefixCache::Match PrefixCache::find(const Prefix& prefix) const {
   Match best;
   for (const Entry& entry : entries_) {
-    const int shared = common_length(entry.tokens, prompt.first(prompt.size() - 1));
+    const int shared = prefix.shared_with(entry.prefix());
     best.shared = std::max(best.shared, shared);
     if (whole_pages(shared) > best.length && (!needs_snapshots() || shared == std::ssize(entry.tokens))) {
       best.entry = &entry;
@@ -29,98 +28,81 @@ PrefixCache::Match PrefixCache::find(std::span<const TokenId> prompt) const {
 
 void PrefixCache::restore(const Match& match, std::byte* snapshot) {
   const auto entry = std::ranges::find(entries_, match.entry, [](const Entry& e) { return &e; });
-  if (entry->on_device != nullptr) {
-    device_.copy(snapshot, entry->on_device, limits_.snapshot_bytes);
-  } else if (needs_snapshots()) {
-    device_.upload(snapshot, entry->on_host);
-  }
+  if (needs_snapshots()) device_.copy(snapshot, entry->snapshot, limits_.snapshot_bytes);
   entry->passed = false;
   entries_.splice(entries_.end(), entries_, entry);
 }
 
 // A conversation keeps the snapshot before its newest too, for a turn that is edited or tried again.
-void PrefixCache::mark_passed(std::span<const TokenId> tokens) {
+void PrefixCache::mark_passed(const Prefix& prefix) {
   Entry* nearest = nullptr;
   for (Entry& entry : entries_) {
-    if (common_length(entry.tokens, tokens) < std::ssize(entry.tokens)) continue;
+    if (prefix.shared_with(entry.prefix()) < std::ssize(entry.tokens)) continue;
     entry.passed = !entry.fork;
     if (nearest == nullptr || entry.tokens.size() > nearest->tokens.size()) nearest = &entry;
   }
   if (nearest != nullptr) nearest->passed = false;
 }
 
-PrefixCache::Entries::iterator PrefixCache::victim(bool on_device) {
-  const auto in_tier = [&](const Entry& entry) { return (entry.on_device != nullptr) == on_device; };
+PrefixCache::Entries::iterator PrefixCache::victim(Tier tier) {
+  const auto in_tier = [&](const Entry& entry) { return entry.tier == tier; };
   const auto passed =
       std::ranges::find_if(entries_, [&](const Entry& entry) { return in_tier(entry) && entry.passed; });
   return passed != entries_.end() ? passed : std::ranges::find_if(entries_, in_tier);
 }
 
 // A passed snapshot gives up its memory even below the limit, so that one long conversation stays small.
-std::vector<std::byte> PrefixCache::host_room() {
-  const auto oldest = victim(false);
-  const auto used = std::ranges::count(entries_, nullptr, &Entry::on_device);
-  if (oldest == entries_.end() || (used < limits_.on_host && !oldest->passed)) {
-    return std::vector<std::byte>(limits_.snapshot_bytes);
+std::byte* PrefixCache::room_in(Tier tier) {
+  std::vector<std::byte*>& free = free_buffers_[tier];
+  const auto oldest = victim(tier);
+  const bool passed = oldest != entries_.end() && oldest->passed;
+  const auto used = std::ranges::count(entries_, tier, &Entry::tier);
+  if (free.empty() && !passed && used < (tier == Device ? limits_.on_device : limits_.on_host)) {
+    const std::size_t bytes = limits_.snapshot_bytes;
+    if (bytes == 0) return nullptr;
+    return buffers_[tier].emplace_back(tier == Device ? device_.allocate(bytes) : device_.allocate_host(bytes)).get();
   }
-  std::vector<std::byte> room = std::move(oldest->on_host);
-  drop(oldest);
+  if (free.empty() && !passed && tier == Device && limits_.on_host > 0) {
+    std::byte* on_host = room_in(Host);
+    device_.copy(on_host, oldest->snapshot, limits_.snapshot_bytes);
+    oldest->tier = Host;
+    return std::exchange(oldest->snapshot, on_host);
+  }
+  if (free.empty()) drop(oldest);
+  std::byte* room = free.back();
+  free.pop_back();
   return room;
 }
 
-std::byte* PrefixCache::device_room() {
-  if (free_buffers_.empty()) {
-    const auto oldest = victim(true);
-    const bool passed = oldest != entries_.end() && oldest->passed;
-    if (!passed && std::ssize(buffers_) < limits_.on_device) {
-      return buffers_.emplace_back(device_.allocate(limits_.snapshot_bytes)).get();
-    }
-    if (!passed && limits_.on_host > 0) {
-      oldest->on_host = host_room();
-      device_.download(oldest->on_host, oldest->on_device);
-      return std::exchange(oldest->on_device, nullptr);
-    }
-    drop(oldest);
-  }
-  std::byte* room = free_buffers_.back();
-  free_buffers_.pop_back();
-  return room;
-}
-
-void PrefixCache::store(std::span<const TokenId> tokens, std::span<const std::int32_t> pages, const std::byte* snapshot,
+void PrefixCache::store(const Prefix& prefix, std::span<const std::int32_t> pages, const std::byte* snapshot,
                         bool fork) {
-  const auto same =
-      std::ranges::find_if(entries_, [&](const Entry& e) { return std::ranges::equal(e.tokens, tokens); });
+  const std::span<const TokenId> tokens = prefix.tokens;
+  const auto same = std::ranges::find_if(entries_, [&](const Entry& entry) {
+    return entry.tokens.size() == tokens.size() && prefix.shared_with(entry.prefix()) == std::ssize(tokens);
+  });
   if (same != entries_.end()) {
     same->fork = same->fork || fork;
     entries_.splice(entries_.end(), entries_, same);
     return;
   }
-  mark_passed(tokens);
+  mark_passed(prefix);
   pages = pages.first(tokens.size() / ops::kPageTokens);
   Entry entry{.tokens = {tokens.begin(), tokens.end()}, .pages = {pages.begin(), pages.end()}, .fork = fork};
   try {
-    if (limits_.on_device > 0) {
-      entry.on_device = device_room();
-      device_.copy(entry.on_device, snapshot, limits_.snapshot_bytes);
-    } else {
-      entry.on_host = host_room();
-      if (needs_snapshots()) device_.download(entry.on_host, snapshot);
-    }
+    entry.tier = limits_.on_device > 0 ? Device : Host;
+    entry.snapshot = room_in(entry.tier);
   } catch (const ops::OutOfMemory& error) {
     spdlog::warn("a prompt was not cached: {}", error.what());
     return;
-  } catch (const std::bad_alloc&) {
-    spdlog::warn("a prompt was not cached: out of host memory");
-    return;
   }
+  if (needs_snapshots()) device_.copy(entry.snapshot, snapshot, limits_.snapshot_bytes);
   pool_.hold(entry.pages, PagePool::Holder::Prefix);
   entries_.push_back(std::move(entry));
 }
 
 void PrefixCache::drop(Entries::iterator entry) {
   pool_.release(entry->pages, PagePool::Holder::Prefix);
-  if (entry->on_device != nullptr) free_buffers_.push_back(entry->on_device);
+  free_buffers_[entry->tier].push_back(entry->snapshot);
   entries_.erase(entry);
 }
 

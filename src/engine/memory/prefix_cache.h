@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <list>
@@ -11,10 +12,16 @@
 
 namespace outrider {
 
-int common_length(std::span<const TokenId> a, std::span<const TokenId> b);
+// The first tokens of a prompt.
+struct Prefix {
+  std::span<const TokenId> tokens;
 
-// Prompt prefixes that need not be read again: their pages, and a snapshot of the recurrent state at their end.
-// New snapshots stay on the device, older ones move to the host, and the oldest go.
+  [[nodiscard]] Prefix first(std::size_t count) const { return {tokens.first(count)}; }
+  [[nodiscard]] int shared_with(const Prefix& other) const;
+};
+
+// Prefixes that need no prefill again: their KV cache pages, and a snapshot of the recurrent state at their end.
+// New snapshots stay on the device, older ones move to the host, and the oldest go. No copy blocks the caller.
 class PrefixCache {
  public:
   struct Limits {
@@ -22,18 +29,21 @@ class PrefixCache {
     int on_device = 0;
     int on_host = 0;
   };
+  enum Tier : std::uint8_t { Device, Host };
   struct Entry {
     std::vector<TokenId> tokens;
     std::vector<std::int32_t> pages;
-    std::byte* on_device = nullptr;
-    std::vector<std::byte> on_host;
+    std::byte* snapshot = nullptr;
+    Tier tier = Host;
     bool fork = false;    // several conversations are likely to part here
     bool passed = false;  // its conversation has two later snapshots
+
+    [[nodiscard]] Prefix prefix() const { return {tokens}; }
   };
   // Lasts until the cache next changes.
   struct Match {
     const Entry* entry = nullptr;
-    int length = 0;  // that can be resumed from, which leaves at least one token to read
+    int length = 0;  // that can be resumed from
     int shared = 0;  // the most tokens in common with any entry
 
     [[nodiscard]] std::span<const std::int32_t> pages() const {
@@ -47,11 +57,10 @@ class PrefixCache {
 
   [[nodiscard]] bool enabled() const { return limits_.on_device + limits_.on_host > 0; }
   [[nodiscard]] bool needs_snapshots() const { return limits_.snapshot_bytes > 0; }
-  [[nodiscard]] Match find(std::span<const TokenId> prompt) const;
+  [[nodiscard]] Match find(const Prefix& prefix) const;
   void restore(const Match& match, std::byte* snapshot);
-  // `tokens` fill the first pages exactly. Does nothing if memory for the snapshot cannot be had.
-  void store(std::span<const TokenId> tokens, std::span<const std::int32_t> pages, const std::byte* snapshot,
-             bool fork);
+  // The prefix fills the first pages exactly. Does nothing if memory for the snapshot cannot be had.
+  void store(const Prefix& prefix, std::span<const std::int32_t> pages, const std::byte* snapshot, bool fork);
   // The pool must have an available page that is not free.
   void free_a_page();
   void clear();
@@ -59,18 +68,17 @@ class PrefixCache {
  private:
   using Entries = std::list<Entry>;  // the least recently used first
 
-  void mark_passed(std::span<const TokenId> tokens);
-  Entries::iterator victim(bool on_device);
-  std::vector<std::byte> host_room();
-  std::byte* device_room();
+  void mark_passed(const Prefix& prefix);
+  Entries::iterator victim(Tier tier);
+  std::byte* room_in(Tier tier);
   void drop(Entries::iterator entry);
 
   ops::Device& device_;
   PagePool& pool_;
   Limits limits_;
   Entries entries_;
-  std::vector<ops::Buffer> buffers_;
-  std::vector<std::byte*> free_buffers_;
+  std::array<std::vector<ops::Buffer>, 2> buffers_;  // by tier; they are reused, since a copy may still be under way
+  std::array<std::vector<std::byte*>, 2> free_buffers_;
 };
 
 }  // namespace outrider

@@ -8,132 +8,129 @@ namespace {
 
 constexpr auto kRequest = PagePool::Holder::Request;
 
-PrefixCache::Match find_prefix(const PrefixCache& prefixes, const Sequence& sequence) {
-  // Scores come from the prompt's own rows, so all of them must be run.
-  return sequence.request.score_prompt ? PrefixCache::Match{} : prefixes.find(sequence.text.tokens);
-}
-
 }  // namespace
 
-Residency::Residency(ops::Device& device, const MemoryPlan& plan, const RequestStateLayout& layout,
-                     std::size_t page_bytes)
+Residency::Residency(Model& model, ops::Device& device, const MemoryPlan& plan, const StateLayout& layout)
     : device_(device),
+      handles_(model.handles()),
       layout_(layout),
-      pool_(device, pages_for(plan.cache_tokens), page_bytes),
+      pool_(device, pages_for(plan.cache_tokens), model.page_bytes()),
+      cache_(handles_.add(pool_.address(0))),
       prefixes_(device, pool_, {layout.snapshot_bytes(), plan.device_snapshots, plan.host_snapshots}) {}
 
-void Residency::attach_slot(Sequence& sequence) {
-  if (free_slots_.empty()) free_slots_.push_back(slots_.emplace_back(device_.allocate(layout_.bytes)).get());
-  std::byte* slot = free_slots_.back();
-  free_slots_.pop_back();
-  sequence.slot = slot;
-  sequence.state = slot + layout_.state;
-  sequence.pending = slot + layout_.pending;
-  sequence.device_priors = slot + layout_.priors;
-  spec::Text& text = sequence.text;
-  text.cache = pool_.address(0);
-  text.pages = reinterpret_cast<const std::int32_t*>(slot + layout_.page_table);
-  text.hidden = {layout_.hidden_row > 0 ? slot : nullptr, layout_.hidden_row};
-  if (!sequence.priors.empty()) text.draw.priors = reinterpret_cast<const ops::TokenPrior*>(sequence.device_priors);
+StateBlock Residency::take_state() {
+  if (!free_states_.empty()) {
+    const StateBlock state = free_states_.back();
+    free_states_.pop_back();
+    return state;
+  }
+  std::byte* data = states_.emplace_back(device_.allocate(layout_.bytes)).get();
+  return {.data = data,
+          .priors = data + layout_.priors,
+          .priors_handle = handles_.add(data + layout_.priors),
+          .handles = {.cache = cache_,
+                      .pages = handles_.add(data + layout_.page_table),
+                      .state = handles_.add(data + layout_.recurrent),
+                      .pending = handles_.add(data + layout_.pending),
+                      .hidden = layout_.hidden_row > 0 ? handles_.add(data, layout_.hidden_row) : ops::Handle{}}};
 }
 
-void Residency::add_pages(Sequence& sequence, int total) {
-  while (std::ssize(sequence.pages) < total) {
+void Residency::add_pages(RequestMemory& memory, int total) {
+  while (std::ssize(memory.pages_) < total) {
     if (!pool_.has_free()) prefixes_.free_a_page();
-    sequence.pages.push_back(pool_.take());
+    memory.pages_.push_back(pool_.take());
   }
 }
 
-void Residency::upload_pages(const Sequence& sequence, std::size_t first) {
-  device_.upload(sequence.slot + layout_.page_table + first * sizeof(std::int32_t),
-                 std::as_bytes(std::span(sequence.pages).subspan(first)));
+void Residency::upload_pages(const RequestMemory& memory, std::size_t first) {
+  device_.upload(memory.state_.data + layout_.page_table + first * sizeof(std::int32_t),
+                 std::as_bytes(std::span(memory.pages_).subspan(first)));
 }
 
-void Residency::start_from(Sequence& sequence, const PrefixCache::Match& match) {
-  prefixes_.restore(match, sequence.slot + layout_.snapshot());
-  sequence.read = sequence.summary.cached_tokens = match.length;
+void Residency::start_from(RequestMemory& memory, const PrefixCache::Match& match) {
+  prefixes_.restore(match, memory.state_.data + layout_.snapshot());
+  memory.cached_tokens_ = match.length;
 }
 
-bool Residency::admit(Sequence& sequence, int spare_pages) {
-  if (!sequence.swapped.empty()) return resume(sequence, spare_pages);
-  const PrefixCache::Match match = find_prefix(prefixes_, sequence);
-  const int total = pages_for(sequence.reach());
-  sequence.pages.assign(match.pages().begin(), match.pages().end());
-  pool_.hold(sequence.pages, kRequest);
-  if (total - std::ssize(sequence.pages) + spare_pages > pool_.available()) {
-    release(sequence);
+bool Residency::admit(RequestMemory& memory, const Prefix& prefix, int tokens, int spare_pages) {
+  if (!memory.swapped_.empty()) return resume(memory, tokens, spare_pages);
+  const PrefixCache::Match match = prefixes_.find(prefix);
+  const int total = pages_for(tokens);
+  memory.pages_.assign(match.pages().begin(), match.pages().end());
+  pool_.hold(memory.pages_, kRequest);
+  if (total - std::ssize(memory.pages_) + spare_pages > pool_.available()) {
+    release(memory);
     return false;
   }
-  attach_slot(sequence);
+  memory.state_ = take_state();
   if (match.length > 0) {
-    start_from(sequence, match);
-  } else if (layout_.pending > layout_.state) {
-    device_.zero(sequence.state, layout_.pending - layout_.state);
+    start_from(memory, match);
+  } else if (layout_.pending > layout_.recurrent) {
+    device_.zero(memory.state_.data + layout_.recurrent, layout_.pending - layout_.recurrent);
   }
-  if (!sequence.priors.empty()) device_.upload(sequence.device_priors, std::as_bytes(std::span(sequence.priors)));
-  add_pages(sequence, total);
-  upload_pages(sequence, 0);
+  add_pages(memory, total);
+  upload_pages(memory, 0);
   return true;
 }
 
-int Residency::skip_cached(Sequence& sequence) {
-  const PrefixCache::Match match = find_prefix(prefixes_, sequence);
-  if (match.length > sequence.read) {
+int Residency::skip_cached(RequestMemory& memory, const Prefix& prefix) {
+  const PrefixCache::Match match = prefixes_.find(prefix);
+  if (match.length > memory.cached_tokens_) {
     pool_.hold(match.pages(), kRequest);
-    pool_.release(std::span(sequence.pages).first(match.pages().size()), kRequest);
-    std::ranges::copy(match.pages(), sequence.pages.begin());
-    upload_pages(sequence, 0);
-    start_from(sequence, match);
+    pool_.release(std::span(memory.pages_).first(match.pages().size()), kRequest);
+    std::ranges::copy(match.pages(), memory.pages_.begin());
+    upload_pages(memory, 0);
+    start_from(memory, match);
   }
   return match.shared;
 }
 
-bool Residency::grow(Sequence& sequence) {
-  const int had = static_cast<int>(sequence.pages.size());
-  const int total = pages_for(sequence.reach());
+bool Residency::grow(RequestMemory& memory, int tokens) {
+  const int had = static_cast<int>(memory.pages_.size());
+  const int total = pages_for(tokens);
   if (total <= had) return true;
   if (total - had > pool_.available()) return false;
-  add_pages(sequence, total);
-  upload_pages(sequence, had);
+  add_pages(memory, total);
+  upload_pages(memory, had);
   return true;
 }
 
-void Residency::pause(Sequence& sequence) {
+void Residency::pause(RequestMemory& memory) {
   const std::size_t page = pool_.page_bytes();
-  sequence.swapped.resize(layout_.bytes + sequence.pages.size() * page);
-  const std::span<std::byte> host = sequence.swapped;
-  device_.download(host.first(layout_.bytes), sequence.slot);
-  for (std::size_t i = 0; i < sequence.pages.size(); ++i) {
-    device_.download(host.subspan(layout_.bytes + i * page, page), pool_.address(sequence.pages[i]));
+  memory.swapped_.resize(layout_.bytes + memory.pages_.size() * page);
+  const std::span<std::byte> host = memory.swapped_;
+  device_.download(host.first(layout_.bytes), memory.state_.data);
+  for (std::size_t i = 0; i < memory.pages_.size(); ++i) {
+    device_.download(host.subspan(layout_.bytes + i * page, page), pool_.address(memory.pages_[i]));
   }
-  release(sequence);
+  release(memory);
 }
 
-bool Residency::resume(Sequence& sequence, int spare_pages) {
-  const int total = pages_for(sequence.reach());
+bool Residency::resume(RequestMemory& memory, int tokens, int spare_pages) {
+  const int total = pages_for(tokens);
   if (total + spare_pages > pool_.available()) return false;
-  attach_slot(sequence);
-  add_pages(sequence, total);
-  const std::vector<std::byte> swapped = std::exchange(sequence.swapped, {});
+  memory.state_ = take_state();
+  add_pages(memory, total);
+  const std::vector<std::byte> swapped = std::exchange(memory.swapped_, {});
   const std::span<const std::byte> host = swapped;
   const std::size_t page = pool_.page_bytes();
-  device_.upload(sequence.slot, host.first(layout_.bytes));
+  device_.upload(memory.state_.data, host.first(layout_.bytes));
   for (std::size_t i = 0; layout_.bytes + i * page < host.size(); ++i) {
-    device_.upload(pool_.address(sequence.pages[i]), host.subspan(layout_.bytes + i * page, page));
+    device_.upload(pool_.address(memory.pages_[i]), host.subspan(layout_.bytes + i * page, page));
   }
-  upload_pages(sequence, 0);
+  upload_pages(memory, 0);
   return true;
 }
 
-void Residency::release(Sequence& sequence) {
-  pool_.release(sequence.pages, kRequest);
-  sequence.pages.clear();
-  if (sequence.slot != nullptr) free_slots_.push_back(std::exchange(sequence.slot, nullptr));
+void Residency::release(RequestMemory& memory) {
+  pool_.release(memory.pages_, kRequest);
+  memory.pages_.clear();
+  if (memory.resident()) free_states_.push_back(std::exchange(memory.state_, {}));
 }
 
-void Residency::remember(const Sequence& sequence, const Cut& cut, const std::byte* snapshot) {
-  prefixes_.store(std::span(sequence.text.tokens).first(cut.position), sequence.pages,
-                  snapshot != nullptr ? snapshot : sequence.slot + layout_.snapshot(), cut.fork);
+void Residency::remember(const RequestMemory& memory, const Prefix& prefix, bool fork, const std::byte* snapshot) {
+  prefixes_.store(prefix, memory.pages_, snapshot != nullptr ? snapshot : memory.state_.data + layout_.snapshot(),
+                  fork);
 }
 
 }  // namespace outrider

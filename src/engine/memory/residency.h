@@ -3,47 +3,51 @@
 #include <vector>
 
 #include "engine/memory/page_pool.h"
+#include "engine/memory/plan.h"
 #include "engine/memory/prefix_cache.h"
-#include "engine/memory/request_state.h"
-#include "engine/options.h"
-#include "engine/sequence.h"
+#include "engine/memory/request_memory.h"
+#include "engine/memory/state_layout.h"
 
 namespace outrider {
 
-// Gives requests their device memory, within the plan: a slot and pages, some of them from the prefix cache.
+// Gives requests their device memory, within the plan: a state and KV cache pages, some of them from the prefix cache.
+// `tokens` is always the number of KV cache indices that the request needs room for.
 class Residency {
  public:
-  Residency(ops::Device& device, const MemoryPlan& plan, const RequestStateLayout& layout, std::size_t page_bytes);
+  Residency(Model& model, ops::Device& device, const MemoryPlan& plan, const StateLayout& layout);
 
-  // Makes a new or paused sequence resident if that leaves `spare_pages`. Throws if a slot cannot be allocated.
-  bool admit(Sequence& sequence, int spare_pages);
-  // Before its first prompt step: skips what has been cached since it was admitted. Returns Match::shared.
-  int skip_cached(Sequence& sequence);
-  // Adds pages up to its reach, if there are any.
-  bool grow(Sequence& sequence);
-  // Moves it to host memory, from which admit() brings back the same bits.
-  void pause(Sequence& sequence);
-  void release(Sequence& sequence);
-  // Offers the first tokens of its prompt to the prefix cache. Without a snapshot its state must be at the cut.
-  void remember(const Sequence& sequence, const Cut& cut, const std::byte* snapshot = nullptr);
+  // Makes a new or paused request resident if that leaves `spare_pages`. A new one starts from the longest cached part
+  // of `prefix`. Throws if a state cannot be allocated.
+  bool admit(RequestMemory& memory, const Prefix& prefix, int tokens, int spare_pages);
+  // Before the request's first prefill step, this takes what has been cached since admit(). Returns Match::shared.
+  int skip_cached(RequestMemory& memory, const Prefix& prefix);
+  // Returns false if there are too few pages.
+  bool grow(RequestMemory& memory, int tokens);
+  // Swaps the request out to host memory, from which admit() brings back the same bits.
+  void pause(RequestMemory& memory);
+  void release(RequestMemory& memory);
+  // Offers a prefix of the request's prompt to the prefix cache. Without a snapshot, its state must be at that point.
+  void remember(const RequestMemory& memory, const Prefix& prefix, bool fork, const std::byte* snapshot = nullptr);
 
-  [[nodiscard]] const RequestStateLayout& layout() const { return layout_; }
+  [[nodiscard]] const StateLayout& layout() const { return layout_; }
   PrefixCache& prefixes() { return prefixes_; }
   [[nodiscard]] int tokens_in_use() const { return pool_.in_requests() * ops::kPageTokens; }
 
  private:
-  void attach_slot(Sequence& sequence);
-  void add_pages(Sequence& sequence, int total);
-  void upload_pages(const Sequence& sequence, std::size_t first);
-  void start_from(Sequence& sequence, const PrefixCache::Match& match);
-  bool resume(Sequence& sequence, int spare_pages);
+  StateBlock take_state();
+  void add_pages(RequestMemory& memory, int total);
+  void upload_pages(const RequestMemory& memory, std::size_t first);
+  void start_from(RequestMemory& memory, const PrefixCache::Match& match);
+  bool resume(RequestMemory& memory, int tokens, int spare_pages);
 
   ops::Device& device_;
-  RequestStateLayout layout_;
+  ops::HandleTable& handles_;
+  StateLayout layout_;
   PagePool pool_;
+  ops::Handle cache_;
   PrefixCache prefixes_;
-  std::vector<ops::Buffer> slots_;
-  std::vector<std::byte*> free_slots_;
+  std::vector<ops::Buffer> states_;
+  std::vector<StateBlock> free_states_;
 };
 
 }  // namespace outrider

@@ -19,7 +19,12 @@ constexpr std::size_t kMebibyte = std::size_t{1} << 20;
 constexpr std::size_t kHeadroom = 256 * kMebibyte;    // for later recordings, the display and other programs
 constexpr std::size_t kOwnHeadroom = 64 * kMebibyte;  // the part of it that counts against a limit
 constexpr int kLongestContext = 1 << 24;              // positions beyond it are not exact in a float
-constexpr int kCpuPromptRows = 512;
+constexpr int kShortPrefillRows = 512;                // where a longer chunk would be no quicker for each row
+
+// These estimates decide whether a model is loaded at all. The memory plan then uses what was really taken.
+constexpr std::size_t kPrefillScratchBytes = 256;  // for each row of a chunk and each column of the residual stream
+constexpr std::size_t kDrawBytes = 12;  // for each token of the vocabulary: its logit, its score and their summaries
+constexpr int kScratchPriceBesideExperts = 3;  // makes chunks shorter sooner, since cached experts can use the memory
 
 std::size_t less(std::size_t a, std::size_t b) { return a - std::min(a, b); }
 
@@ -48,7 +53,7 @@ int runnable_threads(int asked, std::vector<std::string>& notes) {
 
 std::vector<ops::TunedCodec> find_tuning(const EngineOptions& options, const ops::Device& device,
                                          std::vector<std::string>& notes) {
-  if (!device.is_gpu() || options.tuning_file.empty()) return {};
+  if (!device.traits().has_crossovers || options.tuning_file.empty()) return {};
   try {
     std::vector<ops::TunedCodec> codecs = read_tuning(options.tuning_file, device.name());
     if (!codecs.empty()) notes.push_back("expert schedules are tuned, from " + options.tuning_file);
@@ -95,6 +100,48 @@ void size_trees(ModelOptions& options, int requests) {
   options.max_draws = std::max(options.max_tree_rows, ops::kPageTokens);
 }
 
+int longest_context(const EngineOptions& options, const ModelConfig& config) {
+  return options.context_tokens.value_or(std::min(config.context, kLongestContext));
+}
+
+bool offloads(const ModelConfig& config, ops::Device& device) {
+  return config.experts > 0 && device.offload() != nullptr;
+}
+
+void note_unmet_options(const EngineOptions& options, const ModelConfig& config, ops::Device& device,
+                        std::vector<std::string>& notes) {
+  const DrafterChoice drafters = options.speculation.drafters;
+  if (drafters == DrafterChoice::Off) notes.emplace_back("speculation is off, as asked");
+  if (drafters == DrafterChoice::Auto && !config.has_mtp && options.draft.empty()) {
+    notes.emplace_back("MTP drafting is off: the model has no MTP weights, so only lookup drafts");
+  }
+  const int context = longest_context(options, config);
+  if (context > config.context) {
+    notes.push_back(fmt::format("the context of {} tokens is longer than the {} that the model was trained for",
+                                context, config.context));
+  }
+  if (options.expert_cache_bytes && !offloads(config, device)) {
+    notes.emplace_back("--expert-cache-mb has no effect: it is for a mixture of experts on a GPU");
+  }
+  if (!options.cpu_experts && !offloads(config, device)) {
+    notes.emplace_back("--no-cpu-experts has no effect: it is for a mixture of experts on a GPU");
+  }
+  if (options.gpu_memory_bytes && device.traits().shares_host_memory)
+    notes.emplace_back("--gpu-memory has no effect on a CPU");
+}
+
+// The buffers are sized for one request, until it is known how many fit.
+ModelOptions asked_model_options(const EngineOptions& options, const ModelConfig& config, ops::DeviceTraits device) {
+  const DrafterChoice drafters = options.speculation.drafters;
+  ModelOptions asked{.max_prefill_rows = std::min(device.batches_cheaply ? ops::kMaxPrefillRows : kShortPrefillRows,
+                                                  pages_for(longest_context(options, config)) * ops::kPageTokens),
+                     .token_count = std::min(options.token_count, config.vocabulary),
+                     .mtp = config.has_mtp && (drafters == DrafterChoice::Auto || drafters == DrafterChoice::Mtp),
+                     .cache_type = options.cache_type == CacheChoice::Q8 ? ops::CacheType::Q8 : ops::CacheType::F16};
+  size_trees(asked, 1);
+  return asked;
+}
+
 }  // namespace
 
 std::unique_ptr<ops::Device> open_device(const EngineOptions& options, std::vector<std::string>& notes) {
@@ -119,55 +166,44 @@ LoadedModel::LoadedModel(const std::filesystem::path& path, const EngineOptions&
   const std::optional<DraftCheckpoint> draft = open_draft(options, config, notes);
   device_ = open_device(options, notes);
   free_at_start_ = device_->memory().free;
-  const bool can_offload = config.experts > 0 && device_->offload() != nullptr;
-
-  const DrafterChoice drafters = options.speculation.drafters;
-  if (drafters == DrafterChoice::Off) notes.emplace_back("speculation is off, as asked");
-  if (drafters == DrafterChoice::Auto && !config.has_mtp && !draft) {
-    notes.emplace_back("MTP drafting is off: the model has no MTP weights, so only lookup drafts");
-  }
-  const int context = options.context_tokens.value_or(std::min(config.context, kLongestContext));
-  if (context > config.context) {
-    notes.push_back(fmt::format("the context of {} tokens is longer than the {} that the model was trained for",
-                                context, config.context));
-  }
+  note_unmet_options(options, config, *device_, notes);
 
   const std::vector<ops::TunedCodec> tuning = find_tuning(options, *device_, notes);
-  ModelOptions model_options{
-      .max_prefill_rows =
-          std::min(device_->is_gpu() ? ops::kMaxPrefillRows : kCpuPromptRows, pages_for(context) * ops::kPageTokens),
-      .token_count = std::min(options.token_count, config.vocabulary),
-      .mtp = config.has_mtp && (drafters == DrafterChoice::Auto || drafters == DrafterChoice::Mtp),
-      .cache_type = options.cache_type == CacheChoice::Q8 ? ops::CacheType::Q8 : ops::CacheType::F16,
-      .tuning = tuning,
-      .draft = draft ? &*draft : nullptr};
-  size_trees(model_options, 1);
+  ModelOptions model_options = asked_model_options(options, config, device_->traits());
+  model_options.tuning = tuning;
+  model_options.draft = draft ? &*draft : nullptr;
+  measure(checkpoint, model_options);
+  fit_weights(checkpoint, model_options, notes);
+  fit_requests(checkpoint, model_options);
+  model_.emplace(checkpoint, *device_, model_options);
+}
+
+void LoadedModel::measure(const Checkpoint& checkpoint, const ModelOptions& model_options) {
+  const ModelConfig& config = checkpoint.config();
   const ModelSizes sizes = Model::sizes(checkpoint, *device_, model_options);
-  layout_.emplace(sizes, model_options.mtp, config.vocabulary, context);
+  layout_.emplace(sizes, model_options.mtp, config.vocabulary, longest_context(options_, config));
   facts_ = {.device = device_->name(),
-            .on_gpu = device_->is_gpu(),
+            .own_memory = !device_->traits().shares_host_memory,
             .host_total = ops::cpu::usable_memory().total,
             .driver = device_->memory().context,
             .page = sizes.page,
-            .slot = layout_->bytes,
+            .state = layout_->bytes,
             .snapshot = layout_->snapshot_bytes(),
             .model_context = std::min(config.context, kLongestContext),
             .token_reads = {.dense = sizes.token_dense, .experts = sizes.token_experts}};
+}
 
-  if (options.expert_cache_bytes && !can_offload) {
-    notes.emplace_back("--expert-cache-mb has no effect: it is for a mixture of experts on a GPU");
-  }
-  if (!options.cpu_experts && !can_offload) {
-    notes.emplace_back("--no-cpu-experts has no effect: it is for a mixture of experts on a GPU");
-  }
-  if (options.gpu_memory_bytes && !device_->is_gpu()) notes.emplace_back("--gpu-memory has no effect on a CPU");
+// Smaller prefill chunks are tried first, and then experts in host memory.
+void LoadedModel::fit_weights(const Checkpoint& checkpoint, ModelOptions& model_options,
+                              std::vector<std::string>& notes) {
+  const bool can_offload = offloads(checkpoint.config(), *device_);
   const int usual_rows = model_options.max_prefill_rows;
-  model_options.offload = can_offload && options.expert_cache_bytes;
-  bool fits = fit_prompt_rows(checkpoint, model_options);
+  model_options.offload = can_offload && options_.expert_cache_bytes;
+  bool fits = fit_prefill_rows(checkpoint, model_options);
   if (!fits && can_offload && !model_options.offload) {
     model_options.offload = true;
     model_options.max_prefill_rows = usual_rows;
-    fits = fit_prompt_rows(checkpoint, model_options);
+    fits = fit_prefill_rows(checkpoint, model_options);
   }
   MemoryFacts before = facts_;
   before.available = available();
@@ -181,13 +217,11 @@ LoadedModel::LoadedModel(const std::filesystem::path& path, const EngineOptions&
     before.available -= facts_.weights;
     options_ = sparing_options(before, options_, notes);
   }
-  fit_requests(checkpoint, model_options);
-  model_.emplace(checkpoint, *device_, model_options);
 }
 
-// The device's scratch grows with the rows of a prompt step, so a tight fit reads prompts in smaller chunks.
-bool LoadedModel::fit_prompt_rows(const Checkpoint& checkpoint, ModelOptions& model_options) {
-  const std::size_t scratch_per_row = std::size_t{256} * checkpoint.config().width;
+// The device's scratch grows with the rows of a prefill step, so a tight fit takes shorter chunks.
+bool LoadedModel::fit_prefill_rows(const Checkpoint& checkpoint, ModelOptions& model_options) {
+  const std::size_t scratch_per_row = kPrefillScratchBytes * checkpoint.config().width;
   for (int& rows = model_options.max_prefill_rows;; rows = whole_pages(rows / 2)) {
     const ModelSizes sizes = Model::sizes(checkpoint, *device_, model_options);
     facts_.weights = sizes.loaded;
@@ -198,20 +232,19 @@ bool LoadedModel::fit_prompt_rows(const Checkpoint& checkpoint, ModelOptions& mo
     }
     const std::size_t needed = facts_.weights + least_memory(facts_, options_);
     if (rows <= ops::kMaxStepRows) {
-      facts_.scratch = device_->is_gpu() ? facts_.scratch : 0;
+      facts_.scratch = facts_.own_memory ? facts_.scratch : 0;
       return needed + facts_.scratch <= available();
     }
-    // What scratch does not take, experts can use.
-    if (needed + facts_.scratch * (model_options.offload ? 3 : 1) <= available()) return true;
+    if (needed + facts_.scratch * (model_options.offload ? kScratchPriceBesideExperts : 1) <= available()) return true;
   }
 }
 
 // Each request also widens the largest step, whose logits and scratch grow with the vocabulary.
 void LoadedModel::fit_requests(const Checkpoint& checkpoint, ModelOptions& model_options) {
-  const std::size_t per_request = facts_.slot + std::size_t{12} * ops::kMaxTreeRows * checkpoint.config().vocabulary;
+  const std::size_t per_request = facts_.state + kDrawBytes * ops::kMaxTreeRows * checkpoint.config().vocabulary;
   const std::size_t spare = less(available(), facts_.weights + facts_.scratch + least_memory(facts_, options_));
   const int requests =
-      static_cast<int>(std::min<std::size_t>(options_.requests_at_once(), 1 + spare / 4 * 3 / per_request));
+      static_cast<int>(std::min<std::size_t>(options_.requests_at_once(), 1 + kStateShare.of(spare) / per_request));
   size_trees(model_options, requests);
   if (model_options.max_tree_rows < ops::kMaxStepRows) facts_.most_requests = requests;
   facts_.weights = Model::sizes(checkpoint, *device_, model_options).loaded;
@@ -241,12 +274,12 @@ void LoadedModel::keep_experts(std::vector<std::string>& notes) {
 // On a CPU, free memory also moves with the file cache and with other programs.
 std::size_t LoadedModel::taken() const {
   if (!model_) return 0;
-  return device_->is_gpu() ? less(free_at_start_, device_->memory().free) : facts_.weights;
+  return facts_.own_memory ? less(free_at_start_, device_->memory().free) : facts_.weights;
 }
 
 std::size_t LoadedModel::available() const {
   const std::size_t free = less(free_at_start_, taken() + kHeadroom);
-  if (!device_->is_gpu() || !options_.gpu_memory_bytes) return free;
+  if (!facts_.own_memory || !options_.gpu_memory_bytes) return free;
   return std::min(free, less(*options_.gpu_memory_bytes, facts_.driver + taken() + kOwnHeadroom));
 }
 

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "engine/memory/request_state.h"
+#include "engine/memory/state_layout.h"
 #include "engine/startup/memory_plan.h"
 #include "model/model.h"
 
@@ -24,7 +24,7 @@ class LoadedModel {
 
   ops::Device& device() { return *device_; }
   Model& model() { return *model_; }
-  [[nodiscard]] const RequestStateLayout& layout() const { return *layout_; }
+  [[nodiscard]] const StateLayout& layout() const { return *layout_; }
   // With the defaults that suit where the experts are.
   [[nodiscard]] const EngineOptions& options() const { return options_; }
   // Gives experts the memory that requests will not need. The device's scratch must be settled.
@@ -33,8 +33,10 @@ class LoadedModel {
   [[nodiscard]] MemoryFacts facts() const;
 
  private:
-  // Both leave the sizes in `facts_`.
-  [[nodiscard]] bool fit_prompt_rows(const Checkpoint& checkpoint, ModelOptions& model_options);
+  // These leave the sizes in `facts_`.
+  void measure(const Checkpoint& checkpoint, const ModelOptions& model_options);
+  void fit_weights(const Checkpoint& checkpoint, ModelOptions& model_options, std::vector<std::string>& notes);
+  [[nodiscard]] bool fit_prefill_rows(const Checkpoint& checkpoint, ModelOptions& model_options);
   void fit_requests(const Checkpoint& checkpoint, ModelOptions& model_options);
   [[nodiscard]] std::size_t taken() const;
   [[nodiscard]] std::size_t available() const;
@@ -43,7 +45,7 @@ class LoadedModel {
   std::unique_ptr<ops::Device> device_;
   std::size_t free_at_start_ = 0;
   MemoryFacts facts_;
-  std::optional<RequestStateLayout> layout_;
+  std::optional<StateLayout> layout_;
   std::optional<Model> model_;
 };
 

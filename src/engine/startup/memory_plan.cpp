@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <limits>
 
-#include "engine/memory/request_state.h"
+#include "engine/memory/state_layout.h"
 
 namespace outrider {
 namespace {
@@ -18,14 +18,23 @@ constexpr std::size_t kMostSnapshots = 1024;  // the prefix cache searches them 
 constexpr std::size_t kMostHostBytes = std::size_t{8} << 30;
 constexpr std::size_t kMostPages = std::numeric_limits<int>::max() / ops::kPageTokens - 1;
 
+// The defaults take these shares of the memory that is still unplanned at their turn.
+constexpr Share kContextShare{3, 4};  // the rest is for other requests and the prefix cache
+constexpr Share kDeviceSnapshotShare{1, 8};
+constexpr Share kHostSnapshotShare{1, 8};  // of all the host's memory
+constexpr Share kSharedMemoryShare{1, 4};  // for each optional use of memory that the rest of the machine needs too
+// These apply where cached experts want the memory.
+constexpr Share kSparingContextShare{1, 8};
+constexpr Share kSparingStateShare{1, 16};
+constexpr Share kSparingHostSnapshotShare{1, 16};
+
 int least_context(const MemoryFacts& facts, const EngineOptions& options) {
   return options.context_tokens.value_or(std::min(facts.model_context, kShortContext));
 }
 
-// Without a limit from the user, a quarter of the room is left for other requests and the prefix cache.
 int plan_context(const MemoryFacts& facts, const EngineOptions& options, std::vector<std::string>& notes) {
   if (options.context_tokens) return *options.context_tokens;
-  const std::size_t pages = std::min((facts.available - facts.slot) / 4 * 3 / facts.page, kMostPages);
+  const std::size_t pages = std::min(kContextShare.of(facts.available - facts.state) / facts.page, kMostPages);
   const int fits = std::max(static_cast<int>(pages) * ops::kPageTokens, least_context(facts, options));
   const int context = std::min({facts.model_context, fits, options.cache_tokens.value_or(fits)});
   if (context < facts.model_context) {
@@ -38,7 +47,7 @@ int plan_context(const MemoryFacts& facts, const EngineOptions& options, std::ve
 // On a CPU both kinds of snapshot would be in the same memory, so there is only the host's kind.
 void plan_snapshots(const MemoryFacts& facts, const EngineOptions& options, std::size_t room, MemoryPlan& plan) {
   if (facts.snapshot == 0) {
-    const bool off = options.prefix_host_bytes == 0 && (options.prefix_device_bytes == 0 || !facts.on_gpu);
+    const bool off = options.prefix_host_bytes == 0 && (options.prefix_device_bytes == 0 || !facts.own_memory);
     plan.host_snapshots = off ? 0 : kMostHostSnapshots;
     return;
   }
@@ -49,13 +58,14 @@ void plan_snapshots(const MemoryFacts& facts, const EngineOptions& options, std:
     }
     return static_cast<int>(std::min(asked.value_or(usual) / facts.snapshot, asked ? kMostSnapshots : most));
   };
-  if (facts.on_gpu) {
+  if (facts.own_memory) {
     const std::size_t most = std::min(std::size_t{2} * options.requests_at_once(), kMostDeviceSnapshots);
-    plan.device_snapshots = count(options.prefix_device_bytes, room / 8, most, room);
+    plan.device_snapshots = count(options.prefix_device_bytes, kDeviceSnapshotShare.of(room), most, room);
   }
-  const std::size_t usual = std::min(facts.on_gpu ? facts.host_total / 8 : room / 4, kMostHostBytes);
+  const std::size_t usual = std::min(
+      facts.own_memory ? kHostSnapshotShare.of(facts.host_total) : kSharedMemoryShare.of(room), kMostHostBytes);
   plan.host_snapshots =
-      count(options.prefix_host_bytes, usual, kMostHostSnapshots, facts.on_gpu ? facts.host_total : room);
+      count(options.prefix_host_bytes, usual, kMostHostSnapshots, facts.own_memory ? facts.host_total : room);
   plan.prefix_device = plan.device_snapshots * facts.snapshot;
   plan.prefix_host = plan.host_snapshots * facts.snapshot;
 }
@@ -68,7 +78,7 @@ std::string format_bytes(std::size_t bytes) {
 }
 
 std::size_t least_memory(const MemoryFacts& facts, const EngineOptions& options) {
-  return facts.slot + pages_for(options.cache_tokens.value_or(least_context(facts, options))) * facts.page;
+  return facts.state + pages_for(options.cache_tokens.value_or(least_context(facts, options))) * facts.page;
 }
 
 EngineOptions sparing_options(const MemoryFacts& facts, EngineOptions options, std::vector<std::string>& notes) {
@@ -77,26 +87,28 @@ EngineOptions sparing_options(const MemoryFacts& facts, EngineOptions options, s
   constexpr std::size_t kHostBytes = std::size_t{2} << 30;
   std::vector<std::string> cuts;
   if (!options.context_tokens) {
-    const std::size_t fits =
-        std::clamp<std::size_t>(facts.available / 8 / facts.page * ops::kPageTokens, kShortContext, kContext);
+    const std::size_t fits = std::clamp<std::size_t>(
+        kSparingContextShare.of(facts.available) / facts.page * ops::kPageTokens, kShortContext, kContext);
     options.context_tokens = std::min(facts.model_context, options.cache_tokens.value_or(static_cast<int>(fits)));
     if (options.context_tokens < facts.model_context) {
       cuts.push_back(fmt::format("the context is {} tokens (--ctx)", *options.context_tokens));
     }
   }
   if (!options.max_requests) {
-    options.max_requests = static_cast<int>(std::clamp<std::size_t>(facts.available / 16 / facts.slot, 1, kRequests));
+    options.max_requests =
+        static_cast<int>(std::clamp<std::size_t>(kSparingStateShare.of(facts.available) / facts.state, 1, kRequests));
     cuts.push_back(fmt::format("requests run {} at a time (--max-requests)", options.requests_at_once()));
   }
   options.prefix_device_bytes = options.prefix_device_bytes.value_or(0);
-  options.prefix_host_bytes = options.prefix_host_bytes.value_or(std::min(facts.host_total / 16, kHostBytes));
+  options.prefix_host_bytes =
+      options.prefix_host_bytes.value_or(std::min(kSparingHostSnapshotShare.of(facts.host_total), kHostBytes));
   if (!cuts.empty()) notes.push_back(fmt::format("to leave room for experts, {}", fmt::join(cuts, " and ")));
   return options;
 }
 
 std::size_t asked_memory(const MemoryFacts& facts, const EngineOptions& options) {
   return least_memory(facts, options) + options.prefix_device_bytes.value_or(0) +
-         (std::min(options.requests_at_once(), facts.most_requests) - 1) * facts.slot;
+         (std::min(options.requests_at_once(), facts.most_requests) - 1) * facts.state;
 }
 
 std::string explain_refusal(const MemoryFacts& facts, const EngineOptions& options) {
@@ -105,15 +117,15 @@ std::string explain_refusal(const MemoryFacts& facts, const EngineOptions& optio
   const std::size_t lacking = model + least - facts.available;
   std::vector<std::string> ways{format_bytes(lacking) + " more memory"};
   if (lacking < facts.weights) ways.push_back(fmt::format("a file that is {} smaller", format_bytes(lacking)));
-  if (model + facts.slot + pages_for(kShortContext) * facts.page <= facts.available) {
+  if (model + facts.state + pages_for(kShortContext) * facts.page <= facts.available) {
     ways.push_back(fmt::format("{} {}", options.cache_tokens ? "--cache-tokens" : "--ctx",
-                               (facts.available - model - facts.slot) / facts.page * ops::kPageTokens));
+                               (facts.available - model - facts.state) / facts.page * ops::kPageTokens));
   }
-  if (facts.on_gpu && model + least + facts.experts.on_host < facts.host_total) ways.emplace_back("--device cpu");
+  if (facts.own_memory && model + least + facts.experts.on_host < facts.host_total) ways.emplace_back("--device cpu");
   return fmt::format("the model needs {}{} and one request {} more, but {} has only {} {}; it would fit with {}",
                      format_bytes(model), facts.experts.count > 0 ? " with its experts in host memory" : "",
                      format_bytes(least), facts.device, format_bytes(facts.available),
-                     facts.on_gpu && options.gpu_memory_bytes ? "within the limit given" : "free",
+                     facts.own_memory && options.gpu_memory_bytes ? "within the limit given" : "free",
                      fmt::join(ways, ", or with "));
 }
 
@@ -131,28 +143,28 @@ MemoryPlan plan_memory(const MemoryFacts& facts, const EngineOptions& options, s
                   .experts = facts.experts,
                   .token_reads = facts.token_reads};
   std::size_t pages = pages_for(options.cache_tokens.value_or(plan.context_tokens));
-  std::size_t room = facts.available - facts.slot - pages * facts.page;
+  std::size_t room = facts.available - facts.state - pages * facts.page;
 
   plan_snapshots(facts, options, room, plan);
-  room -= facts.on_gpu ? plan.prefix_device : plan.prefix_host;
+  room -= facts.own_memory ? plan.prefix_device : plan.prefix_host;
   if (plan.device_snapshots + plan.host_snapshots == 0) {
     notes.emplace_back("the prefix cache is off: it has no memory for a snapshot");
   }
 
   // Beside experts, the room was set aside for just these states.
-  const std::size_t for_states = facts.experts.count > 0 ? room : room / 4 * 3;
+  const std::size_t for_states = facts.experts.count > 0 ? room : kStateShare.of(room);
   const std::size_t more_requests =
-      std::min<std::size_t>(std::min(options.requests_at_once(), facts.most_requests) - 1, for_states / facts.slot);
+      std::min<std::size_t>(std::min(options.requests_at_once(), facts.most_requests) - 1, for_states / facts.state);
   plan.max_requests = 1 + static_cast<int>(more_requests);
-  plan.request_states = plan.max_requests * facts.slot;
-  room -= more_requests * facts.slot;
+  plan.request_states = plan.max_requests * facts.state;
+  room -= more_requests * facts.state;
   if (plan.max_requests < options.requests_at_once()) {
     notes.push_back(fmt::format("at most {} requests run at once, not {}: each needs {} of its own", plan.max_requests,
-                                options.requests_at_once(), format_bytes(facts.slot)));
+                                options.requests_at_once(), format_bytes(facts.state)));
   }
 
-  // A CPU shares its memory with everything else on the machine.
-  if (!options.cache_tokens) pages += std::min(more_requests * pages, (facts.on_gpu ? room : room / 4) / facts.page);
+  if (!options.cache_tokens)
+    pages += std::min(more_requests * pages, (facts.own_memory ? room : kSharedMemoryShare.of(room)) / facts.page);
   pages = std::min(pages, kMostPages);
   plan.cache_tokens = static_cast<int>(pages) * ops::kPageTokens;
   plan.cache = pages * facts.page;

@@ -4,21 +4,31 @@
 #include <string>
 #include <vector>
 
+#include "engine/memory/plan.h"
 #include "engine/options.h"
 
 namespace outrider {
 
+struct Share {
+  std::size_t parts;
+  std::size_t in;
+
+  [[nodiscard]] constexpr std::size_t of(std::size_t bytes) const { return bytes / in * parts; }
+};
+// The states of further requests take this much of what the first one leaves. The rest is for their KV cache.
+inline constexpr Share kStateShare{3, 4};
+
 // What there is to divide, and what things cost, in bytes.
 struct MemoryFacts {
   std::string device;
-  bool on_gpu = false;
+  bool own_memory = false;    // the device does not share the host's
   std::size_t available = 0;  // on the device, with the weights and scratch in place
   std::size_t host_total = 0;
   std::size_t driver = 0;
   std::size_t weights = 0;
   std::size_t scratch = 0;
   std::size_t page = 0;
-  std::size_t slot = 0;
+  std::size_t state = 0;  // of one request
   std::size_t snapshot = 0;
   int model_context = 0;
   int most_requests = kMaxRequests;  // that the model's buffers were sized for

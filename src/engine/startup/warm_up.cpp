@@ -13,7 +13,8 @@ namespace outrider {
 namespace {
 
 constexpr int kMostSequences = 32;
-constexpr int kStart = 32;  // of each made-up tree, in its sequence's one page
+constexpr int kRoomDivisor = 8;  // of the free memory, for the made-up requests' states
+constexpr int kStart = 32;       // of each made-up tree, in its sequence's one page
 
 // The most useful first: every size to which rows are padded, and once the size just past it.
 std::vector<spec::StepShape> usual_shapes(int sequences) {
@@ -38,84 +39,70 @@ spec::StepShape block_shape(const Model& model, int requests) {
 
 class Rehearsal {
  public:
-  Rehearsal(Model& model, ops::Device& device, const RequestStateLayout& layout, int sequences, int pages)
-      : model_(model),
-        device_(device),
-        layout_(layout),
-        cache_(device.allocate(pages * model.page_bytes())),
-        page_table_(device.allocate(pages * sizeof(std::int32_t))) {
+  Rehearsal(Model& model, ops::Device& device, const StateLayout& layout, int sequences, int pages)
+      : model_(model), device_(device) {
+    const auto allocate = [&](std::size_t bytes) { return buffers_.emplace_back(device.allocate(bytes)).get(); };
+    ops::HandleTable& handles = model.handles();
+    const ops::Handle cache = handles.add(allocate(pages * model.page_bytes()));
     std::vector<std::int32_t> table(pages);
     std::iota(table.begin(), table.end(), 0);
-    device.upload(page_table_.get(), std::as_bytes(std::span(table)));
-    for (int i = 0; i < sequences; ++i) slots_.push_back(device.allocate(layout.bytes));
-    step_.cache = cache_.get();
+    const ops::Handle page_table = handles.add(allocate(pages * sizeof table[0]), sizeof table[0]);
+    device.upload(handles.address(page_table), std::as_bytes(std::span(table)));
+    for (int i = 0; i < sequences; ++i) {
+      std::byte* state = allocate(layout.bytes);
+      states_.push_back(
+          {cache, page_table, handles.add(state + layout.recurrent), handles.add(state + layout.pending)});
+    }
   }
 
-  void run_prompt(int rows) {
-    clear(ops::StepKind::Prefill);
-    add_sequence(0, rows);
-    step_.draws = {{.row = rows - 1}};
-    model_.run(step_);
-    step_.draws.clear();
-    if (model_.has_mtp()) model_.run_mtp(step_);
+  void prefill(int rows) {
+    builder_.start(ops::StepKind::Prefill);
+    add_sequence(0, rows, rows - 1, {});
+    model_.run(builder_.step());
+    builder_.start(ops::StepKind::Prefill);
+    add_sequence(0, rows, rows, {});
+    if (model_.has_mtp()) model_.run_mtp(builder_.step());
     device_.wait();
   }
 
   // Each gives the seconds of the step.
   double verify(const spec::StepShape& shape, const ops::Draw& draw = {}) {
-    build_trees(shape);
-    for (int row = 0; row < shape.rows; ++row) step_.draws.emplace_back(draw).row = row;
-    return time([&] { model_.run(step_); });
+    build_trees(shape, 0, draw);
+    return time([&] { model_.run(builder_.step()); });
   }
   double draft(const spec::StepShape& shape) {
-    build_trees(shape);
-    for (const ops::StepSequence& part : step_.sequences) {
-      step_.draws.push_back({.row = part.first_row + part.row_count - 1, .runners_up = true});
-    }
-    return time([&] { model_.run_mtp(step_); });
+    build_trees(shape, kLastRow, {.runners_up = true});
+    return time([&] { model_.run_mtp(builder_.step()); });
   }
   double draft_blocks(const spec::StepShape& shape) {
-    build_trees(shape);
-    for (const ops::StepSequence& part : step_.sequences) {
-      for (int i = model_.block_draft()->first_draw_row(); i < part.row_count; ++i) {
-        step_.draws.push_back({.row = part.first_row + i, .runners_up = true});
-      }
-    }
-    return time([&] { model_.run_block(step_); });
+    build_trees(shape, model_.block_draft()->first_draw_row(), {.runners_up = true});
+    return time([&] { model_.run_block(builder_.step()); });
   }
   void flush(const spec::StepShape& shape) {
-    build_trees(shape);
-    time([&] { model_.run_mtp(step_); });
+    build_trees(shape, ops::kMaxTreeRows, {});
+    time([&] { model_.run_mtp(builder_.step()); });
   }
 
  private:
-  void clear(ops::StepKind kind) {
-    step_.kind = kind;
-    step_.rows.clear();
-    step_.sequences.clear();
-    step_.draws.clear();
-  }
+  static constexpr int kLastRow = -1;
 
-  // Random tokens, so that the rows go to different experts. Where slots are few, sequences share them: no
-  // result is used.
-  void add_sequence(int start, int rows) {
-    const std::size_t index = step_.sequences.size();
-    std::byte* slot = slots_[index % slots_.size()].get();
-    step_.sequences.push_back({.first_row = static_cast<int>(step_.rows.size()),
-                               .row_count = rows,
-                               .start = start,
-                               .pages = reinterpret_cast<const std::int32_t*>(page_table_.get()) + index,
-                               .state = slot + layout_.state,
-                               .pending = slot + layout_.pending,
-                               .replay_count = start > 0 ? 1 : 0});
+  // The tokens are random, so that the rows go to different experts. No result is used, so sequences may share a state.
+  void add_sequence(int start, int rows, int first_draw_row, const ops::Draw& draw) {
+    constexpr std::array<std::uint8_t, 1> kRoot{};
+    const int index = static_cast<int>(builder_.step().sequences.size());
+    SequenceHandles memory = states_[index % states_.size()];
+    memory.pages = memory.pages.at(index);
+    builder_.add_sequence(memory, start, std::span(kRoot).first(start > 0 ? 1 : 0));
     for (int i = 0; i < rows; ++i) {
-      step_.rows.push_back({static_cast<TokenId>(random_() % model_.options().token_count), i - 1});
+      builder_.add_row(static_cast<TokenId>(random_() % model_.options().token_count));
+      if (i >= (first_draw_row == kLastRow ? rows - 1 : first_draw_row)) builder_.add_draw(draw);
     }
   }
 
-  void build_trees(const spec::StepShape& shape) {
-    clear(ops::StepKind::Tree);
-    for (int i = 0; i < shape.requests; ++i) add_sequence(kStart, (shape.rows + i) / shape.requests);
+  void build_trees(const spec::StepShape& shape, int first_draw_row, const ops::Draw& draw) {
+    builder_.start(ops::StepKind::Tree);
+    for (int i = 0; i < shape.requests; ++i)
+      add_sequence(kStart, (shape.rows + i) / shape.requests, first_draw_row, draw);
   }
 
   template <typename Launch>
@@ -128,11 +115,9 @@ class Rehearsal {
 
   Model& model_;
   ops::Device& device_;
-  RequestStateLayout layout_;
-  ops::Buffer cache_;
-  ops::Buffer page_table_;
-  std::vector<ops::Buffer> slots_;
-  ops::Step step_;
+  std::vector<ops::Buffer> buffers_;
+  std::vector<SequenceHandles> states_;
+  StepBuilder builder_;
   std::minstd_rand random_;
 };
 
@@ -142,20 +127,20 @@ double best_seconds(const ops::Device& device, Run run) {
   constexpr double kSlowSeconds = 0.05;
   double best = std::numeric_limits<double>::infinity();
   for (int timed = 0, tries = 0; timed < 2 && tries < 4; ++tries) {
-    const int recordings = device.graphs();
+    const int known = device.graphs();
     best = std::min(best, run());
-    if (device.graphs() == recordings) timed += best > kSlowSeconds ? 2 : 1;
+    if (device.graphs() == known) timed += best > kSlowSeconds ? 2 : 1;
   }
   return best;
 }
 
 }  // namespace
 
-void settle_scratch(Model& model, ops::Device& device, const RequestStateLayout& layout) {
-  if (!device.is_gpu()) return;
-  const int prompt_rows = model.options().max_prefill_rows;
-  Rehearsal rehearsal(model, device, layout, 1, std::max(ops::kMaxStepSequences, pages_for(prompt_rows)));
-  rehearsal.run_prompt(prompt_rows);
+void settle_scratch(Model& model, ops::Device& device, const StateLayout& layout) {
+  if (device.traits().shares_host_memory) return;
+  const int prefill_rows = model.options().max_prefill_rows;
+  Rehearsal rehearsal(model, device, layout, 1, std::max(ops::kMaxStepSequences, pages_for(prefill_rows)));
+  rehearsal.prefill(prefill_rows);
   const int rows = model.options().max_tree_rows;
   const spec::StepShape largest{rows, rows / ops::kMaxTreeRows};
   rehearsal.verify(largest, {.temperature = 1, .top_p = 0.9F, .top_logprobs = ops::kMaxTopLogprobs});
@@ -163,17 +148,17 @@ void settle_scratch(Model& model, ops::Device& device, const RequestStateLayout&
   if (model.block_draft() != nullptr) rehearsal.draft_blocks(block_shape(model, ops::kMaxStepSequences));
 }
 
-void warm_up(Model& model, ops::Device& device, const RequestStateLayout& layout, std::size_t room, int max_requests,
+void warm_up(Model& model, ops::Device& device, const StateLayout& layout, std::size_t room, int max_requests,
              spec::Planner& planner) {
-  const bool gpu = device.is_gpu();
-  const int sequences = gpu ? static_cast<int>(std::clamp<std::size_t>(room / 8 / layout.bytes, 1,
-                                                                       std::min(max_requests, kMostSequences)))
-                            : 1;
-  Rehearsal rehearsal(model, device, layout, sequences, gpu ? kMostSequences : 1);
+  const bool graphs = device.traits().records_graphs;
+  const int sequences = graphs ? static_cast<int>(std::clamp<std::size_t>(room / kRoomDivisor / layout.bytes, 1,
+                                                                          std::min(max_requests, kMostSequences)))
+                               : 1;
+  Rehearsal rehearsal(model, device, layout, sequences, graphs ? kMostSequences : 1);
   // The first steps pay for waking threads and touching memory.
-  if (!gpu) rehearsal.verify({1, 1});
+  if (!graphs) rehearsal.verify({1, 1});
 
-  const double budget_seconds = gpu ? 2 : 0.5;
+  const double budget_seconds = graphs ? 2 : 0.5;
   const Stopwatch watch;
   for (const spec::StepShape& shape : usual_shapes(sequences)) {
     if (watch.seconds() > budget_seconds) break;
@@ -184,7 +169,7 @@ void warm_up(Model& model, ops::Device& device, const RequestStateLayout& layout
     }
     if (!model.has_mtp()) continue;
     planner.draft_costs().observe(shape, best_seconds(device, [&] { return rehearsal.draft(shape); }));
-    if (gpu && shape.rows >= ops::kMaxTreeRows) rehearsal.flush(shape);
+    if (graphs && shape.rows >= ops::kMaxTreeRows) rehearsal.flush(shape);
   }
 }
 

@@ -19,14 +19,14 @@ constexpr int kPromptQueries = 96;                 // that share the work of rea
 constexpr std::size_t kPartialsAtOnce = 4U << 20;  // floats
 
 struct Place {
-  const StepSequence* sequence;
+  const BoundSequence* sequence;
   int index;  // in the cache
   int position;
 };
 
-std::vector<Place> places_of(const Step& step) {
+std::vector<Place> places_of(const BoundStep& step) {
   std::vector<Place> places;
-  for (const StepSequence& sequence : step.sequences) {
+  for (const BoundSequence& sequence : step.sequences) {
     for (int i = 0; i < sequence.row_count; ++i) {
       const int parent = step.rows[sequence.first_row + i].parent;
       const int position = parent < 0 ? sequence.start : places[sequence.first_row + parent].position + 1;
@@ -81,7 +81,7 @@ class AttentionRun {
     const int group_rows = context_.step->kind == StepKind::Tree ? kMaxTreeRows : divide_up(kPromptQueries, sharing_);
     std::vector<Group> groups;
     std::size_t partials = 0;
-    for (const StepSequence& sequence : context_.step->sequences) {
+    for (const BoundSequence& sequence : context_.step->sequences) {
       // Later rows see more keys, so they go first.
       for (int end = sequence.row_count; end > 0; end -= group_rows) {
         const int rows = std::min(end, group_rows);
@@ -116,7 +116,8 @@ class AttentionRun {
     const Rows turns{scratch_.turns.data(), rotary};
     context_.for_each(context_.rows(), 1 + 32 * rotary, [&](int row) {
       for (int pair = 0; pair < rotary / 2; ++pair) {
-        const float angle = static_cast<float>(places_[row].position) * op_.frequencies[pair];
+        const int position = places_[row].position + context_.step->rows[row].rope_offsets[pair % 3];
+        const float angle = static_cast<float>(position) * op_.frequencies[pair];
         turns[row][pair] = std::cos(angle) * op_.rope_scale;
         turns[row][rotary / 2 + pair] = std::sin(angle) * op_.rope_scale;
       }
@@ -143,7 +144,7 @@ class AttentionRun {
   }
 
   // The keys and the values of the page that holds `index`.
-  [[nodiscard]] std::array<CachedHead, 2> page_at(const StepSequence& sequence, int kv_head, int index) const {
+  [[nodiscard]] std::array<CachedHead, 2> page_at(const BoundSequence& sequence, int kv_head, int index) const {
     std::byte* page = context_.step->cache + sequence.pages[index / kPageTokens] * op_.page_bytes + op_.page_offset;
     const auto head = [&](int number) {
       return CachedHead(kernels_, page + number * head_page_bytes(size_, op_.cache_type), size_, op_.cache_type);
@@ -194,7 +195,7 @@ class AttentionRun {
   }
 
   void attend_range(const Group& group, int range) const {
-    const StepSequence& sequence = *places_[group.first_row].sequence;
+    const BoundSequence& sequence = *places_[group.first_row].sequence;
     const Partial partial = partial_of(group, range);
     const int count = group.rows * sharing_;
     std::fill(partial.sums, partial.peaks, 0.0F);
@@ -246,7 +247,7 @@ class AttentionRun {
 
   // Puts the row and its ancestors at their positions in the page that begins at `base`.
   void place_path(int row, int kv_head, int base, Half* keys, Half* values) const {
-    const StepSequence& sequence = *places_[row].sequence;
+    const BoundSequence& sequence = *places_[row].sequence;
     for (; row >= sequence.first_row; row = sequence.first_row + context_.step->rows[row].parent) {
       const int slot = places_[row].position - base;
       if (slot < 0 || slot >= kPageTokens) continue;

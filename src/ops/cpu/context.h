@@ -57,7 +57,7 @@ constexpr int divide_up(int a, int b) { return (a + b - 1) / b; }
 struct Context {
   const Kernels& kernels;
   ThreadPool pool;
-  const Step* step = nullptr;
+  const BoundStep* step = nullptr;
 
   [[nodiscard]] int rows() const { return static_cast<int>(step->rows.size()); }
 

@@ -25,7 +25,7 @@ class DeltaRun {
  public:
   DeltaRun(Context& context, const DeltaRule& op, Scratch<float>& scratch)
       : context_(context), step_(*context.step), op_(op), projected_{op.projected, projected_width(op.shape)} {
-    for (const StepSequence& sequence : step_.sequences) {
+    for (const BoundSequence& sequence : step_.sequences) {
       first_entries_.push_back(entries_);
       entries_ += sequence.replay_count + sequence.row_count;
     }
@@ -43,10 +43,10 @@ class DeltaRun {
   }
 
  private:
-  [[nodiscard]] float* state_of(const StepSequence& sequence) const {
+  [[nodiscard]] float* state_of(const BoundSequence& sequence) const {
     return reinterpret_cast<float*>(sequence.state + op_.state_offset);
   }
-  [[nodiscard]] Rows pending_of(const StepSequence& sequence) const {
+  [[nodiscard]] Rows pending_of(const BoundSequence& sequence) const {
     return {reinterpret_cast<float*>(sequence.pending + op_.pending_offset), projected_.width};
   }
   [[nodiscard]] Rows convolved_of(int index, int head) const {
@@ -56,19 +56,19 @@ class DeltaRun {
   [[nodiscard]] Rows gates_of(int index, int value_head) const {
     return {Rows{gates_, 2}[value_head * entries_ + first_entries_[index]], 2};
   }
-  [[nodiscard]] const float* input_of(const StepSequence& sequence, int entry) const {
+  [[nodiscard]] const float* input_of(const BoundSequence& sequence, int entry) const {
     return entry < sequence.replay_count ? pending_of(sequence)[sequence.replay[entry]]
                                          : projected_[sequence.first_row + entry - sequence.replay_count];
   }
   // Entries below zero are the history.
-  [[nodiscard]] int entry_before(const StepSequence& sequence, int entry) const {
+  [[nodiscard]] int entry_before(const BoundSequence& sequence, int entry) const {
     const int row = entry - sequence.replay_count;
     return row <= 0 ? entry - 1 : sequence.replay_count + step_.rows[sequence.first_row + row].parent;
   }
 
   // Convolves one head of q | k | v, and updates its columns of the history and the pending rows.
   void prepare_head(int index, int head) const {
-    const StepSequence& sequence = step_.sequences[index];
+    const BoundSequence& sequence = step_.sequences[index];
     const int column = head * kDeltaHeadSize;
     const Rows history{Rows{state_of(sequence), kHeadValues}[op_.shape.value_heads] + column, channels(op_.shape)};
     const auto input = [&](int entry) {
@@ -107,7 +107,7 @@ class DeltaRun {
   }
 
   void prepare_gates(int index, int value_head) const {
-    const StepSequence& sequence = step_.sequences[index];
+    const BoundSequence& sequence = step_.sequences[index];
     const int a = projected_.width - 2 * op_.shape.value_heads + value_head;
     const int b = a + op_.shape.value_heads;
     for (int entry = 0; entry < sequence.replay_count + sequence.row_count; ++entry) {
@@ -123,8 +123,8 @@ class DeltaRun {
   }
 
   // Where each row of a tree leaves its state: nowhere (-1) for a leaf, and over its parent's if it is the last child.
-  [[nodiscard]] std::array<int, kMaxTreeRows> assign_slots(const StepSequence& sequence) const {
-    const Row* rows = &step_.rows[sequence.first_row];
+  [[nodiscard]] std::array<int, kMaxTreeRows> assign_slots(const BoundSequence& sequence) const {
+    const BoundRow* rows = &step_.rows[sequence.first_row];
     std::array<int, kMaxTreeRows> last_child{};
     for (int row = 1; row < sequence.row_count; ++row) last_child[rows[row].parent] = row;
     std::array<int, kMaxTreeRows> slots{};
@@ -139,7 +139,7 @@ class DeltaRun {
   }
 
   void update_head(int index, int head) const {
-    const StepSequence& sequence = step_.sequences[index];
+    const BoundSequence& sequence = step_.sequences[index];
     const DeltaShape& shape = op_.shape;
     const int key_head = shape.tiled_heads ? head % shape.key_heads : head / (shape.value_heads / shape.key_heads);
     const Rows queries = convolved_of(index, key_head);
@@ -177,7 +177,7 @@ class DeltaRun {
   }
 
   Context& context_;
-  const Step& step_;
+  const BoundStep& step_;
   const DeltaRule& op_;
   ConstRows projected_;
   std::vector<int> first_entries_;

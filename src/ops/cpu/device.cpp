@@ -49,7 +49,7 @@ class CpuDevice final : public Device {
     const int threads = context_.pool.threads();
     return fmt::format("CPU ({}, {} thread{})", context_.kernels.name, threads, threads == 1 ? "" : "s");
   }
-  [[nodiscard]] bool is_gpu() const override { return false; }
+  [[nodiscard]] DeviceTraits traits() const override { return {.shares_host_memory = true}; }
   [[nodiscard]] MemoryInfo memory() const override { return usable_memory(); }
 
   Buffer allocate(std::size_t bytes) override {
@@ -59,6 +59,7 @@ class CpuDevice final : public Device {
     throw OutOfMemory(
         fmt::format("out of memory: {} MiB are needed and {} MiB are free", bytes >> 20, memory().free >> 20));
   }
+  Buffer allocate_host(std::size_t bytes) override { return allocate(bytes); }
   void upload(std::byte* to, std::span<const std::byte> from) override { std::ranges::copy(from, to); }
   void download(std::span<std::byte> to, const std::byte* from) override { std::copy_n(from, to.size(), to.data()); }
   void copy(std::byte* to, const std::byte* from, std::size_t bytes) override { std::copy_n(from, bytes, to); }
@@ -80,18 +81,21 @@ class CpuDevice final : public Device {
   [[nodiscard]] std::size_t squares_bytes(int /*width*/) const override { return 0; }
   [[nodiscard]] DeltaBytes delta_bytes(const DeltaShape& shape) const override { return delta_rule_bytes(shape); }
 
-  void run(const Step& step, int /*program*/, const std::function<void()>& operators) override {
+  StepId run(const BoundStep& step, int /*program*/, const std::function<void()>& operators) override {
     context_.step = &step;
     drawn_.clear();
     attention_.turns.clear();
     if (!step.rows.empty()) operators();
+    results_[steps_ % kMaxQueuedSteps] = drawn_;
+    return steps_++;
   }
+  std::span<const Drawn> wait_for(StepId step) override { return results_[step % kMaxQueuedSteps]; }
   std::span<const Drawn> wait() override { return drawn_; }
   [[nodiscard]] int graphs() const override { return 0; }
 
   void apply(const Embed& op) override {
     context_.for_each(context_.rows(), 4 * op.table.columns, [&](int row) {
-      unpack_row(context_.kernels, op.table, context_.step->rows[row].token, rows_of(op.residual)[row]);
+      embed(op.table, context_.step->rows[row], rows_of(op.residual)[row]);
       context_.refresh_norm(op.residual, row);
     });
   }
@@ -99,9 +103,9 @@ class CpuDevice final : public Device {
   void apply(const MtpInput& op) override {
     const int width = op.table.columns;
     context_.for_each(context_.rows(), 4 * width, [&](int index) {
-      const Row& row = context_.step->rows[index];
+      const BoundRow& row = context_.step->rows[index];
       float* out = rows_of(op.out)[index];
-      unpack_row(context_.kernels, op.table, row.token, out);
+      embed(op.table, row, out);
       context_.kernels.normalise(out, op.token_norm, op.epsilon, width, out);
       if (row.hidden_in != nullptr) {
         context_.kernels.normalise(row.hidden_in, op.hidden_norm, op.epsilon, width, out + width);
@@ -147,7 +151,7 @@ class CpuDevice final : public Device {
   void apply(const Experts& op) override { run_experts(context_, op, experts_); }
 
   void apply(const LmHead& op) override {
-    const Step& step = *context_.step;
+    const BoundStep& step = *context_.step;
     const int width = op.head.columns;
     const auto normalise = [&](int row, float* out) {
       context_.kernels.normalise(ConstRows{op.residual, width}[row], op.norm, op.epsilon, width, out);
@@ -170,6 +174,11 @@ class CpuDevice final : public Device {
   Drafting* drafting() override { return &drafting_; }
 
  private:
+  void embed(const Matrix& table, const BoundRow& row, float* out) const {
+    if (row.embedding == nullptr) return unpack_row(context_.kernels, table, input_token(row), out);
+    std::copy_n(row.embedding, table.columns, out);
+  }
+
   Inputs inputs(const Operand& operand, std::span<const Matrix> readers) {
     return prepare_inputs(context_, rows_of(operand).data, context_.rows(), readers, InputBits::Sixteen, blocks_);
   }
@@ -181,6 +190,8 @@ class CpuDevice final : public Device {
   AttentionScratch attention_;
   ExpertScratch experts_;
   std::vector<Drawn> drawn_;
+  std::array<std::vector<Drawn>, kMaxQueuedSteps> results_;
+  StepId steps_ = 0;
   CpuDrafting drafting_{context_, attention_, drawn_};
 };
 

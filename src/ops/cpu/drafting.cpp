@@ -9,7 +9,7 @@ namespace outrider::ops::cpu {
 namespace {
 
 // out += conv(in)[row]
-void add_mixed(const Step& step, const RowMixer& mixer, ConstRows in, int row, float* out) {
+void add_mixed(const BoundStep& step, const RowMixer& mixer, ConstRows in, int row, float* out) {
   const int groups = in.width / mixer.group;
   for (int tap = 0; tap < mixer.taps; ++tap) {
     const float* base = ConstRows{mixer.base, in.width}[tap];
@@ -48,7 +48,7 @@ float dot(const float* values, const std::uint16_t* halves, int count) {
   return sum;
 }
 
-Drawn select_one(const Kernels& kernels, const Select& op, const Draw& draw, const float* logits,
+Drawn select_one(const Kernels& kernels, const Select& op, const BoundDraw& draw, const float* logits,
                  const std::vector<int>& columns, std::int32_t previous) {
   using Codebook = RowsOf<const std::uint16_t>;
   const std::uint16_t* predecessor = Codebook{op.predecessors, op.rank}[previous];
@@ -119,24 +119,24 @@ void CpuDrafting::apply(const MixResidual& op) {
 }
 
 void CpuDrafting::apply(const Select& op) {
-  const Step& step = *context_.step;
+  const BoundStep& step = *context_.step;
   const int draws = static_cast<int>(step.draws.size());
   const ConstRows logits{op.from.logits, op.from.stride};
   std::vector<std::vector<int>> columns(draws);
   context_.for_each(draws, op.from.columns, [&](int i) { columns[i] = candidate_columns(op, logits[i]); });
   drawn_.assign(draws, {});
   context_.for_each(static_cast<int>(step.sequences.size()), 1 + op.candidates * op.rank, [&](int index) {
-    const StepSequence& block = step.sequences[index];
+    const BoundSequence& block = step.sequences[index];
     const auto first_draw_from = [&](int row) {
-      return static_cast<int>(std::ranges::lower_bound(step.draws, row, {}, &Draw::row) - step.draws.begin());
+      return static_cast<int>(std::ranges::lower_bound(step.draws, row, {}, &BoundDraw::row) - step.draws.begin());
     };
     const int first = first_draw_from(block.first_row);
     for (int i = first; i < first_draw_from(block.first_row + block.row_count); ++i) {
-      Draw draw = step.draws[i];
+      BoundDraw draw = step.draws[i];
       for (int j = first; j < i && draw.recent_count < kMaxRecentTokens; ++j) {
         draw.recent[draw.recent_count++] = drawn_[j].token;
       }
-      const std::int32_t previous = i == first ? step.rows[block.first_row].token : drawn_[i - 1].token;
+      const std::int32_t previous = i == first ? input_token(step.rows[block.first_row]) : drawn_[i - 1].token;
       drawn_[i] = select_one(context_.kernels, op, draw, logits[i], columns[i], previous);
     }
   });

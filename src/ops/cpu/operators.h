@@ -30,6 +30,6 @@ void run_experts(Context& context, const Experts& op, ExpertScratch& scratch);
 
 std::vector<Drawn> sample(Context& context, const Sample& op);
 // From `logits`, in place of the operator's own.
-Drawn make_draw(const Kernels& kernels, const Sample& op, const Draw& draw, const float* logits);
+Drawn make_draw(const Kernels& kernels, const Sample& op, const BoundDraw& draw, const float* logits);
 
 }  // namespace outrider::ops::cpu

@@ -83,7 +83,7 @@ class Leaders {
 
 class Sampler {
  public:
-  Sampler(const Kernels& kernels, const Sample& op, const Draw& draw, const float* logits)
+  Sampler(const Kernels& kernels, const Sample& op, const BoundDraw& draw, const float* logits)
       : kernels_(kernels), op_(op), draw_(draw), logits_(logits), padded_(divide_up(op.columns, 16) * 16) {
     thread_local Scratch<float> scratch;
     scores_ = scratch.take(std::size_t{2} * padded_);
@@ -106,6 +106,7 @@ class Sampler {
     if (draw_.temperature > 0 && std::isfinite(best)) winner = race(filter(best, total), winner, drawn.confidence);
     if (draw_.runners_up && std::isfinite(best)) list_runners_up(drawn);
     drawn.token = std::max(0, token_of(winner));
+    if (draw_.token_out != nullptr) *draw_.token_out = drawn.token;
     if (draw_.top_logprobs >= 0) drawn.logprob = logits_[winner] - log_total;
     return drawn;
   }
@@ -231,7 +232,7 @@ class Sampler {
 
   const Kernels& kernels_;
   const Sample& op_;
-  const Draw& draw_;
+  const BoundDraw& draw_;
   const float* logits_;
   int padded_;
   float* scores_ = nullptr;
@@ -241,12 +242,12 @@ class Sampler {
 
 }  // namespace
 
-Drawn make_draw(const Kernels& kernels, const Sample& op, const Draw& draw, const float* logits) {
+Drawn make_draw(const Kernels& kernels, const Sample& op, const BoundDraw& draw, const float* logits) {
   return Sampler(kernels, op, draw, logits).run();
 }
 
 std::vector<Drawn> sample(Context& context, const Sample& op) {
-  const std::vector<Draw>& draws = context.step->draws;
+  const std::vector<BoundDraw>& draws = context.step->draws;
   std::vector<Drawn> drawn(draws.size());
   context.for_each(static_cast<int>(draws.size()), op.columns, [&](int i) {
     drawn[i] = make_draw(context.kernels, op, draws[i], ConstRows{op.logits, op.stride}[i]);

@@ -1,6 +1,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <array>
 #include <fstream>
 #include <map>
 #include <memory>
@@ -60,6 +61,24 @@ cudaDeviceProp select_card(int index) {
   return properties;
 }
 
+// What the host and the GPU exchange for one step in the queue.
+struct QueuedStep {
+  QueuedStep() {
+    data->counts = {};
+    cudaEvent_t event = nullptr;
+    check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming));
+    done.reset(event);
+  }
+
+  [[nodiscard]] std::span<const Drawn> draws() const {
+    return {drawn.get(), static_cast<std::size_t>(data->counts.draws)};
+  }
+
+  Pinned<StepData> data = allocate_pinned<StepData>(1);
+  Pinned<Drawn> drawn = allocate_pinned<Drawn>(kMaxStepRows);
+  Event done;
+};
+
 class CudaDevice final : public Device, public Offload {
  public:
   CudaDevice(const cudaDeviceProp& properties, const BuiltFeatures& built, const CudaOptions& options)
@@ -77,9 +96,7 @@ class CudaDevice final : public Device, public Offload {
         .has_warpgroups = !options.portable && built.warpgroups,
         .has_bulk_copies = !options.portable && built.capability_9,
         .always_wide = options.always_wide};
-    host_step_->counts = {};
     context_.step = device_step();
-    context_.drawn = drawn_.get();
     context_bytes_ = context_bytes(properties);
   }
 
@@ -88,7 +105,9 @@ class CudaDevice final : public Device, public Offload {
   ~CudaDevice() override { cudaStreamSynchronize(stream_.get()); }
 
   [[nodiscard]] std::string name() const override { return name_; }
-  [[nodiscard]] bool is_gpu() const override { return true; }
+  [[nodiscard]] DeviceTraits traits() const override {
+    return {.asynchronous = true, .records_graphs = true, .batches_cheaply = true, .has_crossovers = true};
+  }
 
   [[nodiscard]] MemoryInfo memory() const override {
     select();
@@ -108,7 +127,7 @@ class CudaDevice final : public Device, public Offload {
 
   KeptExperts keep_experts(std::size_t bytes, int cpu_threads) override {
     check(cudaStreamSynchronize(stream()));
-    recordings_.clear();
+    graphs_.clear();
     return experts_.keep(context_, bytes, cpu_threads);
   }
 
@@ -163,33 +182,45 @@ class CudaDevice final : public Device, public Offload {
     return {.state = shape.value_heads * sizeof(HeadState), .pending = shape.value_heads * sizeof(HeadPending)};
   }
 
-  void run(const Step& step, int program, const std::function<void()>& operators) override {
+  StepId run(const BoundStep& step, int program, const std::function<void()>& operators) override {
     select();
-    if (running_) wait();  // it may not have fetched its description yet
-    context_.size = describe_step(step, *host_step_);
+    // The CPU's expert threads and the prefetch kernel serve one step at a time.
+    if (!experts_.empty() && finished_ < steps_) wait();
+    if (steps_ - finished_ == kMaxQueuedSteps) wait_for(finished_);
+    const QueuedStep& queued = queue_[steps_ % kMaxQueuedSteps];
+    context_.size = describe_step(step, *queued.data);
+    context_.sequences = step.sequences;
+    queued.data->counts.drawn = queued.drawn.get();
     midways_ = std::exchange(next_midways_, {});
-    running_ = true;
     experts_.begin_step(context_);
-    const std::function<void()> launch_all = [&] {
-      fetch_step(context_, host_step_.get(), device_step());
-      operators();
-    };
+    // The fetch stays out of the graph, so that one graph serves every place in the queue.
+    fetch_step(context_, queued.data.get(), device_step());
     if (program == kUnrecorded || context_.is_prompt()) {
-      launch_all();
-      return;
+      operators();
+    } else {
+      graphs_.try_emplace({program, context_.size}, context_, operators).first->second.play(stream_.get());
     }
-    recordings_.try_emplace({program, context_.size}, context_, launch_all).first->second.play(stream_.get());
+    check(cudaEventRecord(queued.done.get(), stream_.get()));
+    return steps_++;
+  }
+
+  std::span<const Drawn> wait_for(StepId step) override {
+    const QueuedStep& queued = queue_[step % kMaxQueuedSteps];
+    check(cudaEventSynchronize(queued.done.get()));
+    finished_ = std::max(finished_, step + 1);
+    if (finished_ == steps_) experts_.end_step();
+    return queued.draws();
   }
 
   std::span<const Drawn> wait() override {
     const cudaError_t status = cudaStreamSynchronize(stream_.get());
     experts_.end_step();
     check(status);
-    running_ = false;
-    return {drawn_.get(), static_cast<std::size_t>(host_step_->counts.draws)};
+    finished_ = steps_;
+    return queue_[(steps_ + kMaxQueuedSteps - 1) % kMaxQueuedSteps].draws();
   }
 
-  [[nodiscard]] int graphs() const override { return static_cast<int>(recordings_.size()); }
+  [[nodiscard]] int graphs() const override { return static_cast<int>(graphs_.size()); }
 
   void apply(const Embed& op) override { embed(context_, op); }
   void apply(const MtpInput& op) override { join(context_, op); }
@@ -209,13 +240,15 @@ class CudaDevice final : public Device, public Offload {
   }
   void apply(const DeltaRule& op) override {
     if (!context_.is_prompt()) return delta_rule_tree(context_, op);
-    int done = 0;
-    for (const auto& [rows, state] : midways_) {
-      delta_rule_prompt(context_, op, std::exchange(done, rows), rows);
-      copy(state + op.state_offset, host_step_->sequences[0].state + op.state_offset, delta_bytes(op.shape).state);
-      context_.separate();
+    for (const BoundSequence& sequence : context_.sequences) {
+      int done = sequence.first_row;
+      for (const auto& [rows, state] : midways_) {
+        delta_rule_prompt(context_, op, sequence.state, std::exchange(done, rows), rows);
+        copy(state + op.state_offset, sequence.state + op.state_offset, delta_bytes(op.shape).state);
+        context_.separate();
+      }
+      delta_rule_prompt(context_, op, sequence.state, done, sequence.first_row + sequence.row_count);
     }
-    delta_rule_prompt(context_, op, done, context_.size.rows);
   }
   void apply(const Experts& op) override {
     context_.is_prompt() ? experts_prompt(context_, op, experts_) : experts_tree(context_, op, experts_);
@@ -235,8 +268,9 @@ class CudaDevice final : public Device, public Offload {
   int index_;
   std::string name_;
   Stream stream_;
-  Pinned<StepData> host_step_ = allocate_pinned<StepData>(1);
-  Pinned<Drawn> drawn_ = allocate_pinned<Drawn>(kMaxStepRows);
+  std::array<QueuedStep, kMaxQueuedSteps> queue_;
+  StepId steps_ = 0;
+  StepId finished_ = 0;  // the steps below it are known to have ended
   Buffer device_step_ = allocate_zeroed(sizeof(StepData));
   Context context_;
   CudaDrafting drafting_{context_};
@@ -245,8 +279,7 @@ class CudaDevice final : public Device, public Offload {
   std::vector<Midway> next_midways_;
   std::vector<Midway> midways_;
   std::size_t context_bytes_ = 0;
-  std::map<std::pair<int, StepSize>, Graph> recordings_;
-  bool running_ = false;
+  std::map<std::pair<int, StepSize>, Graph> graphs_;
 };
 
 }  // namespace

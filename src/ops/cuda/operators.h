@@ -31,7 +31,7 @@ void experts_tree(Context& context, const Experts& op, ExpertCache& cache);
 void project_prompt(Context& context, const Project& op);
 void project_prompt(Context& context, const ProjectGated& op);
 void project_prompt(Context& context, const ProjectResidual& op);
-void delta_rule_prompt(Context& context, const DeltaRule& op, int first_row, int end_row);
+void delta_rule_prompt(Context& context, const DeltaRule& op, std::byte* state, int first_row, int end_row);
 void experts_prompt(Context& context, const Experts& op, ExpertCache& cache);
 
 // Fills residual.normed in a prompt step.

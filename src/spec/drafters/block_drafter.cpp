@@ -24,32 +24,25 @@ void BlockDrafter::note_tokens(const Job& job) {
 void BlockDrafter::add_block(const Job& job) {
   const DraftConfig& config = *model_.block_draft();
   const Text& text = *job.text;
-  const int first_row = static_cast<int>(step_.rows.size());
-  const int rows = config.rows(job.limit);
-  step_.sequences.push_back({.first_row = first_row, .row_count = rows, .start = text.size() - 1, .pages = text.pages});
-  for (int i = 0; i < rows; ++i) {
-    step_.rows.push_back({i == 0 ? text.tokens.back() : config.mask_token, i - 1});
-    if (i < config.first_draw_row()) continue;
-    ops::Draw& draw = step_.draws.emplace_back(text.draw_after({}, first_row + i));
-    draw.position += i - config.first_draw_row();
-    draw.top_logprobs = -1;
-    draw.runners_up = true;
+  builder_.add_sequence(text.memory, text.size() - 1);
+  for (int i = 0; i < config.rows(job.limit); ++i) {
+    builder_.add_row(i == 0 ? text.tokens.back() : config.mask_token);
+    if (i >= config.first_draw_row())
+      builder_.add_draw(text.draft_draw_after({})).position += i - config.first_draw_row();
   }
 }
 
 void BlockDrafter::run_blocks(std::span<const Job> jobs) {
-  step_.cache = jobs[0].text->cache;
-  step_.rows.clear();
-  step_.sequences.clear();
-  step_.draws.clear();
+  builder_.start(ops::StepKind::Tree);
   for (const Job& job : jobs) {
     note_tokens(job);
     add_block(job);
   }
-  model_.run_block(step_);
+  model_.run_block(builder_.step());
   const ops::Drawn* drawn = device_.wait().data();
   for (std::size_t i = 0; i < jobs.size(); ++i) {
-    for (int row = model_.block_draft()->first_draw_row(); row < step_.sequences[i].row_count; ++row, ++drawn) {
+    for (int row = model_.block_draft()->first_draw_row(); row < builder_.step().sequences[i].row_count;
+         ++row, ++drawn) {
       push_drawn(*jobs[i].chain, *drawn);
     }
   }
@@ -64,7 +57,7 @@ int BlockDrafter::extend(std::span<const Job> jobs) {
       if (rows > model_.options().max_tree_rows && count > 0) break;
     }
     run_blocks(jobs.first(count));
-    all_rows += static_cast<int>(step_.rows.size());
+    all_rows += builder_.row_count();
     jobs = jobs.subspan(count);
   }
   return all_rows;

@@ -23,7 +23,7 @@ class BlockDrafter final : public Drafter {
 
   Model& model_;
   ops::Device& device_;
-  ops::Step step_;
+  StepBuilder builder_;
 };
 
 }  // namespace outrider::spec

@@ -7,43 +7,34 @@
 #include <string_view>
 #include <vector>
 
-#include "ops/step.h"
+#include "model/step_builder.h"
 #include "spec/planner/chain.h"
 
 namespace outrider::spec {
 
-// The model's final states at a request's latest positions, on the device.
-struct HiddenRing {
-  static constexpr int kRows = 2 * ops::kMaxTreeRows;
-
-  std::byte* data = nullptr;  // null if no drafter reads them
-  std::size_t row_bytes = 0;
-
-  [[nodiscard]] float* at(int position) const {
-    return data == nullptr ? nullptr : reinterpret_cast<float*>(data + position % kRows * row_bytes);
-  }
-};
-
-// What a drafter may know of a request. The device addresses may change between rounds.
+// What a drafter may know of a request. The handles may change between rounds.
 struct Text {
   std::vector<TokenId> tokens;  // once decoding, the model has consumed all but the last
   ops::Draw draw;               // how its tokens are chosen
-  std::byte* cache = nullptr;
-  const std::int32_t* pages = nullptr;
-  HiddenRing hidden;
+  SequenceHandles memory;
 
   [[nodiscard]] int size() const { return static_cast<int>(tokens.size()); }
   // For the token that follows the text and these drafts.
-  [[nodiscard]] ops::Draw draw_after(std::span<const TokenId> drafts, int row) const {
+  [[nodiscard]] ops::Draw draw_after(std::span<const TokenId> drafts) const {
     ops::Draw next = draw;
-    next.row = row;
     next.position = size() + static_cast<int>(drafts.size());
     for (const TokenId token : drafts) next.recent[next.recent_count++] = token;
     return next;
   }
+  // A drafter's draw has the same noise, and asks for what push_drawn() needs.
+  [[nodiscard]] ops::Draw draft_draw_after(std::span<const TokenId> drafts) const {
+    ops::Draw next = draw_after(drafts);
+    next.top_logprobs = -1;
+    next.runners_up = true;
+    return next;
+  }
 };
 
-// The draw must have asked for runners-up.
 inline void push_drawn(Chain& chain, const ops::Drawn& drawn) {
   RunnersUp others;
   for (int i = 0; i < kRunnersUp; ++i) others[i] = {drawn.runners_up[i].token, drawn.runners_up[i].confidence};
@@ -70,9 +61,9 @@ class Drafter {
 
   [[nodiscard]] virtual std::string_view name() const = 0;
 
-  // Around each prompt step of the model: the first may ask for hidden states, the second may reuse the step.
-  virtual void before_prompt(ops::Step& /*step*/) {}
-  virtual void after_prompt(ops::Step& /*step*/, const Text& /*text*/) {}
+  // These surround each prefill step of the target. The first may ask for its rows' hidden states.
+  virtual void before_prefill(std::span<ops::Row> /*rows*/) {}
+  virtual void after_prefill(const Text& /*text*/, int /*start*/, int /*rows*/) {}
   // When the prompt has been read and has given the first token.
   virtual std::unique_ptr<State> open(const Text& text) = 0;
   // Lengthens each chain, which starts a round empty, and returns the rows that it ran for that. A stepwise drafter

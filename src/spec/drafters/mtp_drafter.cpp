@@ -1,6 +1,7 @@
 #include "spec/drafters/mtp_drafter.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace outrider::spec {
 namespace {
@@ -35,27 +36,22 @@ bool fits_one_step(std::span<const Drafter::Job> jobs, int max_rows) {
 MtpDrafter::MtpDrafter(Model& model, ops::Device& device)
     : model_(model),
       device_(device),
-      prompt_hidden_(device.allocate(model.options().max_prefill_rows * model.hidden_bytes())) {}
+      prefill_buffer_(device.allocate(model.options().max_prefill_rows * model.hidden_bytes())),
+      prefill_hidden_(model.handles().add(prefill_buffer_.get(), model.hidden_bytes())) {}
 
-float* MtpDrafter::prompt_hidden(std::size_t row) const {
-  return reinterpret_cast<float*>(prompt_hidden_.get() + row * model_.hidden_bytes());
+void MtpDrafter::before_prefill(std::span<ops::Row> rows) {
+  for (int i = 0; i < std::ssize(rows); ++i) rows[i].hidden_out = prefill_hidden_.at(i);
 }
 
-void MtpDrafter::before_prompt(ops::Step& step) {
-  for (std::size_t i = 0; i < step.rows.size(); ++i) step.rows[i].hidden_out = prompt_hidden(i);
-}
-
-void MtpDrafter::after_prompt(ops::Step& step, const Text& text) {
-  const int start = step.sequences[0].start;
-  const int rows = step.sequences[0].row_count;
-  for (int i = 0; i < rows; ++i) {
-    step.rows[i].hidden_in = i > 0 ? prompt_hidden(i - 1) : (start > 0 ? text.hidden.at(start - 1) : nullptr);
-    step.rows[i].hidden_out = nullptr;
-  }
-  step.draws.clear();
-  model_.run_mtp(step);
-  device_.copy(reinterpret_cast<std::byte*>(text.hidden.at(start + rows - 1)),
-               reinterpret_cast<const std::byte*>(prompt_hidden(rows - 1)), model_.hidden_bytes());
+void MtpDrafter::after_prefill(const Text& text, int start, int rows) {
+  builder_.start(ops::StepKind::Prefill);
+  builder_.add_sequence(text.memory, start);
+  builder_.add_row(text.tokens[start]).hidden_in = start > 0 ? text.memory.hidden_at(start - 1) : ops::Handle{};
+  for (int i = 1; i < rows; ++i) builder_.add_row(text.tokens[start + i]).hidden_in = prefill_hidden_.at(i - 1);
+  model_.run_mtp(builder_.step());
+  const ops::HandleTable& handles = model_.handles();
+  device_.copy(handles.address(text.memory.hidden_at(start + rows - 1)), handles.address(prefill_hidden_.at(rows - 1)),
+               model_.hidden_bytes());
 }
 
 std::unique_ptr<Drafter::State> MtpDrafter::open(const Text& text) {
@@ -65,40 +61,35 @@ std::unique_ptr<Drafter::State> MtpDrafter::open(const Text& text) {
   return progress;
 }
 
-void MtpDrafter::clear_step(const Text& text) {
-  step_.cache = text.cache;
-  step_.rows.clear();
-  step_.sequences.clear();
-  step_.draws.clear();
+// Both give the last row.
+ops::Row& MtpDrafter::add_rows(const Text& text, int start, std::span<const TokenId> tokens) {
+  builder_.add_sequence(text.memory, start);
+  for (int i = 0; i < std::ssize(tokens); ++i) {
+    builder_.add_row(tokens[i]).hidden_in = text.memory.hidden_at(start + i - 1);
+  }
+  return builder_.rows().back();
 }
 
-void MtpDrafter::add_rows(const Text& text, int start, std::span<const TokenId> tokens) {
-  const int count = static_cast<int>(tokens.size());
-  step_.sequences.push_back(
-      {.first_row = static_cast<int>(step_.rows.size()), .row_count = count, .start = start, .pages = text.pages});
-  for (int i = 0; i < count; ++i) step_.rows.push_back({tokens[i], i - 1, text.hidden.at(start + i - 1)});
-}
-
-void MtpDrafter::add_backlog(const Job& job, int count) {
-  const auto tokens = std::span(job.text->tokens).subspan(cached(job), count);
+ops::Row& MtpDrafter::add_backlog(const Job& job, int count) {
+  const int start = std::exchange(cached(job), cached(job) + count);
+  const auto tokens = std::span(job.text->tokens).subspan(start, count);
   model_.note_tokens(tokens);
-  add_rows(*job.text, cached(job), tokens);
-  cached(job) += count;
+  return add_rows(*job.text, start, tokens);
 }
 
 // Takes up to a tree's worth of rows off each backlog, leaving at least `keep`.
 void MtpDrafter::flush(std::span<const Job> jobs, int keep) {
-  clear_step(*jobs[0].text);
+  builder_.start(ops::StepKind::Tree);
   for (const Job& job : jobs) {
     const int count = std::min(backlog(job) - keep, ops::kMaxTreeRows);
     if (count <= 0) continue;
-    if (std::ssize(step_.rows) + count > model_.options().max_tree_rows) {
-      model_.run_mtp(step_);
-      clear_step(*job.text);
+    if (builder_.row_count() + count > model_.options().max_tree_rows) {
+      model_.run_mtp(builder_.step());
+      builder_.start(ops::StepKind::Tree);
     }
     add_backlog(job, count);
   }
-  model_.run_mtp(step_);
+  model_.run_mtp(builder_.step());
   device_.wait();
 }
 
@@ -111,24 +102,18 @@ int MtpDrafter::extend(std::span<const Job> jobs) {
 int MtpDrafter::start_step(std::span<const Job> jobs) {
   const int behind = rows_before_drafting(jobs);
   // In a step of their own, the rows of a backlog skip most of the layer.
-  if (behind >= (device_.is_gpu() ? kRowsWorthALaunch : 1)) flush(jobs, 1);
+  if (behind >= (device_.traits().batches_cheaply ? kRowsWorthALaunch : 1)) flush(jobs, 1);
   while (!fits_one_step(jobs, model_.options().max_tree_rows)) flush(jobs, 1);
-  clear_step(*jobs[0].text);
+  builder_.start(ops::StepKind::Tree);
   for (const Job& job : jobs) {
     const auto drafts = std::span(job.chain->tokens).first(job.chain->size);
     const int last = job.text->size() - 1 + job.chain->size;
-    if (drafts.empty()) {
-      add_backlog(job, backlog(job));
-    } else {
-      add_rows(*job.text, last, drafts.last(1));
-    }
+    ops::Row& row = drafts.empty() ? add_backlog(job, backlog(job)) : add_rows(*job.text, last, drafts.last(1));
     // The layer's own output stands in for the model's state until verification overwrites it.
-    step_.rows.back().hidden_out = job.text->hidden.at(last);
-    step_.draws.push_back(job.text->draw_after(drafts, static_cast<int>(step_.rows.size()) - 1));
-    step_.draws.back().top_logprobs = -1;
-    step_.draws.back().runners_up = true;
+    row.hidden_out = job.text->memory.hidden_at(last);
+    builder_.add_draw(job.text->draft_draw_after(drafts));
   }
-  model_.run_mtp(step_);
+  model_.run_mtp(builder_.step());
   return behind + static_cast<int>(jobs.size());
 }
 

@@ -15,8 +15,8 @@ class MtpDrafter final : public Drafter {
   MtpDrafter(Model& model, ops::Device& device);
 
   [[nodiscard]] std::string_view name() const override { return "mtp"; }
-  void before_prompt(ops::Step& step) override;
-  void after_prompt(ops::Step& step, const Text& text) override;
+  void before_prefill(std::span<ops::Row> rows) override;
+  void after_prefill(const Text& text, int start, int rows) override;
   std::unique_ptr<State> open(const Text& text) override;
   int extend(std::span<const Job> jobs) override;
   [[nodiscard]] int rows_behind(const Text& text, const State& state) const override;
@@ -27,16 +27,15 @@ class MtpDrafter final : public Drafter {
   void finish_step(std::span<const Job> jobs);
 
  private:
-  [[nodiscard]] float* prompt_hidden(std::size_t row) const;
-  void clear_step(const Text& text);
-  void add_rows(const Text& text, int start, std::span<const TokenId> tokens);
-  void add_backlog(const Job& job, int count);
+  ops::Row& add_rows(const Text& text, int start, std::span<const TokenId> tokens);
+  ops::Row& add_backlog(const Job& job, int count);
   void flush(std::span<const Job> jobs, int keep);
 
   Model& model_;
   ops::Device& device_;
-  ops::Buffer prompt_hidden_;
-  ops::Step step_;
+  ops::Buffer prefill_buffer_;
+  ops::Handle prefill_hidden_;
+  StepBuilder builder_;
 };
 
 }  // namespace outrider::spec

@@ -17,7 +17,7 @@ OUTRIDER_DEVICE auto causal(const AttentionArguments& a) {
 
 template <int Size>
 __global__ void __launch_bounds__(kMaxWarps* kWarp) prompt_kernel(const __grid_constant__ AttentionArguments a) {
-  const StepSequence& sequence = a.step->sequences[0];
+  const BoundSequence& sequence = a.step->sequences[a.sequence];
   const int kv_heads = a.op.shape.kv_heads;
   const int ratio = a.op.shape.heads / kv_heads;
   const int block = static_cast<int>(gridDim.x) - 1 - block_index();  // the longest first
@@ -26,6 +26,7 @@ __global__ void __launch_bounds__(kMaxWarps* kWarp) prompt_kernel(const __grid_c
   const Task task{.pages = sequence.pages,
                   .start = sequence.start + (end - 1) / ratio,  // this step's keys are written by now
                   .kv_head = block % kv_heads,
+                  .first_row = sequence.first_row,
                   .first_position = sequence.start,
                   .first_query = first,
                   .end_query = end,
@@ -143,14 +144,18 @@ __global__ void __maxnreg__(40) merge_kernel(const __grid_constant__ AttentionAr
 }
 
 template <int Size>
-void launch_attention(Context& context, const AttentionArguments& a) {
+void launch_attention(Context& context, AttentionArguments a) {
   constexpr int kSharedBytes = kStages * 2 * kKeys * Size * sizeof(half);
   const AttentionShape& shape = a.op.shape;
   const int ratio = shape.heads / shape.kv_heads;
   const int rows = context.size.rows;
   if (context.is_prompt()) {
-    const dim3 blocks(ceil_div(rows * ratio, kMaxWarps * 16) * shape.kv_heads);
-    return context.launch(prompt_kernel<Size>, {blocks, kMaxWarps * kWarp, kSharedBytes}, a);
+    for (const BoundSequence& sequence : context.sequences) {
+      const dim3 blocks(ceil_div(sequence.row_count * ratio, kMaxWarps * 16) * shape.kv_heads);
+      context.launch(prompt_kernel<Size>, {blocks, kMaxWarps * kWarp, kSharedBytes}, a);
+      ++a.sequence;
+    }
+    return;
   }
   const int query_blocks = ceil_div(ratio * std::min(rows, kChainRows), 16);
   const int blocks = context.card.multiprocessors * (rows > kChainRows ? 2 : 1);

@@ -11,6 +11,7 @@ struct AttentionArguments {
   const StepData* step;
   Attention op;
   int head_bytes;         // in a page
+  int sequence;           // that a prefill launch attends for
   half* queries;          // [rows, heads, head_size], normed and rotated
   float* split_values;    // [rows, heads, kAttentionSplits, head_size]; null in a prompt step, which is not split
   float2* split_weights;  // the largest score (base 2) and the sum of weights of each

@@ -37,7 +37,7 @@ __global__ void __launch_bounds__(kWarps* kWarp) prepare_kernel(const __grid_con
 
   const bool is_query = cache_head < 0;
   const bool is_value = cache_head >= shape.kv_heads;
-  const StepSequence& sequence = a.step->sequences[a.step->rows[row].sequence];
+  const BoundSequence& sequence = a.step->sequences[a.step->rows[row].sequence];
   const float* from =
       a.projected(row * static_cast<int>(gridDim.z) + layer) +
       (is_query ? head * shape.head_size * (shape.gated ? 2 : 1) : a.query_columns() + cache_head * shape.head_size);
@@ -48,9 +48,10 @@ __global__ void __launch_bounds__(kWarps* kWarp) prepare_kernel(const __grid_con
   const float* own_norm = is_query ? a.op.query_norm : a.op.key_norm;
   const float* norm = is_value ? nullptr : own_norm;
   const int pairs = is_value ? 0 : shape.rotary_size / 2;
-  const auto position = static_cast<float>(a.step->rows[row].position);
+  const RowData& own = a.step->rows[row];
   const auto turn = [&](int pair) {
     float2 unit{};
+    const auto position = static_cast<float>(own.position + own.rope_offsets[pair % 3]);
     if (pair < pairs) sincosf(position * a.op.frequencies[pair], &unit.y, &unit.x);
     return float2{unit.x * a.op.rope_scale, unit.y * a.op.rope_scale};
   };

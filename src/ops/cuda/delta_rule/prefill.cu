@@ -30,14 +30,12 @@ struct alignas(16) Chunk {
 };
 
 struct DeltaArguments {
-  const StepData* step;
+  HeadState* states;
   DeltaRule op;
   int rows;
   Chunk* chunks;  // [heads, chunks]
 
-  OUTRIDER_DEVICE HeadState& state(int head) const {
-    return reinterpret_cast<HeadState*>(step->sequences[0].state + op.state_offset)[head];
-  }
+  OUTRIDER_DEVICE HeadState& state(int head) const { return states[head]; }
 
   // A channel before convolution; negative rows lie before the step.
   OUTRIDER_DEVICE float input(int head, int channel, int row) const {
@@ -303,10 +301,10 @@ __global__ void __launch_bounds__(2 * kWalkWarps * kWarp) walk_kernel(const __gr
 
 }  // namespace
 
-void delta_rule_prompt(Context& context, const DeltaRule& op, int first_row, int end_row) {
+void delta_rule_prompt(Context& context, const DeltaRule& op, std::byte* state, int first_row, int end_row) {
   const int heads = op.shape.value_heads;
   const int count = ceil_div(end_row - first_row, kRows);
-  DeltaArguments arguments{context.step, op, end_row - first_row,
+  DeltaArguments arguments{reinterpret_cast<HeadState*>(state + op.state_offset), op, end_row - first_row,
                            context.scratch<Chunk>(Scratch::DeltaChunks, static_cast<std::size_t>(heads) * count)};
   arguments.op.projected += first_row * DeltaColumns{op.shape}.width();
   arguments.op.out.data += sizeof(half) * first_row * operand_stride(op.out.width);

@@ -81,7 +81,7 @@ class StateShare {
 
 using Rows = std::array<RowInputs, kMaxTreeRows>;
 
-OUTRIDER_DEVICE void replay(const StepSequence& sequence, const HeadPending& pending, HeadState& state,
+OUTRIDER_DEVICE void replay(const BoundSequence& sequence, const HeadPending& pending, HeadState& state,
                             StateShare& share, Rows& rows) {
   const int count = sequence.replay_count;
   const int warp = warp_index();
@@ -140,7 +140,7 @@ __global__ void __launch_bounds__(kThreads, 2) delta_kernel(const __grid_constan
   const DeltaRule& op = a.op;
   if (block_index() >= a.step->counts.sequences * op.shape.value_heads) return wait_for_inputs();
   const DeltaColumns columns{op.shape};
-  const StepSequence& sequence = a.step->sequences[block_index() / op.shape.value_heads];
+  const BoundSequence& sequence = a.step->sequences[block_index() / op.shape.value_heads];
   const int head = block_index() % op.shape.value_heads;
   const int count = sequence.row_count;
   const int warp = warp_index();

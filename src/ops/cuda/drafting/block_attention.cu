@@ -17,10 +17,10 @@ struct BlockArguments {
   BlockMask mask;
   int splits;
 
-  OUTRIDER_DEVICE int first_page(const StepSequence& block) const {
+  OUTRIDER_DEVICE int first_page(const BoundSequence& block) const {
     return mask.first_key(block.start, block.start) / kPageTokens;
   }
-  OUTRIDER_DEVICE int busy_splits(const StepSequence& block) const {
+  OUTRIDER_DEVICE int busy_splits(const BoundSequence& block) const {
     return min(splits, (block.start + block.row_count - 1) / kPageTokens - first_page(block) + 1);
   }
 };
@@ -35,7 +35,7 @@ __global__ void __launch_bounds__(kMaxWarps* kWarp) block_split_kernel(const __g
   const int head_of_step = block_index() / b.splits;
   const int share = static_cast<int>(blockIdx.y);  // of a block's queries for one key-value head
   if (head_of_step / shape.kv_heads >= a.step->counts.sequences) return wait_for_inputs();
-  const StepSequence& block = a.step->sequences[head_of_step / shape.kv_heads];
+  const BoundSequence& block = a.step->sequences[head_of_step / shape.kv_heads];
   const int own_queries = warp_count() / kParts * 16;
   const Task task{.pages = block.pages,
                   .start = block.start,

@@ -20,7 +20,6 @@ struct SelectArguments {
   const StepData* step;
   Select op;
   Candidate* candidates;  // [draws, op.classes, op.candidates]
-  Drawn* drawn;
 
   OUTRIDER_DEVICE int count() const { return op.classes * op.candidates; }
   OUTRIDER_DEVICE const half* row_of(const std::uint16_t* codebook, int index) const {
@@ -107,7 +106,7 @@ __global__ void __launch_bounds__(kThreads) candidates_kernel(const __grid_const
 // What a thread block keeps of its walk. Thread i looks after candidate i.
 struct Walk {
   alignas(16) std::array<float, kMaxSelectRank> context;
-  alignas(Draw) std::array<std::byte, sizeof(Draw)> draw;  // of this row, with the tokens drawn before it
+  alignas(BoundDraw) std::array<std::byte, sizeof(BoundDraw)> draw;  // of this row, with the tokens drawn before it
   std::array<int, kThreads> successors;
   std::array<int, kThreads> tokens;
   std::array<float, kThreads> edges;
@@ -169,7 +168,7 @@ OUTRIDER_DEVICE Leader find_leader(Walk& walk, float score) {
 }
 
 // Whether top_k, top_p and min_p keep this thread's score.
-OUTRIDER_DEVICE bool passes_filters(const Draw& draw, Walk& walk, int count, float score) {
+OUTRIDER_DEVICE bool passes_filters(const BoundDraw& draw, Walk& walk, int count, float score) {
   const float best = find_leader(walk, score).score;
   const bool cuts = draw.top_k > 0 && draw.top_k < count;
   const Word floor = cuts ? floor_of_largest(ordered_key(score), draw.top_k, 1) : 0;
@@ -215,7 +214,7 @@ OUTRIDER_DEVICE int report_race(const SelectArguments& a, Walk& walk, float scor
 OUTRIDER_DEVICE void draw_next(const SelectArguments& a, Walk& walk, int row, int index, int depth) {
   const int thread = thread_index();
   const int count = a.count();
-  Draw& draw = at<Draw>(walk.draw.data());
+  BoundDraw& draw = at<BoundDraw>(walk.draw.data());
   const Candidate own = thread < count ? a.candidates[index * count + thread] : Candidate{-INFINITY, -1, 0};
   const bool has_head = a.op.confidence_logits != nullptr;
   float for_confidence = has_head && thread == 0 ? a.op.confidence_logits[row] : 0;
@@ -246,7 +245,7 @@ OUTRIDER_DEVICE void draw_next(const SelectArguments& a, Walk& walk, int row, in
     const bool races = passes_filters(draw, walk, count, score);
     score = races ? score + gumbel_noise(draw.seed, draw.position, own.token) : -INFINITY;
   }
-  const int winner = report_race(a, walk, score, for_confidence, a.drawn[index]);
+  const int winner = report_race(a, walk, score, for_confidence, a.step->counts.drawn[index]);
   if (thread == 0) walk.path[depth + 1] = winner;
   __syncthreads();
 }
@@ -256,7 +255,7 @@ __global__ void __launch_bounds__(kThreads) walk_kernel(const __grid_constant__ 
   if (block_index() >= a.step->counts.sequences) return wait_for_inputs();
   const int first_row = a.step->sequences[block_index()].first_row;
   const int end_row = first_row + a.step->sequences[block_index()].row_count;
-  if (thread_index() == 0) walk.path[0] = a.step->rows[first_row].token;
+  if (thread_index() == 0) walk.path[0] = input_token(a.step->rows[first_row]);
   __syncthreads();
   wait_for_inputs();
 #pragma unroll 1
@@ -272,8 +271,7 @@ void CudaDrafting::apply(const Select& op) {
   const std::size_t draws = context_.size.draws;
   if (draws == 0) return;
   const SelectArguments arguments{context_.step, op,
-                                  context_.scratch<Candidate>(Scratch::Candidates, draws * op.classes * op.candidates),
-                                  context_.drawn};
+                                  context_.scratch<Candidate>(Scratch::Candidates, draws * op.classes * op.candidates)};
   context_.launch(candidates_kernel, {dim3(draws, op.classes), kThreads}, arguments);
   // Every warp goes through all of the walk's steps, so idle ones only slow it.
   const int walkers = round_up(std::max(op.rank, op.classes * op.candidates), kWarp);

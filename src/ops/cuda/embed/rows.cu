@@ -26,9 +26,9 @@ __global__ void fetch_kernel(FetchArguments a) {
   };
   switch (block_index()) {
     case 0:
-      return copy(a.to, a.from, offsetof(StepData, sequences) + a.size.sequences * sizeof(StepSequence));
+      return copy(a.to, a.from, offsetof(StepData, sequences) + a.size.sequences * sizeof(BoundSequence));
     case 1:
-      return copy(&a.to->draws, &a.from->draws, a.size.draws * sizeof(Draw));
+      return copy(&a.to->draws, &a.from->draws, a.size.draws * sizeof(BoundDraw));
     case 2:
       return copy(&a.to->rows, &a.from->rows, a.size.rows * sizeof(RowData));
     default:
@@ -40,9 +40,11 @@ __global__ void keep_kernel(const __grid_constant__ KeepPaths op) {
   keep_word(op, op.paths[blockIdx.y], block_index() * kThreads + thread_index());
 }
 
-// Leaves the table's row in shared memory.
+// Gives the row's own embedding, or else leaves its token's in shared memory.
 template <bool AllTypes>
-__device__ float* look_up(const Tiles& table, int width, int token) {
+__device__ const float* look_up(const Tiles& table, int width, const RowData& row) {
+  if (row.embedding != nullptr) return row.embedding;
+  const int token = input_token(row);
   auto* values = reinterpret_cast<float*>(dynamic_shared());
   with_type<AllTypes>(table.type, [&](auto tag) {
     constexpr WeightType kType = decltype(tag)::kType;
@@ -82,7 +84,7 @@ __global__ void __launch_bounds__(kThreads) embed_kernel(LookupArguments<Embed> 
   const Residual& residual = a.op.residual;
   const int width = residual.normed.width;
   if (thread_index() < kWarp) prefetch(reinterpret_cast<const std::byte*>(residual.norm), width * 4);
-  const float* values = look_up<AllTypes>(a.table, width, a.step->rows[row].token);
+  const float* values = look_up<AllTypes>(a.table, width, a.step->rows[row]);
   wait_for_inputs();
   if (a.prompt) {
     for (int column = 4 * thread_index(); column < width; column += 4 * kThreads) {
@@ -107,8 +109,7 @@ __global__ void __launch_bounds__(kThreads) join_kernel(LookupArguments<MtpInput
   const bool hidden = blockIdx.y == 1;
   const float* norm = hidden ? a.op.hidden_norm : a.op.token_norm;
   if (thread_index() < kWarp) prefetch(reinterpret_cast<const std::byte*>(norm), width * 4);
-  const float* values =
-      hidden ? a.step->rows[row].hidden_in : look_up<AllTypes>(a.table, width, a.step->rows[row].token);
+  const float* values = hidden ? a.step->rows[row].hidden_in : look_up<AllTypes>(a.table, width, a.step->rows[row]);
   const auto store = [&](int column, float4 normed) {
     store_operand(operand_row(a.op.out, row) + (hidden ? width : 0), column, normed, a.prompt);
   };

@@ -41,6 +41,7 @@ class ExpertCache {
   void add(const Matrix& router, const FeedForward& routed);
   // The stream must be idle. Sets a few SMs aside for the prefetch kernel.
   KeptExperts keep(Context& context, std::size_t bytes, int cpu_threads);
+  [[nodiscard]] bool empty() const { return layers_.empty(); }
   [[nodiscard]] ExpertTraffic traffic() const;
   // These start the prefetch kernel and wake the CPU's threads if the step may need them, and let the threads sleep.
   void begin_step(const Context& context);

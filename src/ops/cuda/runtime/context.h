@@ -10,6 +10,7 @@
 #include <deque>
 #include <functional>
 #include <map>
+#include <span>
 #include <utility>
 #include <vector>
 
@@ -81,8 +82,8 @@ class Context {
   Card card;
   cudaStream_t stream = nullptr;
   StepSize size;
-  const StepData* step = nullptr;  // on the device; a kernel may read it before wait_for_inputs()
-  Drawn* drawn = nullptr;          // on the host
+  const StepData* step = nullptr;            // on the device; a kernel may read it before wait_for_inputs()
+  std::span<const BoundSequence> sequences;  // for prefill, whose launches are never recorded
 
   [[nodiscard]] bool is_prompt() const { return size.kind == StepKind::Prefill; }
 

@@ -26,16 +26,16 @@ struct Destroyer {
 };
 
 template <class Pointer, auto Destroy>
-using Handle = std::unique_ptr<std::remove_pointer_t<Pointer>, Destroyer<Destroy>>;
+using Owned = std::unique_ptr<std::remove_pointer_t<Pointer>, Destroyer<Destroy>>;
 
-using Stream = Handle<cudaStream_t, cudaStreamDestroy>;
-using Event = Handle<cudaEvent_t, cudaEventDestroy>;
-using CapturedGraph = Handle<cudaGraph_t, cudaGraphDestroy>;
-using GraphExec = Handle<cudaGraphExec_t, cudaGraphExecDestroy>;
+using Stream = Owned<cudaStream_t, cudaStreamDestroy>;
+using Event = Owned<cudaEvent_t, cudaEventDestroy>;
+using CapturedGraph = Owned<cudaGraph_t, cudaGraphDestroy>;
+using GraphExec = Owned<cudaGraphExec_t, cudaGraphExecDestroy>;
 
 // Host memory that kernels can address.
 template <class T>
-using Pinned = Handle<T*, cudaFreeHost>;
+using Pinned = Owned<T*, cudaFreeHost>;
 
 template <class T>
 Pinned<T> allocate_pinned(std::size_t count) {

@@ -9,7 +9,7 @@
 namespace outrider::ops::cuda {
 namespace {
 
-void link_tree(const Step& step, const StepSequence& sequence, RowData* rows) {
+void link_tree(const BoundStep& step, const BoundSequence& sequence, RowData* rows) {
   rows[0].earlier = {-1, -2, -3};
   for (int i = 1; i < sequence.row_count; ++i) {
     const int parent = step.rows[sequence.first_row + i].parent;
@@ -28,7 +28,7 @@ void for_each_run(const RowData* rows, int count, Visit visit) {
 }
 
 void add_chains(int index, StepData& data) {
-  const StepSequence& sequence = data.sequences[index];
+  const BoundSequence& sequence = data.sequences[index];
   const RowData* rows = &data.rows[sequence.first_row];
   const auto add = [&](int first, int end, int first_page, int splits) -> Chain& {
     Chain& chain = data.chains[data.counts.chains++];
@@ -65,7 +65,7 @@ void add_chains(int index, StepData& data) {
 
 }  // namespace
 
-StepSize describe_step(const Step& step, StepData& data) {
+StepSize describe_step(const BoundStep& step, StepData& data) {
   const bool tree = step.kind == StepKind::Tree;
   const int rows = static_cast<int>(step.rows.size());
   const int sequences = static_cast<int>(step.sequences.size());
@@ -78,11 +78,14 @@ StepSize describe_step(const Step& step, StepData& data) {
   std::ranges::copy(step.sequences, data.sequences.begin());
   std::ranges::copy(step.draws, data.draws.begin());
   for (int index = 0; index < sequences; ++index) {
-    const StepSequence& sequence = step.sequences[index];
+    const BoundSequence& sequence = step.sequences[index];
     for (int i = 0; i < sequence.row_count; ++i) {
-      const Row& row = step.rows[sequence.first_row + i];
+      const BoundRow& row = step.rows[sequence.first_row + i];
       data.rows[sequence.first_row + i] = {.hidden_in = row.hidden_in,
                                            .hidden_out = row.hidden_out,
+                                           .token_in = row.token_in,
+                                           .embedding = row.embedding,
+                                           .rope_offsets = row.rope_offsets,
                                            .token = row.token,
                                            .position = sequence.start + i,
                                            .sequence = static_cast<std::int16_t>(index),

@@ -16,6 +16,9 @@ inline constexpr int kChainRows = 8;
 struct alignas(16) RowData {
   const float* hidden_in;
   float* hidden_out;
+  const std::int32_t* token_in;
+  const float* embedding;
+  std::array<std::int32_t, 3> rope_offsets;
   std::int32_t token;
   std::int32_t position;
   std::int16_t sequence;
@@ -37,6 +40,7 @@ struct alignas(16) Chain {
 
 struct alignas(16) StepCounts {
   std::byte* cache;
+  Drawn* drawn;  // in host memory
   std::int32_t rows;
   std::int32_t sequences;
   std::int32_t draws;
@@ -46,8 +50,8 @@ struct alignas(16) StepCounts {
 
 struct StepData {
   StepCounts counts;
-  alignas(16) std::array<StepSequence, kMaxStepSequences> sequences;
-  alignas(16) std::array<Draw, kMaxStepRows> draws;
+  alignas(16) std::array<BoundSequence, kMaxStepSequences> sequences;
+  alignas(16) std::array<BoundDraw, kMaxStepRows> draws;
   std::array<Chain, kMaxStepRows> chains;
   std::array<RowData, kMaxPrefillRows> rows;
 };
@@ -62,6 +66,6 @@ struct StepSize {
   auto operator<=>(const StepSize&) const = default;
 };
 
-StepSize describe_step(const Step& step, StepData& data);
+StepSize describe_step(const BoundStep& step, StepData& data);
 
 }  // namespace outrider::ops::cuda

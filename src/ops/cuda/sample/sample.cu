@@ -71,7 +71,6 @@ struct SampleArguments {
   float* scores;  // [draws, part_count * kPartColumns]
   Part* parts;
   Leaders* leaders;  // of each part, for a greedy draw that asks for runners-up
-  Drawn* drawn;
 
   OUTRIDER_DEVICE int token(int column) const {
     if (column >= op.columns) return -1;
@@ -119,7 +118,7 @@ __global__ void __launch_bounds__(kScoreWarps* kWarp) score_kernel(const __grid_
   const int part = block_index() * kScoreWarps + warp_index();
   const int first = part * kPartColumns + lane_index();
   if (index >= a.step->counts.draws || part >= a.part_count) return;
-  const Draw& draw = a.step->draws[index];
+  const BoundDraw& draw = a.step->draws[index];
   const float temperature = draw.temperature;
   const std::uint32_t* allowed = draw.allowed;
   const bool lists_leaders = draw.runners_up && temperature == 0;
@@ -218,8 +217,8 @@ OUTRIDER_DEVICE float floor_of_best(int count, float part_best) {
   });
 }
 
-OUTRIDER_DEVICE Summary draw_with_noise(const SampleArguments& a, const Draw& draw, float part_best, const Summary& all,
-                                        Leaders& leaders) {
+OUTRIDER_DEVICE Summary draw_with_noise(const SampleArguments& a, const BoundDraw& draw, float part_best,
+                                        const Summary& all, Leaders& leaders) {
   const auto score_of = [&](int column) { return a.score(block_index(), column); };
   float floor = -INFINITY;
   float mass = all.mass;
@@ -297,10 +296,12 @@ OUTRIDER_DEVICE void report_logprobs(const SampleArguments& a, int count, const 
 __global__ void __launch_bounds__(kThreads) choose_kernel(const __grid_constant__ SampleArguments a) {
   const int index = block_index();
   const bool real = index < a.step->counts.draws;
-  const Draw& draw = a.step->draws[index];
+  const BoundDraw& draw = a.step->draws[index];
   const bool noisy = draw.temperature > 0;
   const int top_logprobs = draw.top_logprobs;
   const bool runners_up = draw.runners_up;
+  std::int32_t* token_out = draw.token_out;
+  Drawn& drawn = a.step->counts.drawn[index];
   wait_for_inputs();
   if (!real) return;
   const int part_index = part_of(lane_index());
@@ -310,11 +311,13 @@ __global__ void __launch_bounds__(kThreads) choose_kernel(const __grid_constant_
   Summary winner = merge_block(part.scores);
   if (noisy) winner = draw_with_noise(a, draw, part.scores.best, winner, leaders);
   if (thread_index() == 0) {
-    a.drawn[index].token = max(0, a.token(winner.column));
-    a.drawn[index].confidence = 1 / winner.mass;
+    const int token = max(0, a.token(winner.column));
+    drawn.token = token;
+    if (token_out != nullptr) *token_out = token;
+    drawn.confidence = 1 / winner.mass;
   }
-  if (runners_up) report_runners_up(a, leaders, winner, a.drawn[index]);
-  if (top_logprobs >= 0) report_logprobs(a, top_logprobs, part.logits, winner.column, a.drawn[index]);
+  if (runners_up) report_runners_up(a, leaders, winner, drawn);
+  if (top_logprobs >= 0) report_logprobs(a, top_logprobs, part.logits, winner.column, drawn);
 }
 
 }  // namespace
@@ -329,8 +332,7 @@ void sample(Context& context, const Sample& op) {
                                   parts,
                                   context.scratch<float>(Scratch::Scores, draws * parts * kPartColumns),
                                   context.scratch<Part>(Scratch::ScoreParts, draws * parts),
-                                  context.scratch<Leaders>(Scratch::ScoreLeaders, draws * parts),
-                                  context.drawn};
+                                  context.scratch<Leaders>(Scratch::ScoreLeaders, draws * parts)};
   context.launch(score_kernel, {dim3(ceil_div(parts, kScoreWarps), draws), kScoreWarps * kWarp}, arguments);
   context.launch(choose_kernel, {dim3(draws), kThreads}, arguments);
 }

@@ -1,0 +1,47 @@
+// How an engine has divided its memory.
+#pragma once
+
+#include <cstddef>
+#include <string>
+
+namespace outrider {
+
+// Where the routed experts are, if they live in host memory. Otherwise it is all zero.
+struct ExpertPlan {
+  int count = 0;  // in all layers
+  int kept = 0;   // on the GPU
+  std::size_t cache = 0;
+  std::size_t on_host = 0;  // all of them, and the embedding
+  int cpu_threads = 0;      // that compute a share of the misses
+
+  [[nodiscard]] double kept_share() const { return count > 0 ? static_cast<double>(kept) / count : 1; }
+};
+
+// The bytes of weights that decoding one token reads.
+struct TokenReads {
+  std::size_t dense = 0;
+  std::size_t experts = 0;
+};
+
+// Upper limits, in bytes unless named otherwise. States and snapshots are allocated on first use.
+struct MemoryPlan {
+  int context_tokens = 0;
+  int max_requests = 0;
+  int cache_tokens = 0;
+  int device_snapshots = 0;
+  int host_snapshots = 0;
+  std::size_t driver = 0;
+  std::size_t weights = 0;
+  std::size_t scratch = 0;
+  std::size_t cache = 0;
+  std::size_t request_states = 0;
+  std::size_t prefix_device = 0;
+  std::size_t prefix_host = 0;
+  ExpertPlan experts;
+  TokenReads token_reads;
+};
+
+// One line for a user.
+std::string describe(const MemoryPlan& plan);
+
+}  // namespace outrider

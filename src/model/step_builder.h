@@ -1,0 +1,74 @@
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <span>
+
+#include "ops/step.h"
+#include "text/token.h"
+
+namespace outrider {
+
+// A request keeps the hidden states of its latest positions in a ring, for the drafters.
+inline constexpr int kHiddenRingRows = 2 * ops::kMaxTreeRows;
+
+// A request's memory on the device.
+struct SequenceHandles {
+  ops::Handle cache;
+  ops::Handle pages;
+  ops::Handle state;
+  ops::Handle pending;
+  ops::Handle hidden;  // null if no drafter reads hidden states
+
+  [[nodiscard]] ops::Handle hidden_at(int position) const { return hidden.at(position % kHiddenRingRows); }
+};
+
+// The rows that a sequence accepted in a tree step, root first.
+struct AcceptedPath {
+  SequenceHandles memory;
+  int start = 0;
+  std::span<const std::uint8_t> rows;
+};
+
+// Every step that a model runs is put together here, sequence after sequence. It reuses its memory.
+class StepBuilder {
+ public:
+  void start(ops::StepKind kind) {
+    step_.kind = kind;
+    step_.rows.clear();
+    step_.sequences.clear();
+    step_.draws.clear();
+  }
+
+  // `replay` is the accepted path of the sequence's last tree step.
+  void add_sequence(const SequenceHandles& memory, int start, std::span<const std::uint8_t> replay = {}) {
+    step_.cache = memory.cache;
+    step_.sequences.push_back({.first_row = row_count(),
+                               .start = start,
+                               .pages = memory.pages,
+                               .state = memory.state,
+                               .pending = memory.pending,
+                               .replay_count = static_cast<int>(replay.size())});
+    std::ranges::copy(replay, step_.sequences.back().replay.begin());
+  }
+
+  // The new row continues the one before it, unless the caller changes its parent.
+  ops::Row& add_row(TokenId token) {
+    return step_.rows.emplace_back(ops::Row{.token = token, .parent = step_.sequences.back().row_count++ - 1});
+  }
+
+  // Chooses a token after the newest row.
+  ops::Draw& add_draw(ops::Draw draw = {}) {
+    draw.row = row_count() - 1;
+    return step_.draws.emplace_back(draw);
+  }
+
+  [[nodiscard]] int row_count() const { return static_cast<int>(step_.rows.size()); }
+  std::span<ops::Row> rows() { return step_.rows; }
+  [[nodiscard]] const ops::Step& step() const { return step_; }
+
+ private:
+  ops::Step step_;
+};
+
+}  // namespace outrider
