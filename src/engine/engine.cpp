@@ -51,6 +51,7 @@ class Engine::Worker {
     auto sequence = std::make_unique<Sequence>(id, std::move(request), std::move(listener), plan_.context_tokens,
                                                model.config().vocabulary);
     post([&](Mail& mail) {
+      if (failure_) throw std::runtime_error(*failure_);
       if (mail.stop) throw QueueFull("the engine is shutting down");
       if (unfinished_ >= capacity_) {
         throw QueueFull(fmt::format("the queue is full: {} requests are running or waiting", unfinished_));
@@ -79,6 +80,11 @@ class Engine::Worker {
     EngineStats stats = published_;
     stats.waiting = static_cast<int>(unfinished_) - stats.running;
     return stats;
+  }
+
+  std::optional<std::string> failure() {
+    const std::scoped_lock lock(mutex_);
+    return failure_;
   }
 
   [[nodiscard]] const MemoryPlan& plan() const { return plan_; }
@@ -130,6 +136,7 @@ class Engine::Worker {
   void publish(const EngineStats& stats, int ended) {
     const ops::ExpertTraffic traffic = expert_traffic();
     const std::scoped_lock lock(mutex_);
+    failure_ = scheduler_.failure();
     published_ = stats;
     published_.expert_hits = traffic.hits - warm_up_traffic_.hits;
     published_.expert_misses = traffic.misses - warm_up_traffic_.misses;
@@ -171,6 +178,7 @@ class Engine::Worker {
   std::condition_variable mail_arrived_;
   Mail mail_;
   EngineStats published_;
+  std::optional<std::string> failure_;
   std::int64_t unfinished_ = 0;
   std::thread thread_;
 };
@@ -187,6 +195,7 @@ RequestId Engine::submit(Request request, Listener listener) {
 
 void Engine::cancel(RequestId id) { worker_->cancel(id); }
 int Engine::context_tokens() const { return worker_->plan().context_tokens; }
+std::optional<std::string> Engine::failure() const { return worker_->failure(); }
 EngineStats Engine::stats() const { return worker_->stats(); }
 void Engine::set_speculation(const SpeculationOptions& options) { worker_->set_speculation(options); }
 void Engine::clear_prefix_cache() { worker_->clear_prefix_cache(); }

@@ -23,6 +23,7 @@ class Engine final : public Generator {
   void cancel(RequestId id) override;
   [[nodiscard]] int context_tokens() const override;
   [[nodiscard]] EngineStats stats() const override;
+  [[nodiscard]] std::optional<std::string> failure() const override;
 
   // Takes effect from the next round, so that one loaded model can compare settings. An engine started with
   // DrafterChoice::Off or Lookup has no MTP weights loaded. Throws std::invalid_argument as the constructor does.

@@ -3,6 +3,7 @@
 #include <array>
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <stdexcept>
 #include <string>
 #include <utility>
@@ -65,6 +66,8 @@ class Generator {
 
   [[nodiscard]] virtual int context_tokens() const = 0;
   [[nodiscard]] virtual EngineStats stats() const = 0;
+  // Says why, once the device is lost. By then submit() throws std::runtime_error, and all requests fail.
+  [[nodiscard]] virtual std::optional<std::string> failure() const { return std::nullopt; }
 };
 
 }  // namespace outrider

@@ -109,6 +109,7 @@ void Prefill::take_draws(Sequence& sequence, std::span<const ops::Drawn> drawn) 
       continue;
     }
     sequence.emit(drawn[i], false, device_);
+    if (sequence.failed()) return;
     ++stats_.generated_tokens;
     if (sequence.request().constraint) sequence.constrain(drawn[i].token);
   }
@@ -126,6 +127,7 @@ void Prefill::run_chunk(Sequence& sequence, std::span<const std::unique_ptr<Sequ
   speculator_.before_prefill(builder_.rows());
   midway_.before_step();
   take_draws(sequence, device_.wait_for(model_.run(builder_.step())));
+  if (sequence.failed()) return;
   midway_.after_step(builder_.step(), model_.handles());
   speculator_.after_prefill(sequence.text(), sequence.prefilled(), rows);
   device_.wait();

@@ -54,6 +54,7 @@ struct Request {
   std::shared_ptr<Constraint> constraint;
   // Prompt lengths at which a later prompt is likely to part from this one, such as the end of the system turn.
   std::vector<int> branch_points;
+  std::string cache_scope;  // requests share cached prefixes only if they have the same
 };
 
 struct TokenLogprob {

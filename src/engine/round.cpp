@@ -73,6 +73,7 @@ void Round::commit(Member& member, const ops::StepSequence& part, std::span<cons
   Sequence& sequence = *member.sequence;
   sequence.accept(std::span(builder_.step().rows).subspan(part.first_row, part.row_count),
                   drawn.subspan(part.first_row), device_);
+  if (sequence.failed()) return;
   const std::span<const std::uint8_t> path = sequence.accepted_rows();
   // The rows of a path along the first branch are already at their positions.
   if (path.back() >= path.size() && !sequence.ended()) branched_.push_back({sequence.text().memory, part.start, path});

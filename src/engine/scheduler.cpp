@@ -54,7 +54,7 @@ void Scheduler::cancel_if(const std::function<bool(const Sequence&)>& chosen) {
 }
 
 void Scheduler::admit() {
-  while (!full_ && !waiting_.empty() && std::ssize(running_) < max_requests_) {
+  while (!failure_ && !full_ && !waiting_.empty() && std::ssize(running_) < max_requests_) {
     Sequence& sequence = *waiting_.front();
     try {
       // A page to spare for each running request keeps the newcomer from being paused at once.
@@ -148,9 +148,25 @@ void Scheduler::decode() {
   decoding_owed_ -= watch.seconds();
 }
 
+// A request may fail for reasons of its own. A device that cannot even wait is lost for good, as after a kernel's
+// fault.
+void Scheduler::check_device() {
+  try {
+    if (failure_ || std::ranges::none_of(running_, &Sequence::failed)) return;
+    for (const auto& sequence : running_) {
+      if (sequence->poisoned()) residency_.scrub(sequence->memory);
+    }
+    device_.wait();
+  } catch (const std::exception& error) {
+    failure_ = fmt::format("{} has failed: {}", device_.name(), error.what());
+  }
+}
+
 void Scheduler::retire() {
+  check_device();
   const auto retire_from = [&](auto& sequences) {
     for (auto& sequence : sequences) {
+      if (failure_) sequence->fail(*failure_);
       if (!sequence->ended()) continue;
       residency_.release(sequence->memory);
       sequence->summarise(speculator_.report(*sequence));

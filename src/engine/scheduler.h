@@ -3,6 +3,8 @@
 #include <deque>
 #include <functional>
 #include <memory>
+#include <optional>
+#include <string>
 #include <vector>
 
 #include "engine/prefill.h"
@@ -25,6 +27,8 @@ class Scheduler {
   [[nodiscard]] bool idle() const { return waiting_.empty() && running_.empty(); }
   // Runs some prefill, a round, or both. Once it is idle, every listener has had its summary.
   void advance();
+  // Says why, once the device is lost. Every request fails from then on.
+  [[nodiscard]] const std::optional<std::string>& failure() const { return failure_; }
 
  private:
   void cancel_if(const std::function<bool(const Sequence&)>& chosen);
@@ -33,6 +37,7 @@ class Scheduler {
   void prefill();
   void make_room();
   void decode();
+  void check_device();
   void retire();
   void deliver();
 
@@ -50,6 +55,7 @@ class Scheduler {
   std::vector<std::unique_ptr<Sequence>> ended_;    // until their listeners have been told
   std::vector<Sequence*> decoding_;
   bool full_ = false;  // the first in the queue does not fit, and nothing has ended since
+  std::optional<std::string> failure_;
   int chunks_ = 0;
   double decoding_owed_ = 0;  // seconds of rounds before the next long chunk
 };

@@ -97,7 +97,14 @@ void Sequence::start(ops::Device& device) {
   if (!priors_.empty()) device.upload(memory.state().priors, std::as_bytes(std::span(priors_)));
 }
 
+bool Sequence::check_finite(const ops::Drawn& drawn) {
+  poisoned_ = poisoned_ || !drawn.finite;
+  if (poisoned_) fail("the model's logits are not finite: its file may be damaged, or an activation overflowed");
+  return !poisoned_;
+}
+
 void Sequence::score_prompt_token(const ops::Drawn& drawn) {
+  if (!check_finite(drawn)) return;
   update_.prompt_scores.push_back(to_generated(drawn, std::max(0, text_.draw.top_logprobs)));
 }
 
@@ -107,6 +114,7 @@ void Sequence::end_prefill() {
 }
 
 void Sequence::emit(const ops::Drawn& drawn, bool drafted, ops::Device& device) {
+  if (!check_finite(drawn)) return;
   text_.tokens.push_back(drawn.token);
   update_.tokens.push_back(to_generated(drawn, text_.draw.top_logprobs));
   update_.tokens.back().drafted = drafted;

@@ -44,7 +44,7 @@ class Sequence {
   [[nodiscard]] const Request& request() const { return request_; }
   [[nodiscard]] const spec::Text& text() const { return text_; }
   [[nodiscard]] int prompt_tokens() const { return summary_.prompt_tokens; }
-  [[nodiscard]] Prefix prompt() const { return {std::span(text_.tokens).first(prompt_tokens())}; }
+  [[nodiscard]] Prefix prompt() const { return {std::span(text_.tokens).first(prompt_tokens()), request_.cache_scope}; }
   // The part of the prompt that may come from the prefix cache.
   [[nodiscard]] Prefix reusable_prefix() const;
   [[nodiscard]] int prefilled() const { return std::max(memory.cached_tokens(), prefill.end_); }
@@ -56,6 +56,9 @@ class Sequence {
   [[nodiscard]] std::span<const std::uint8_t> accepted_rows() const { return std::span(path_).first(path_length_); }
   [[nodiscard]] bool stops_at(TokenId token) const;
   [[nodiscard]] bool ended() const { return ended_; }
+  [[nodiscard]] bool failed() const { return ended_ && summary_.reason == FinishReason::Failed; }
+  // Its logits were not finite, so its KV cache pages may not be either.
+  [[nodiscard]] bool poisoned() const { return poisoned_; }
   [[nodiscard]] bool decoding() const { return prefill_left() == 0 && !ended_; }
 
   // These follow the request through its life, in this order. start() is also called after each pause.
@@ -63,6 +66,7 @@ class Sequence {
   void score_prompt_token(const ops::Drawn& drawn);
   void end_prefill();
   // Adds a generated token to the text, the priors and the next update, and ends the request if it is the last.
+  // A draw from logits that are not finite fails the request instead.
   void emit(const ops::Drawn& drawn, bool drafted, ops::Device& device);
   // Follows the target's draws down the sequence's rows of a tree step, and emits them for as long as a row holds them.
   void accept(std::span<const ops::Row> rows, std::span<const ops::Drawn> drawn, ops::Device& device);
@@ -83,6 +87,8 @@ class Sequence {
   SpeculationTally tally;
 
  private:
+  bool check_finite(const ops::Drawn& drawn);
+
   RequestId id_;
   Request request_;
   Generator::Listener listener_;
@@ -96,6 +102,7 @@ class Sequence {
   Stopwatch phase_;  // since it was queued, was started or began to decode
   bool started_ = false;
   bool ended_ = false;
+  bool poisoned_ = false;
 };
 
 // Throws PromptTooLong, or std::invalid_argument naming the field at fault.

@@ -57,6 +57,7 @@ struct RunnerUp {
 
 struct Drawn {
   std::int32_t token = 0;
+  bool finite = true;  // Sample found all the logits finite; otherwise the token means nothing
   // The winner's softmax share of the scores it was chosen by, noise included: a drafter's confidence.
   float confidence = 0;
   // Who came next in the same race, best first, the lower column on a tie. Shares below 1e-4 may be left out.

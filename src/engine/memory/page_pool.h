@@ -22,6 +22,7 @@ class PagePool {
   // Free, or held only by the prefix cache.
   [[nodiscard]] int available() const { return static_cast<int>(holders_.size()) - in_requests_; }
   [[nodiscard]] bool has_free() const { return !free_.empty(); }
+  [[nodiscard]] bool held_by_one_request(int page) const { return holders_[page].requests == 1; }
   [[nodiscard]] bool held_by_one_prefix(int page) const {
     return holders_[page].requests == 0 && holders_[page].prefixes == 1;
   }

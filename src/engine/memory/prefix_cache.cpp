@@ -10,6 +10,7 @@
 namespace outrider {
 
 int Prefix::shared_with(const Prefix& other) const {
+  if (scope != other.scope) return 0;
   return static_cast<int>(std::ranges::mismatch(tokens, other.tokens).in1 - tokens.begin());
 }
 
@@ -87,7 +88,10 @@ void PrefixCache::store(const Prefix& prefix, std::span<const std::int32_t> page
   }
   mark_passed(prefix);
   pages = pages.first(tokens.size() / ops::kPageTokens);
-  Entry entry{.tokens = {tokens.begin(), tokens.end()}, .pages = {pages.begin(), pages.end()}, .fork = fork};
+  Entry entry{.tokens = {tokens.begin(), tokens.end()},
+              .scope = std::string(prefix.scope),
+              .pages = {pages.begin(), pages.end()},
+              .fork = fork};
   try {
     entry.tier = limits_.on_device > 0 ? Device : Host;
     entry.snapshot = room_in(entry.tier);

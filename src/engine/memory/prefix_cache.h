@@ -5,6 +5,8 @@
 #include <cstdint>
 #include <list>
 #include <span>
+#include <string>
+#include <string_view>
 #include <vector>
 
 #include "engine/memory/page_pool.h"
@@ -15,8 +17,9 @@ namespace outrider {
 // The first tokens of a prompt.
 struct Prefix {
   std::span<const TokenId> tokens;
+  std::string_view scope;  // prefixes of different scopes have nothing in common
 
-  [[nodiscard]] Prefix first(std::size_t count) const { return {tokens.first(count)}; }
+  [[nodiscard]] Prefix first(std::size_t count) const { return {tokens.first(count), scope}; }
   [[nodiscard]] int shared_with(const Prefix& other) const;
 };
 
@@ -32,13 +35,14 @@ class PrefixCache {
   enum Tier : std::uint8_t { Device, Host };
   struct Entry {
     std::vector<TokenId> tokens;
+    std::string scope;
     std::vector<std::int32_t> pages;
     std::byte* snapshot = nullptr;
     Tier tier = Host;
     bool fork = false;    // several conversations are likely to part here
     bool passed = false;  // its conversation has two later snapshots
 
-    [[nodiscard]] Prefix prefix() const { return {tokens}; }
+    [[nodiscard]] Prefix prefix() const { return {tokens, scope}; }
   };
   // Lasts until the cache next changes.
   struct Match {

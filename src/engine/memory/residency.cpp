@@ -128,6 +128,13 @@ void Residency::release(RequestMemory& memory) {
   if (memory.resident()) free_states_.push_back(std::exchange(memory.state_, {}));
 }
 
+void Residency::scrub(const RequestMemory& memory) {
+  prefixes_.clear();
+  for (const std::int32_t page : memory.pages_) {
+    if (pool_.held_by_one_request(page)) device_.zero(pool_.address(page), pool_.page_bytes());
+  }
+}
+
 void Residency::remember(const RequestMemory& memory, const Prefix& prefix, bool fork, const std::byte* snapshot) {
   prefixes_.store(prefix, memory.pages_, snapshot != nullptr ? snapshot : memory.state_.data + layout_.snapshot(),
                   fork);

@@ -26,6 +26,8 @@ class Residency {
   // Swaps the request out to host memory, from which admit() brings back the same bits.
   void pause(RequestMemory& memory);
   void release(RequestMemory& memory);
+  // Attention multiplies unused parts of a page by zero, so numbers that are not finite must not reach another request.
+  void scrub(const RequestMemory& memory);
   // Offers a prefix of the request's prompt to the prefix cache. Without a snapshot, its state must be at that point.
   void remember(const RequestMemory& memory, const Prefix& prefix, bool fork, const std::byte* snapshot = nullptr);
 

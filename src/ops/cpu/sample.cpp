@@ -95,7 +95,7 @@ class Sampler {
     for (int column = 0; op_.tokens != nullptr && column < op_.columns; ++column) {
       if (op_.tokens[column] < 0) scores_[column] = kDropped;
     }
-    Drawn drawn;
+    Drawn drawn{.finite = all_finite()};
     const float log_total = draw_.top_logprobs >= 0 ? list_best(drawn) : 0;
     adjust_scores();
 
@@ -112,6 +112,13 @@ class Sampler {
   }
 
  private:
+  [[nodiscard]] bool all_finite() const {
+    for (int column = 0; column < op_.columns; ++column) {
+      if (!std::isfinite(logits_[column]) && token_of(column) >= 0) return false;
+    }
+    return true;
+  }
+
   [[nodiscard]] int token_of(int column) const { return op_.tokens != nullptr ? op_.tokens[column] : column; }
   [[nodiscard]] std::span<float> scores() const { return {scores_, static_cast<std::size_t>(op_.columns)}; }
 

@@ -22,6 +22,7 @@ struct Summary {
 struct Part {
   Summary scores;
   Summary logits;
+  bool finite = true;
 };
 
 // The winner of a race and its runners-up.
@@ -138,6 +139,9 @@ __global__ void __launch_bounds__(kScoreWarps* kWarp) score_kernel(const __grid_
 #pragma unroll
   for (int i = 0; i < kPerLane; ++i) include(own.logits, values[i], first + i * kWarp);
   own.logits = merge_lanes(own.logits);
+#pragma unroll
+  for (int i = 0; i < kPerLane; ++i) own.finite &= tokens[i] < 0 || isfinite(values[i]);
+  own.finite = __all_sync(kAllLanes, own.finite) != 0;
   if (plain && temperature == 0) {
     own.scores = own.logits;
   } else {
@@ -308,11 +312,13 @@ __global__ void __launch_bounds__(kThreads) choose_kernel(const __grid_constant_
   const Part part = part_index < a.part_count ? a.parts[index * a.part_count + part_index] : Part{};
   Leaders leaders = Leaders::none();
   if (runners_up && !noisy && part_index < a.part_count) leaders = a.leaders[index * a.part_count + part_index];
+  const bool finite = __syncthreads_and(part.finite) != 0;
   Summary winner = merge_block(part.scores);
   if (noisy) winner = draw_with_noise(a, draw, part.scores.best, winner, leaders);
   if (thread_index() == 0) {
     const int token = max(0, a.token(winner.column));
     drawn.token = token;
+    drawn.finite = finite;
     if (token_out != nullptr) *token_out = token;
     drawn.confidence = 1 / winner.mass;
   }
