@@ -214,12 +214,13 @@ TEST(ExpertPolicy, BeatsItsShareOnATrainedRouter) {
   const ops::Buffer cache = device.allocate(pages.size() * model.page_bytes());
   const ops::Buffer state = device.allocate(model.state_bytes());
   const ops::Buffer pending = device.allocate(model.pending_bytes());
+  constexpr std::array<std::uint8_t, 1> kRoot{};
   ops::HandleTable& handles = model.handles();
   const SequenceHandles memory{handles.add(cache.get()), handles.add(reinterpret_cast<std::byte*>(pages.data())),
                                handles.add(state.get()), handles.add(pending.get())};
   for (int i = 0; i < std::ssize(text); ++i) {
     StepBuilder builder;
-    builder.add_sequence(memory, i, std::vector<std::uint8_t>(std::min(i, 1)));
+    builder.add_sequence(memory, i, std::span(kRoot).first(i > 0 ? 1 : 0));
     builder.add_row(text[i]);
     model.run(builder.step());
   }

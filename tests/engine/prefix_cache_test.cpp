@@ -44,6 +44,18 @@ TEST_P(Prefixes, AHitGivesTheBitsAndDraftsOfAColdRun) {
   EXPECT_EQ(cached(engine, cases()[12].prompt), 0);
 }
 
+TEST_P(Prefixes, AreSharedOnlyWithinAScope) {
+  Engine engine(kPocket, options());
+  const auto cached_in = [&](const std::string& scope) {
+    Request request = greedy(random_tokens(300, 1), 1);
+    request.cache_scope = scope;
+    return generate(engine, request).summary.cached_tokens;
+  };
+  for (const int expected : {0, 256}) {
+    for (const char* scope : {"", "a", "b"}) EXPECT_EQ(cached_in(scope), expected) << scope;
+  }
+}
+
 TEST_P(Prefixes, SnapshotsAreKeptAtBranchPointsAndWherePromptsParted) {
   Engine engine(kPocket, options());
   const std::vector<TokenId> system = random_tokens(300, 1);

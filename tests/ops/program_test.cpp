@@ -3,6 +3,8 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <set>
+#include <utility>
 #include <vector>
 
 #include "ops/cpu/open.h"
@@ -101,6 +103,36 @@ class Model {
     return results;
   }
 
+  // Each has room for kPages pages of the one KV cache.
+  BoundSequence new_sequence() {
+    if (cache_ == nullptr) cache_ = bench_.allocate(attention_.page_bytes * kMaxStepSequences * kPages);
+    std::vector<int> pages(kPages);
+    for (int& page : pages) page = pages_taken_++;
+    const DeltaBytes bytes = bench_.device.delta_bytes(kDelta);
+    return {.pages = bench_.upload(pages),
+            .state = bench_.allocate(bytes.state),
+            .pending = bench_.allocate(bytes.pending)};
+  }
+
+  StepId queue(BoundStep step, int program = Device::kUnrecorded) {
+    step.cache = cache_;
+    return bench_.device.run(step, program, [&] { forward(); });
+  }
+
+  // The logits of every row.
+  Grid logits(BoundStep step) {
+    for (int row = 0; row < std::ssize(step.rows); ++row) step.draws.push_back({.row = row});
+    queue(step);
+    return bench_.read(score_.logits, static_cast<int>(step.rows.size()), kVocabulary);
+  }
+
+  const float* embedding(int token) {
+    const Embed op{embed_.table, bench_.residual(1, bench_.random.norm_weights(kWidth))};
+    bench_.device.run({.rows = {{.token = token}}, .sequences = {{.row_count = 1}}}, Device::kUnrecorded,
+                      [&] { bench_.device.apply(op); });
+    return op.residual.values;
+  }
+
  private:
   Matrix matrix(WeightType type, int rows, int count = 1) {
     return bench_.matrix(random_weights(bench_.random, type, rows, kWidth, count));
@@ -128,6 +160,8 @@ class Model {
   }
 
   Workbench& bench_;
+  std::byte* cache_ = nullptr;
+  int pages_taken_ = 0;
   Residual residual_;
   Operand mixed_;
   float* projected_;
@@ -163,6 +197,92 @@ TEST_P(ProgramTest, RecordingChangesNothing) {
   EXPECT_EQ(bench().device.graphs(), recordings);
 }
 
+void add_chain(BoundStep& step, const BoundSequence& sequence, int rows) {
+  add_sequence(step, sequence, chain(rows));
+  for (int i = 0; i < rows; ++i) step.rows.rbegin()[i].token = static_cast<int>(mix_bits(rows + i) % kVocabulary);
+}
+
+TEST_P(ProgramTest, PromptsThatShareAStepKeepTheirBits) {
+  Model model(bench());
+  std::vector<BoundSequence> apart{model.new_sequence(), model.new_sequence(), model.new_sequence()};
+  std::vector<BoundSequence> packed{model.new_sequence(), model.new_sequence(), model.new_sequence()};
+  for (const std::vector<int>& sizes : {std::vector{64, 128, 0}, {37, 3, 70}}) {
+    Grid expected;
+    BoundStep together{.kind = StepKind::Prefill};
+    for (std::size_t i = 0; i < sizes.size() && sizes[i] > 0; ++i) {
+      BoundStep alone{.kind = StepKind::Prefill};
+      add_chain(alone, apart[i], sizes[i]);
+      expected.append(model.logits(alone));
+      add_chain(together, packed[i], sizes[i]);
+      packed[i].start = apart[i].start += sizes[i];
+    }
+    EXPECT_EQ(bit_difference(model.logits(together), expected), "");
+  }
+}
+
+TEST_P(ProgramTest, AnEmbeddingStandsInForItsToken) {
+  Model model(bench());
+  for (const StepKind kind : {StepKind::Prefill, StepKind::Tree}) {
+    BoundStep by_token{.kind = kind};
+    add_chain(by_token, model.new_sequence(), 5);
+    BoundStep by_embedding{.kind = kind};
+    add_chain(by_embedding, model.new_sequence(), 5);
+    by_embedding.rows[2].embedding = model.embedding(std::exchange(by_embedding.rows[2].token, 0));
+    EXPECT_EQ(bit_difference(model.logits(by_embedding), model.logits(by_token)), "");
+  }
+}
+
+// RoPE sees only differences of position, on each axis.
+TEST_P(ProgramTest, RopeOffsetsMoveRowsOnEachAxis) {
+  Model model(bench());
+  const auto logits = [&](const std::array<int, 3>& offsets, int first_moved) {
+    BoundStep step{.kind = StepKind::Prefill};
+    add_chain(step, model.new_sequence(), 12);
+    for (int row = first_moved; row < 12; ++row) step.rows[row].rope_offsets = offsets;
+    return model.logits(step);
+  };
+  const Grid unmoved = logits({}, 0);
+  const Tolerance loose{.rms = 0.03, .slope = 0.01};
+  EXPECT_EQ(difference(logits({9, -4, 20}, 0), unmoved, loose), "");
+  for (const std::array<int, 3>& offsets : {std::array{9, 0, 0}, {0, 9, 0}, {0, 0, 9}}) {
+    const Grid moved = logits(offsets, 6);
+    EXPECT_EQ(bit_difference(moved.slice(0, 6), unmoved.slice(0, 6)), "");
+    EXPECT_NE(difference(moved, unmoved, loose), "");
+  }
+}
+
+TEST_P(ProgramTest, QueuedStepsTakeTheirTokensFromEarlierDraws) {
+  constexpr int kSteps = 3 * kMaxQueuedSteps;
+  Model model(bench());
+  Device& device = bench().device;
+  const int program = bench().new_program();
+  const auto step_at = [](BoundSequence sequence, int position) {
+    sequence.start = position;
+    sequence.replay_count = std::min(position, 1);
+    BoundStep step{.draws = {{.position = position, .temperature = 50}}};
+    add_chain(step, sequence, 1);
+    return step;
+  };
+  std::vector<int> expected{1};
+  const BoundSequence waited = model.new_sequence();
+  for (int i = 0; i < kSteps; ++i) {
+    BoundStep step = step_at(waited, i);
+    step.rows[0].token = expected.back();
+    expected.push_back(device.wait_for(model.queue(step, program))[0].token);
+  }
+  EXPECT_GT(std::set(expected.begin(), expected.end()).size(), kSteps / 2);
+
+  const BoundSequence queued = model.new_sequence();
+  int* token = bench().upload(std::vector{1});
+  std::vector<StepId> ids;
+  for (int i = 0; i < kSteps; ++i) {
+    BoundStep step = step_at(queued, i);
+    step.rows[0].token_in = step.draws[0].token_out = token;
+    ids.push_back(model.queue(step, program));
+  }
+  for (int i = kSteps - kMaxQueuedSteps; i < kSteps; ++i) EXPECT_EQ(device.wait_for(ids[i])[0].token, expected[i + 1]);
+}
+
 TEST(CpuProgramTest, TheThreadCountChangesNothing) {
   Workbench one(open_cpu({.threads = 1}));
   const std::vector<Grid> expected = Model(one).converse(Device::kUnrecorded);
@@ -182,7 +302,9 @@ TEST_P(MemoryTest, IsZeroedAlignedAndCopiedInOrder) {
   std::vector<std::byte> bytes(100, std::byte{7});
   device.upload(memory + 3, bytes);
   std::ranges::fill(bytes, std::byte{9});
-  device.copy(memory + 501, memory + 3, 100);
+  const Buffer on_host = device.allocate_host(100);
+  device.copy(on_host.get(), memory + 3, 100);
+  device.copy(memory + 501, on_host.get(), 100);
   device.zero(memory + 3, 50);
   std::vector<std::byte> expected(1000);
   std::fill_n(&expected[53], 50, std::byte{7});
