@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Checks format, lint and types: tools/lint.sh [FILE...], by default every tracked file.
+# Checks the direction of includes, format, lint and types: tools/lint.sh [FILE...], by default every tracked file.
 # clang-tidy reads the compile commands in build/, and sees a header through the sources that include it.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
@@ -17,6 +17,7 @@ matching() { printf '%s\n' "${files[@]}" | grep -E "$1" || true; }
 # Runs a command on the files named on standard input, if there are any.
 check() { xargs --no-run-if-empty --delimiter='\n' "$@" || status=1; }
 
+tools/check_includes.py || status=1
 check clang-format-22 --dry-run --Werror < <(matching '\.(h|cpp|cu|cuh)$')
 check ruff format --check --quiet < <(matching '\.py$')
 check ruff check --quiet < <(matching '\.py$')

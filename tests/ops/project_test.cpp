@@ -153,7 +153,7 @@ TEST_P(ProjectTest, MatricesThatFillACard) {
 TEST_P(ProjectTest, TheOtherMatricesOfALaunchChangeNoBit) {
   const Source source = embedded(bench(), 2048);
   std::vector<Matrix> matrices;
-  for (const auto& [type, rows] : {std::pair{Q8_0, 96}, {Q4_K, 1056}, {Q4_K, bench().device.is_gpu() ? 8192 : 64}}) {
+  for (const auto& [type, rows] : {std::pair{Q8_0, 96}, {Q4_K, 1056}, {Q4_K, bench().on_gpu() ? 8192 : 64}}) {
     matrices.push_back(bench().matrix(random_weights(bench().random, type, rows, 2048)));
   }
   for (const int rows : {1, 40}) {
