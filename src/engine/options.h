@@ -48,8 +48,9 @@ struct EngineOptions {
   std::optional<std::size_t> prefix_device_bytes;
   std::optional<std::size_t> prefix_host_bytes;
   CacheChoice cache_type = CacheChoice::F16;
-  std::string draft;        // the path of a DFlash, DSpark or DFlash2 checkpoint; none if empty
-  std::string tuning_file;  // as `outrider tune` wrote it; the defaults apply if it is empty or absent
+  std::optional<double> rope_scale;  // YaRN's factor, in place of the model's own
+  std::string draft;                 // the path of a DFlash, DSpark or DFlash2 checkpoint; none if empty
+  std::string tuning_file;           // as `outrider tune` wrote it; the defaults apply if it is empty or absent
 
   // With experts in host memory the engine sets a smaller default.
   [[nodiscard]] int requests_at_once() const { return max_requests.value_or(kMaxRequests); }

@@ -44,6 +44,8 @@ struct DeviceTraits {
   bool records_graphs = false;      // the first step of each size is slow
   bool batches_cheaply = false;     // a step of hundreds of rows takes little longer than one of few
   bool has_crossovers = false;      // it heeds schedules.h, so `outrider tune` has something to measure
+  int max_query_group = 0;          // the most query heads for each KV head; 0 for no limit
+  int max_vocabulary = 0;           // the most tokens that it can draw among; likewise
 };
 
 using StepId = std::uint64_t;

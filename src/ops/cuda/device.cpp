@@ -106,7 +106,12 @@ class CudaDevice final : public Device, public Offload {
 
   [[nodiscard]] std::string name() const override { return name_; }
   [[nodiscard]] DeviceTraits traits() const override {
-    return {.asynchronous = true, .records_graphs = true, .batches_cheaply = true, .has_crossovers = true};
+    return {.asynchronous = true,
+            .records_graphs = true,
+            .batches_cheaply = true,
+            .has_crossovers = true,
+            .max_query_group = 16,
+            .max_vocabulary = 262'144};
   }
 
   [[nodiscard]] MemoryInfo memory() const override {
