@@ -44,9 +44,9 @@ ChatSettings read_from_gguf(const Gguf& file, const Tokenizer& tokenizer) {
 }
 
 Sampling recommended_sampling(const Checkpoint& checkpoint) {
-  // Many Qwen files state nothing, so what Qwen publishes for the family stands in.
-  const bool qwen = checkpoint.config().is_hybrid();
-  return qwen ? Sampling{.top_k = 20, .top_p = 0.95F} : Sampling();
+  // Many files state nothing, so what the makers publish for the family stands in.
+  const Traits& family = checkpoint.config().traits;
+  return {.top_k = family.top_k, .top_p = family.top_p};
 }
 
 }  // namespace

@@ -1,7 +1,8 @@
 outrider_room(model
   SOURCES
-    forward.cpp model.cpp weights.cpp
-    checkpoint/checkpoint.cpp checkpoint/config.cpp checkpoint/draft_checkpoint.cpp checkpoint/draft_config.cpp
+    decoder.cpp forward.cpp loader.cpp model.cpp state_layout.cpp weights.cpp
+    checkpoint/checkpoint.cpp checkpoint/config.cpp checkpoint/dflash.cpp checkpoint/draft_checkpoint.cpp
+    checkpoint/llama.cpp checkpoint/model_files.cpp checkpoint/qwen35.cpp checkpoint/rope.cpp checkpoint/settings.cpp
     checkpoint/tensor_table.cpp
     draft/block_model.cpp draft/draft_head.cpp draft/shortlist.cpp draft/weights.cpp
   LINKS outrider_formats outrider_ops)

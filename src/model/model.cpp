@@ -87,7 +87,7 @@ struct Model::Parts {
     if (!options.mtp && (!block_model || block_model->own_head() != nullptr)) return;
     const auto share = static_cast<int>(options.shortlist_share * static_cast<float>(options.token_count));
     TensorTable table(checkpoint);
-    const StoredMatrices stored = arena.is_counting() ? table.shapes(Tensor::Head) : table.matrices(Tensor::Head);
+    const StoredMatrices stored = arena.is_counting() ? table.shapes(Tensor::LmHead) : table.matrices(Tensor::LmHead);
     draft_head.emplace(head, stored, std::max(share, options.min_shortlist), arena);
   }
 
@@ -115,9 +115,9 @@ struct Model::Parts {
 ModelSizes Model::sizes(const Checkpoint& checkpoint, ops::Device& device, const ModelOptions& options) {
   const Parts parts(checkpoint, device, options, {nullptr, nullptr}, {nullptr, nullptr});
   ModelSizes sizes{.loaded = parts.arena.used(),
-                   .state = parts.weights.delta_bytes.state,
-                   .pending = parts.weights.delta_bytes.pending,
-                   .page = parts.weights.page_bytes,
+                   .state = parts.weights.state.bytes().state,
+                   .pending = parts.weights.state.bytes().pending,
+                   .page = parts.weights.state.bytes().page,
                    .hidden = checkpoint.config().width * sizeof(float),
                    .on_host = parts.host_arena.used(),
                    .token_dense = device.matrix_bytes(parts.weights.head)};
@@ -179,19 +179,7 @@ ops::StepId Model::run_block(const ops::Step& step) {
                                   [&] { draft.draft(*parts.last_head, parts.forward.logits()); });
 }
 
-ops::KeepPaths Model::path_keeper() const {
-  const ops::AttentionShape& shape = config().attention;
-  const auto layers = static_cast<int>(std::ranges::count(config().layers, Mixer::Attention));
-  // MTP's layer is left out: it makes the rows of accepted tokens afresh.
-  ops::KeepPaths op{.page_bytes = sizes_.page};
-  op.add_heads(0, layers * 2 * shape.kv_heads, shape.head_size, options().cache_type);
-  if (const BlockModel* draft = parts_->block_model.get()) {
-    const ops::AttentionShape& own = draft->config().attention;
-    const auto heads = static_cast<int>(draft->config().layers.size()) * 2 * own.kv_heads;
-    op.add_heads(draft->page_offset(), heads, own.head_size, options().cache_type);
-  }
-  return op;
-}
+ops::KeepPaths Model::path_keeper() const { return parts_->weights.state.path_keeper(); }
 
 void Model::keep_paths(std::span<const AcceptedPath> paths) {
   if (paths.empty()) return;

@@ -10,7 +10,7 @@
 #include "cli/bench/statistics.h"
 #include "engine/stopwatch.h"
 #include "model/checkpoint/tensor_table.h"
-#include "model/weights.h"
+#include "model/loader.h"
 
 namespace outrider::cli {
 namespace {

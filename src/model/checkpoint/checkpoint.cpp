@@ -2,10 +2,8 @@
 
 #include <algorithm>
 #include <charconv>
-#include <limits>
 
 #include "formats/json_object.h"
-#include "model/checkpoint/tensor_table.h"
 
 namespace outrider {
 namespace {
@@ -43,44 +41,34 @@ std::vector<std::int64_t> read_end_of_turn(const fs::path& folder) {
 
 }  // namespace
 
-Checkpoint::Checkpoint(const fs::path& path) : path_(path) {
-  std::error_code unreadable;
-  if (path.extension() == ".safetensors" && fs::is_regular_file(path, unreadable)) {
-    path_ = path.has_parent_path() ? path.parent_path() : ".";
-  }
-  if (fs::is_directory(path_, unreadable)) {
-    open_folder();
+Checkpoint::Checkpoint(const fs::path& location) : ModelFiles(location), config_(read_config(*this)) {
+  expect(tensor_layout(config_));
+  if (gguf() != nullptr) {
+    read_stop_tokens(*gguf());
   } else {
-    open_gguf();
+    read_stop_tokens(path());
   }
-  TensorTable(*this).check();
 }
 
-void Checkpoint::open_gguf() {
-  gguf_ = std::make_shared<const Gguf>(path_);
-  path_ = gguf_->path();
-  config_ = read_config(*gguf_);
+void Checkpoint::read_stop_tokens(const Gguf& file) {
   for (const char* key : {"tokenizer.ggml.eos_token_id", "tokenizer.ggml.eot_token_id"}) {
-    if (const auto token = gguf_->integer(key)) add_stop_tokens({*token});
+    if (const auto token = file.integer(key)) add_stop_tokens({*token});
   }
   // The converter keeps only one of the two tokens that end a Qwen reply.
-  const auto tokens = gguf_->strings("tokenizer.ggml.tokens");
+  const auto tokens = file.strings("tokenizer.ggml.tokens");
   for (const std::string_view text : {"<|im_end|>", "<|endoftext|>"}) {
     const auto found = std::ranges::find(tokens, text);
     if (found != tokens.end()) add_stop_tokens({found - tokens.begin()});
   }
 }
 
-void Checkpoint::open_folder() {
-  const auto file = read_if_present(path_ / "config.json");
-  if (!file) throw FileError(path_, "the folder has no config.json; for a GGUF model, name the file itself");
-  safetensors_ = std::make_shared<const Safetensors>(path_);
-  config_ = read_config(*file, safetensors_->tensors());
-  if (const auto generation = read_if_present(path_ / "generation_config.json")) {
+void Checkpoint::read_stop_tokens(const fs::path& folder) {
+  if (const auto generation = read_if_present(folder / "generation_config.json")) {
     add_stop_tokens(generation->integers("eos_token_id"));
   }
-  add_stop_tokens(read_end_of_turn(path_));
-  add_stop_tokens(file->object("text_config").value_or(*file).integers("eos_token_id"));
+  add_stop_tokens(read_end_of_turn(folder));
+  const JsonObject file(folder / "config.json");
+  add_stop_tokens(file.object("text_config").value_or(file).integers("eos_token_id"));
 }
 
 void Checkpoint::add_stop_tokens(const std::vector<std::int64_t>& tokens) {

@@ -4,24 +4,39 @@
 #include <string>
 #include <vector>
 
-#include "formats/stored_tensor.h"
+#include "model/checkpoint/rope.h"
+#include "model/checkpoint/tensor_layout.h"
 #include "ops/attention.h"
 #include "ops/delta_rule.h"
 
 namespace outrider {
 
-class Gguf;
-class JsonObject;
+class ModelFiles;
+
+// What every model of an architecture has, and its files therefore do not say.
+struct Traits {
+  bool gated_attention = false;
+  bool qk_norms = false;             // RMSNorm on each head's query and key
+  bool norms_less_one = false;       // see TensorLayout
+  bool gguf_interleaves_qk = false;  // the converter permutes a head's rows, so that RoPE pairs neighbours
+  bool may_have_mtp = false;
+  // These stand in where the files are silent.
+  int head_size = 0;  // 0 divides the width among the heads
+  double rotary_share = 1;
+  int top_k = 0;
+  float top_p = 1;
+};
 
 enum class Mixer : std::uint8_t { Attention, DeltaNet };
 
 struct ModelConfig {
   std::string architecture;  // as GGUF names it: qwen35, qwen35moe or llama
+  Traits traits;
   int width = 0;
-  int vocabulary = 0;  // rows of the embedding, spare ones included
-  int context = 0;     // the positions it was trained for
+  int vocabulary = 0;  // rows of the embedding, padding included
+  int context = 0;     // the positions that it was trained for
   float epsilon = 0;
-  double rope_base = 0;
+  Rope rope;
   std::vector<Mixer> layers;  // without the MTP layer
   ops::AttentionShape attention;
   ops::DeltaShape delta;
@@ -31,13 +46,10 @@ struct ModelConfig {
   int expert_width = 0;
   bool tied_head = false;
   bool has_mtp = false;
-
-  // A hybrid has gated attention, query and key norms, and norm weights that safetensors store less 1.
-  [[nodiscard]] bool is_hybrid() const { return architecture != "llama"; }
 };
 
-// Both throw FileError, naming what is missing, impossible or not supported.
-ModelConfig read_config(const Gguf& gguf);
-ModelConfig read_config(const JsonObject& file, const StoredTensors& tensors);
+// Throws FileError, naming what is missing, impossible or not supported.
+ModelConfig read_config(const ModelFiles& files);
+TensorLayout tensor_layout(const ModelConfig& config);
 
 }  // namespace outrider

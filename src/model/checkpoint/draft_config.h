@@ -6,6 +6,8 @@
 #include <vector>
 
 #include "formats/stored_tensor.h"
+#include "model/checkpoint/rope.h"
+#include "model/checkpoint/tensor_layout.h"
 #include "ops/drafting.h"
 
 namespace outrider {
@@ -22,8 +24,7 @@ struct DraftConfig {
   int feed_forward = 0;
   float epsilon = 0;
   ops::AttentionShape attention;
-  std::vector<float> frequencies;
-  float rotation_scale = 1;  // YaRN's, on queries and keys
+  Rope rope;
   std::vector<ops::BlockMask> layers;
 
   std::vector<int> taps;  // the target's layers whose outputs it reads, counted from 0
@@ -34,19 +35,21 @@ struct DraftConfig {
   int mask_token = 0;
   bool anchor_draws = false;  // row i drafts the token after its position, not the one at it
 
-  int rank = 0;        // of the Markov head or the selector
-  int candidates = 0;  // that they choose among, in each of Select's classes
-  int mixer_taps = 0;
-  int mixer_group = 0;
+  int rank = 0;         // of the Markov head or the selector
+  int candidates = 0;   // that they choose among, in each of Select's classes
+  int conv_kernel = 0;  // the rows that DFlash2's convolution spans; 0 in the other kinds
+  int conv_group = 0;
 
   [[nodiscard]] std::string_view name() const;
   [[nodiscard]] int first_draw_row() const { return anchor_draws ? 0 : 1; }
-  // Of a block that gives so many drafts, or as many as it can.
+  // Gives the rows of a block that yields so many drafts, or as many as it can.
   [[nodiscard]] int rows(int drafts) const { return std::min(block_rows, first_draw_row() + drafts); }
 };
 
 // Both throw FileError, naming what is missing, impossible or not supported.
 DraftConfig read_draft_config(const Gguf& gguf);
 DraftConfig read_draft_config(const JsonObject& file, const StoredTensors& tensors);
+// The last two are the rows of its own LM head and the columns of its confidence head, or 0 where it has none.
+TensorLayout tensor_layout(const DraftConfig& config, int own_tokens, int confidence_inputs);
 
 }  // namespace outrider

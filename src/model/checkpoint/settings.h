@@ -1,4 +1,4 @@
-// What reading a model's configuration and a draft's have in common.
+// What the readers of every architecture, target or draft, have in common.
 #pragma once
 
 #include <fmt/core.h>
@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "formats/mapped_file.h"
+#include "model/checkpoint/tensor_layout.h"
 #include "ops/attention.h"
 
 namespace outrider {
@@ -29,6 +30,11 @@ class Settings {
   explicit Settings(const Source& source, std::string prefix = "") : source_(source), prefix_(std::move(prefix)) {}
 
   [[nodiscard]] std::string key(std::string_view name) const { return prefix_ + std::string(name); }
+
+  [[nodiscard]] bool has(std::string_view name) const { return source_.has(key(name)); }
+  [[nodiscard]] auto integer(std::string_view name) const { return source_.integer(key(name)); }
+  [[nodiscard]] auto integers(std::string_view name) const { return source_.integers(key(name)); }
+  [[nodiscard]] auto strings(std::string_view name) const { return source_.strings(key(name)); }
 
   [[nodiscard]] int size(std::string_view name, int limit, std::optional<int> fallback = {}) const {
     const auto value = source_.integer(key(name));
@@ -72,9 +78,13 @@ class Settings {
   std::string prefix_;
 };
 
+class JsonObject;
+
+// Tells for each layer whether `layer_types` calls it `other` rather than "full_attention". Empty without that key.
+std::vector<bool> read_layer_types(const Settings<JsonObject>& settings, std::size_t layers, std::string_view other);
 // Throws FileError if the operators cannot take the shape.
 void check_attention(const ops::AttentionShape& attention, const std::filesystem::path& path);
-// Of each pair of a head's first `size` dimensions.
-std::vector<float> rotation_frequencies(int size, double base);
+// Fills in the sizes of a transformer layer with a dense FFN.
+Dimensions layer_dimensions(int width, const ops::AttentionShape& attention, int feed_forward);
 
 }  // namespace outrider

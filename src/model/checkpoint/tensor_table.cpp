@@ -15,147 +15,88 @@
 namespace outrider {
 namespace {
 
-// Where a tensor is found.
-enum Part : std::uint8_t { Trunk, Head, Layer, Attention, HybridAttention, Delta, Dense, Moe, Experts, Mtp };
-
-enum Size : std::uint8_t {
-  One,
-  Width,
-  TwoWidths,
-  Vocabulary,
-  HeadSize,
-  Queries,  // with their gates
-  Keys,
-  Attended,
-  Channels,
-  DeltaValues,
-  ValueHeads,
-  DeltaHead,
-  Taps,
-  Inner,
-  ExpertCount,
-  ExpertInner,
-};
+using D = Dimensions;
+using P = Part;
+using T = Tensor;
 
 // How safetensors differs from GGUF, which stores what the operators take.
-enum Storage : std::uint8_t { Plain, LessOne, Logarithm };
+enum Storage : std::uint8_t { Plain, Norm, Logarithm };
 
 struct Entry {
   Tensor tensor;
   Part part;
   std::string_view gguf;
   std::string_view safetensors;
-  Size rows;
-  Size columns;
+  int D::* rows;
+  int D::* columns;
   Storage storage = Plain;
+  int D::* count = &D::one;
 };
 
+// A tensor with several entries may have the names of any.
 // clang-format off
 constexpr auto kEntries = std::to_array<Entry>({
-  {Tensor::Embedding,       Trunk,           "token_embd.weight",             "embed_tokens.weight",                Vocabulary,  Width},
-  {Tensor::FinalNorm,       Trunk,           "output_norm.weight",            "norm.weight",                        One,         Width, LessOne},
-  {Tensor::Head,            Head,            "output.weight",                 "lm_head.weight",                     Vocabulary,  Width},
-  {Tensor::MixerNorm,       Layer,           "attn_norm.weight",              "input_layernorm.weight",             One,         Width, LessOne},
-  {Tensor::FeedForwardNorm, Layer,           "post_attention_norm.weight",    "post_attention_layernorm.weight",    One,         Width, LessOne},
-  {Tensor::Query,           Attention,       "attn_q.weight",                 "self_attn.q_proj.weight",            Queries,     Width},
-  {Tensor::Key,             Attention,       "attn_k.weight",                 "self_attn.k_proj.weight",            Keys,        Width},
-  {Tensor::Value,           Attention,       "attn_v.weight",                 "self_attn.v_proj.weight",            Keys,        Width},
-  {Tensor::AttentionOut,    Attention,       "attn_output.weight",            "self_attn.o_proj.weight",            Width,       Attended},
-  {Tensor::QueryNorm,       HybridAttention, "attn_q_norm.weight",            "self_attn.q_norm.weight",            One,         HeadSize, LessOne},
-  {Tensor::KeyNorm,         HybridAttention, "attn_k_norm.weight",            "self_attn.k_norm.weight",            One,         HeadSize, LessOne},
-  {Tensor::DeltaQkv,        Delta,           "attn_qkv.weight",               "linear_attn.in_proj_qkv.weight",     Channels,    Width},
-  {Tensor::DeltaZ,          Delta,           "attn_gate.weight",              "linear_attn.in_proj_z.weight",       DeltaValues, Width},
-  {Tensor::DeltaA,          Delta,           "ssm_alpha.weight",              "linear_attn.in_proj_a.weight",       ValueHeads,  Width},
-  {Tensor::DeltaB,          Delta,           "ssm_beta.weight",               "linear_attn.in_proj_b.weight",       ValueHeads,  Width},
-  {Tensor::Convolution,     Delta,           "ssm_conv1d.weight",             "linear_attn.conv1d.weight",          Channels,    Taps},
-  {Tensor::Decay,           Delta,           "ssm_a",                         "linear_attn.A_log",                  One,         ValueHeads, Logarithm},
-  {Tensor::DtBias,        Delta,           "ssm_dt.bias",                   "linear_attn.dt_bias",                One,         ValueHeads},
-  {Tensor::DeltaNorm,       Delta,           "ssm_norm.weight",               "linear_attn.norm.weight",            One,         DeltaHead},
-  {Tensor::DeltaOut,        Delta,           "ssm_out.weight",                "linear_attn.out_proj.weight",        Width,       DeltaValues},
-  {Tensor::Gate,            Dense,           "ffn_gate.weight",               "mlp.gate_proj.weight",               Inner,       Width},
-  {Tensor::Up,              Dense,           "ffn_up.weight",                 "mlp.up_proj.weight",                 Inner,       Width},
-  {Tensor::Down,            Dense,           "ffn_down.weight",               "mlp.down_proj.weight",               Width,       Inner},
-  {Tensor::Router,          Moe,             "ffn_gate_inp.weight",           "mlp.gate.weight",                    ExpertCount, Width},
-  {Tensor::ExpertGate,      Experts,         "ffn_gate_exps.weight",          "mlp.experts.gate_proj",              ExpertInner, Width},
-  {Tensor::ExpertUp,        Experts,         "ffn_up_exps.weight",            "mlp.experts.up_proj",                ExpertInner, Width},
-  {Tensor::ExpertDown,      Experts,         "ffn_down_exps.weight",          "mlp.experts.down_proj",              Width,       ExpertInner},
-  {Tensor::SharedWeight,    Moe,             "ffn_gate_inp_shexp.weight",     "mlp.shared_expert_gate.weight",      One,         Width},
-  {Tensor::SharedGate,      Moe,             "ffn_gate_shexp.weight",         "mlp.shared_expert.gate_proj.weight", Inner,       Width},
-  {Tensor::SharedUp,        Moe,             "ffn_up_shexp.weight",           "mlp.shared_expert.up_proj.weight",   Inner,       Width},
-  {Tensor::SharedDown,      Moe,             "ffn_down_shexp.weight",         "mlp.shared_expert.down_proj.weight", Width,       Inner},
-  {Tensor::MtpJoin,         Mtp,             "nextn.eh_proj.weight",          "mtp.fc.weight",                      Width,       TwoWidths},
-  {Tensor::MtpTokenNorm,    Mtp,             "nextn.enorm.weight",            "mtp.pre_fc_norm_embedding.weight",   One,         Width, LessOne},
-  {Tensor::MtpHiddenNorm,   Mtp,             "nextn.hnorm.weight",            "mtp.pre_fc_norm_hidden.weight",      One,         Width, LessOne},
-  {Tensor::MtpFinalNorm,    Mtp,             "nextn.shared_head_norm.weight", "mtp.norm.weight",                    One,         Width, LessOne},
+  {T::Embedding,             P::Embedding,  "token_embd.weight",             "embed_tokens.weight",                         &D::vocabulary,   &D::width},
+  {T::FinalNorm,             P::FinalNorm,  "output_norm.weight",            "norm.weight",                                 &D::one,          &D::width, Norm},
+  {T::LmHead,                P::LmHead,     "output.weight",                 "lm_head.weight",                              &D::head_rows,    &D::width},
+  {T::MixerNorm,             P::Norms,      "attn_norm.weight",              "input_layernorm.weight",                      &D::one,          &D::width, Norm},
+  {T::FeedForwardNorm,       P::Norms,      "post_attention_norm.weight",    "post_attention_layernorm.weight",             &D::one,          &D::width, Norm},
+  {T::FeedForwardNorm,       P::Norms,      "ffn_norm.weight",               "post_attention_layernorm.weight",             &D::one,          &D::width, Norm},
+  {T::Query,                 P::Attention,  "attn_q.weight",                 "self_attn.q_proj.weight",                     &D::queries,      &D::width},
+  {T::Key,                   P::Attention,  "attn_k.weight",                 "self_attn.k_proj.weight",                     &D::keys,         &D::width},
+  {T::Value,                 P::Attention,  "attn_v.weight",                 "self_attn.v_proj.weight",                     &D::keys,         &D::width},
+  {T::AttentionOut,          P::Attention,  "attn_output.weight",            "self_attn.o_proj.weight",                     &D::width,        &D::attended},
+  {T::QueryNorm,             P::QkNorms,    "attn_q_norm.weight",            "self_attn.q_norm.weight",                     &D::one,          &D::head_size, Norm},
+  {T::KeyNorm,               P::QkNorms,    "attn_k_norm.weight",            "self_attn.k_norm.weight",                     &D::one,          &D::head_size, Norm},
+  {T::DeltaQkv,              P::DeltaNet,   "attn_qkv.weight",               "linear_attn.in_proj_qkv.weight",              &D::channels,     &D::width},
+  {T::DeltaZ,                P::DeltaNet,   "attn_gate.weight",              "linear_attn.in_proj_z.weight",                &D::delta_values, &D::width},
+  {T::DeltaA,                P::DeltaNet,   "ssm_alpha.weight",              "linear_attn.in_proj_a.weight",                &D::value_heads,  &D::width},
+  {T::DeltaB,                P::DeltaNet,   "ssm_beta.weight",               "linear_attn.in_proj_b.weight",                &D::value_heads,  &D::width},
+  {T::Convolution,           P::DeltaNet,   "ssm_conv1d.weight",             "linear_attn.conv1d.weight",                   &D::channels,     &D::kernel},
+  {T::Decay,                 P::DeltaNet,   "ssm_a",                         "linear_attn.A_log",                           &D::one,          &D::value_heads, Logarithm},
+  {T::DtBias,                P::DeltaNet,   "ssm_dt.bias",                   "linear_attn.dt_bias",                         &D::one,          &D::value_heads},
+  {T::DeltaNorm,             P::DeltaNet,   "ssm_norm.weight",               "linear_attn.norm.weight",                     &D::one,          &D::delta_head},
+  {T::DeltaOut,              P::DeltaNet,   "ssm_out.weight",                "linear_attn.out_proj.weight",                 &D::width,        &D::delta_values},
+  {T::Gate,                  P::Dense,      "ffn_gate.weight",               "mlp.gate_proj.weight",                        &D::inner,        &D::width},
+  {T::Up,                    P::Dense,      "ffn_up.weight",                 "mlp.up_proj.weight",                          &D::inner,        &D::width},
+  {T::Down,                  P::Dense,      "ffn_down.weight",               "mlp.down_proj.weight",                        &D::width,        &D::inner},
+  {T::Router,                P::Moe,        "ffn_gate_inp.weight",           "mlp.gate.weight",                             &D::experts,      &D::width},
+  {T::ExpertGate,            P::Experts,    "ffn_gate_exps.weight",          "mlp.experts.gate_proj",                       &D::expert_inner, &D::width, Plain, &D::experts},
+  {T::ExpertUp,              P::Experts,    "ffn_up_exps.weight",            "mlp.experts.up_proj",                         &D::expert_inner, &D::width, Plain, &D::experts},
+  {T::ExpertDown,            P::Experts,    "ffn_down_exps.weight",          "mlp.experts.down_proj",                       &D::width,        &D::expert_inner, Plain, &D::experts},
+  {T::SharedWeight,          P::Moe,        "ffn_gate_inp_shexp.weight",     "mlp.shared_expert_gate.weight",               &D::one,          &D::width},
+  {T::SharedGate,            P::Moe,        "ffn_gate_shexp.weight",         "mlp.shared_expert.gate_proj.weight",          &D::inner,        &D::width},
+  {T::SharedUp,              P::Moe,        "ffn_up_shexp.weight",           "mlp.shared_expert.up_proj.weight",            &D::inner,        &D::width},
+  {T::SharedDown,            P::Moe,        "ffn_down_shexp.weight",         "mlp.shared_expert.down_proj.weight",          &D::width,        &D::inner},
+  {T::MtpInput,              P::Mtp,        "nextn.eh_proj.weight",          "mtp.fc.weight",                               &D::width,        &D::inputs},
+  {T::MtpTokenNorm,          P::Mtp,        "nextn.enorm.weight",            "mtp.pre_fc_norm_embedding.weight",            &D::one,          &D::width, Norm},
+  {T::MtpHiddenNorm,         P::Mtp,        "nextn.hnorm.weight",            "mtp.pre_fc_norm_hidden.weight",               &D::one,          &D::width, Norm},
+  {T::MtpFinalNorm,          P::Mtp,        "nextn.shared_head_norm.weight", "mtp.norm.weight",                             &D::one,          &D::width, Norm},
+  {T::ContextInput,          P::Context,    "fc.weight",                     "fc.weight",                                   &D::width,        &D::inputs},
+  {T::ContextNorm,           P::Context,    "enc.output_norm.weight",        "hidden_norm.weight",                          &D::one,          &D::width, Norm},
+  {T::Predecessors,          P::Selector,   "selector_predecessor.weight",   "candidate_selector.predecessor_codebook",     &D::vocabulary,   &D::rank},
+  {T::Successors,            P::Selector,   "selector_successor.weight",     "candidate_selector.successor_codebook",       &D::vocabulary,   &D::rank},
+  {T::Factors,               P::Selector,   "selector_hidden.weight",        "candidate_selector.hidden_projection.weight", &D::rank,         &D::width},
+  {T::Predecessors,          P::Markov,     "markov_w1.weight",              "markov_head.markov_w1.weight",                &D::vocabulary,   &D::rank},
+  {T::Successors,            P::Markov,     "markov_w2.weight",              "markov_head.markov_w2.weight",                &D::head_rows,    &D::rank},
+  {T::Confidence,            P::Confidence, "conf_proj.weight",              "confidence_head.proj.weight",                 &D::one,          &D::confidence_inputs},
+  {T::ConfidenceBias,        P::Confidence, "conf_proj.bias",                "confidence_head.proj.bias",                   &D::one,          &D::one},
+  {T::MixerConvBase,         P::BlockConv,  "attn_conv_base",                "attention_conv.base_kernel",                  &D::kernel,       &D::width, Plain, &D::two},
+  {T::MixerConvDeltas,       P::BlockConv,  "attn_conv_proj.weight",         "attention_conv.kernel_projection.weight",     &D::conv_deltas,  &D::width},
+  {T::FeedForwardConvBase,   P::BlockConv,  "ffn_conv_base",                 "mlp_conv.base_kernel",                        &D::kernel,       &D::width, Plain, &D::two},
+  {T::FeedForwardConvDeltas, P::BlockConv,  "ffn_conv_proj.weight",          "mlp_conv.kernel_projection.weight",           &D::conv_deltas,  &D::width},
 });
 // clang-format on
 
-const Entry& entry_of(Tensor tensor) { return *std::ranges::find(kEntries, tensor, &Entry::tensor); }
-
-int size_of(Size size, const ModelConfig& config) {
-  const ops::AttentionShape& attention = config.attention;
-  switch (size) {
-    case One:
-      return 1;
-    case Width:
-      return config.width;
-    case TwoWidths:
-      return 2 * config.width;
-    case Vocabulary:
-      return config.vocabulary;
-    case HeadSize:
-      return attention.head_size;
-    case Queries:
-      return attention.heads * attention.head_size * (attention.gated ? 2 : 1);
-    case Keys:
-      return attention.kv_heads * attention.head_size;
-    case Attended:
-      return attention.heads * attention.head_size;
-    case Channels:
-      return ((2 * config.delta.key_heads) + config.delta.value_heads) * ops::kDeltaHeadSize;
-    case DeltaValues:
-      return config.delta.value_heads * ops::kDeltaHeadSize;
-    case ValueHeads:
-      return config.delta.value_heads;
-    case DeltaHead:
-      return ops::kDeltaHeadSize;
-    case Taps:
-      return ops::kConvolutionWidth;
-    case Inner:
-      return config.feed_forward;
-    case ExpertCount:
-      return config.experts;
-    case ExpertInner:
-      return config.expert_width;
-  }
-  return 0;
+bool is_called_for(const Entry& entry, int layer, const TensorLayout& layout) {
+  return layout.parts.contains(entry.part) || layout.layers.at(layer).contains(entry.part);
 }
 
-bool is_in_layer(Part part, int layer, const ModelConfig& config) {
-  const bool is_mtp = layer == std::ssize(config.layers);
-  const bool attends = is_mtp || config.layers[layer] == Mixer::Attention;
-  switch (part) {
-    case Trunk:
-      return layer == 0;
-    case Head:
-      return layer == 0 && !config.tied_head;
-    case Layer:
-      return true;
-    case Attention:
-      return attends;
-    case HybridAttention:
-      return attends && config.is_hybrid();
-    case Delta:
-      return !attends;
-    case Dense:
-      return config.experts == 0;
-    case Moe:
-    case Experts:
-      return config.experts > 0;
-    case Mtp:
-      return is_mtp;
-  }
-  return false;
+// Null if the layout does not call for the tensor.
+const Entry* entry_of(Tensor tensor, int layer, const TensorLayout& layout) {
+  const auto* found = std::ranges::find_if(
+      kEntries, [&](const Entry& entry) { return entry.tensor == tensor && is_called_for(entry, layer, layout); });
+  return found != kEntries.end() ? found : nullptr;
 }
 
 // The formats disagree on dimensions of size 1.
@@ -183,39 +124,30 @@ std::string supported_types(bool is_gguf) {
   return fmt::format("{}", fmt::join(names, ", "));
 }
 
-// The vision tower, tables that are computed anyway, and MTP's copies of the embedding and the head.
-bool is_skipped(std::string_view name) {
-  return name.starts_with("model.visual.") || name.starts_with("model.language_model.visual.") ||
-         name.ends_with(".rotary_emb.inv_freq") || name.ends_with(".nextn.embed_tokens.weight") ||
-         name.ends_with(".nextn.shared_head_head.weight") || is_activation_scale(name);
-}
-
 }  // namespace
 
-TensorTable::TensorTable(const Checkpoint& checkpoint)
-    : checkpoint_(checkpoint), config_(checkpoint.config()), is_gguf_(checkpoint.gguf() != nullptr) {
-  if (is_gguf_) return;
-  model_prefix_ = checkpoint.tensors().contains("model.embed_tokens.weight") || !config_.is_hybrid()
-                      ? "model."
-                      : "model.language_model.";
-}
+bool TensorTable::has(Tensor tensor, int layer) const { return entry_of(tensor, layer, layout_) != nullptr; }
 
 std::string TensorTable::layer_prefix(int layer) const {
-  if (is_gguf_) return fmt::format("blk.{}.", layer);
-  return layer == std::ssize(config_.layers) ? "mtp.layers.0." : fmt::format("{}layers.{}.", model_prefix_, layer);
+  if (files_.gguf() != nullptr) return fmt::format("blk.{}.", layer);
+  return layout_.layers[layer].contains(Part::Mtp) ? "mtp.layers.0." : fmt::format("layers.{}.", layer);
 }
 
+// Gives the name that the files use, or else the usual one.
 std::string TensorTable::name(Tensor tensor, int layer) const {
-  const Entry& entry = entry_of(tensor);
-  std::string own(is_gguf_ ? entry.gguf : entry.safetensors);
-  if (is_gguf_ && tensor == Tensor::FeedForwardNorm && !config_.is_hybrid()) own = "ffn_norm.weight";
-  if (entry.part == Trunk) return model_prefix_ + own;
-  if (entry.part == Head || (entry.part == Mtp && !is_gguf_)) return own;
-  return layer_prefix(layer) + own;
-}
-
-bool TensorTable::contains(const std::string& name) const {
-  return checkpoint_.tensors().contains(name) || checkpoint_.tensors().contains(name + "_packed");
+  const bool is_gguf = files_.gguf() != nullptr;
+  std::string usual;
+  for (const Entry& entry : kEntries) {
+    if (entry.tensor != tensor || !is_called_for(entry, layer, layout_)) continue;
+    std::string own(is_gguf ? entry.gguf : entry.safetensors);
+    if (!layout_.parts.contains(entry.part) && !own.starts_with("mtp.")) own.insert(0, layer_prefix(layer));
+    // Writers disagree on whether a bare parameter, such as a codebook, gets the suffix.
+    for (const char* suffix : {"", ".weight"}) {
+      if (files_.holds(own + suffix)) return own + suffix;
+    }
+    if (usual.empty()) usual = own;
+  }
+  return usual;
 }
 
 TensorTable::Slice TensorTable::find(const std::string& name, const std::vector<std::int64_t>& shape, int first_row,
@@ -223,26 +155,25 @@ TensorTable::Slice TensorTable::find(const std::string& name, const std::vector<
   const auto columns = static_cast<int>(shape.back());
   const auto check_shape = [&](const std::vector<std::int64_t>& own, WeightType type) {
     if (squeezed(own) != squeezed(shape) || (has_external_scales(type) && own.back() != columns)) {
-      throw FileError(checkpoint_.path(), fmt::format("tensor {} has the shape {}, but the configuration calls for {}",
-                                                      name, own, squeezed(shape)));
+      throw FileError(files_.path(), fmt::format("tensor {} has the shape {}, but the configuration calls for {}", name,
+                                                 own, squeezed(shape)));
     }
     if (columns % column_unit(type) != 0) {
-      throw FileError(checkpoint_.path(), fmt::format("tensor {} has {} columns, but {} needs a multiple of {}", name,
-                                                      columns, type_name(type), column_unit(type)));
+      throw FileError(files_.path(), fmt::format("tensor {} has {} columns, but {} needs a multiple of {}", name,
+                                                 columns, type_name(type), column_unit(type)));
     }
   };
-  if (const auto scaled = find_scaled(checkpoint_.path(), checkpoint_.tensors(), name)) {
+  if (const auto scaled = find_scaled(files_.path(), files_.tensors(), name)) {
     check_shape(scaled->shape, scaled->type);
     used_.insert({scaled->codes, scaled->scales, scaled->factors});
     return {{scaled->type, rows, columns}, ScaledRows{*scaled, first_row, rows}};
   }
-  const auto found = checkpoint_.tensors().find(name);
-  if (found == checkpoint_.tensors().end())
-    throw FileError(checkpoint_.path(), fmt::format("tensor {} is missing", name));
+  const auto found = files_.tensors().find(name);
+  if (found == files_.tensors().end()) throw FileError(files_.path(), fmt::format("tensor {} is missing", name));
   const StoredTensor& tensor = found->second;
   if (!tensor.type) {
-    throw FileError(checkpoint_.path(), fmt::format("tensor {} has type {}, which is not supported ({} are)", name,
-                                                    tensor.type_name, supported_types(is_gguf_)));
+    throw FileError(files_.path(), fmt::format("tensor {} has type {}, which is not supported ({} are)", name,
+                                               tensor.type_name, supported_types(files_.gguf() != nullptr)));
   }
   check_shape(tensor.shape, *tensor.type);
   used_.insert(&tensor);
@@ -250,48 +181,47 @@ TensorTable::Slice TensorTable::find(const std::string& name, const std::vector<
 }
 
 // Experts come stacked, stacked with each one's gate rows before its up rows, or singly.
-std::vector<TensorTable::Slice> TensorTable::experts(Tensor tensor, int layer, int rows, int columns) {
-  const int count = config_.experts;
-  const std::string stacked = name(tensor, layer);
-  const std::string fused = layer_prefix(layer) + (is_gguf_ ? "ffn_gate_up_exps.weight" : "mlp.experts.gate_up_proj");
+std::vector<TensorTable::Slice> TensorTable::slices(Tensor tensor, int layer) {
+  const Entry& entry = *entry_of(tensor, layer, layout_);
+  const int count = layout_.sizes.*entry.count;
+  const int rows = layout_.sizes.*entry.rows;
+  const int columns = layout_.sizes.*entry.columns;
+  const std::string fused =
+      layer_prefix(layer) + (files_.gguf() != nullptr ? "ffn_gate_up_exps.weight" : "mlp.experts.gate_up_proj");
   const auto single = [&](int expert) {
-    const std::size_t dot = stacked.rfind('.');
-    return fmt::format("{}.{}{}.weight", stacked.substr(0, dot), expert, stacked.substr(dot));
+    const std::size_t dot = entry.safetensors.rfind('.');
+    return fmt::format("{}mlp.experts.{}{}.weight", layer_prefix(layer), expert, entry.safetensors.substr(dot));
   };
-  std::vector<Slice> slices;
-  if (tensor != Tensor::ExpertDown && contains(fused)) {
+  std::vector<Slice> result;
+  if ((tensor == T::ExpertGate || tensor == T::ExpertUp) && files_.holds(fused)) {
     for (int expert = 0; expert < count; ++expert) {
-      const int first_row = ((2 * expert) + (tensor == Tensor::ExpertUp ? 1 : 0)) * rows;
-      slices.push_back(find(fused, {count, std::int64_t{2} * rows, columns}, first_row, rows));
+      const int first_row = ((2 * expert) + (tensor == T::ExpertUp ? 1 : 0)) * rows;
+      result.push_back(find(fused, {count, std::int64_t{2} * rows, columns}, first_row, rows));
     }
-  } else if (contains(single(0))) {
+  } else if (entry.part == Part::Experts && files_.holds(single(0))) {
     for (int expert = 0; expert < count; ++expert) {
-      slices.push_back(find(single(expert), {rows, columns}, 0, rows));
-      if (slices.back().data.type != slices.front().data.type) {
-        throw FileError(checkpoint_.path(), fmt::format("tensors {} and {} differ in type", single(0), single(expert)));
+      result.push_back(find(single(expert), {rows, columns}, 0, rows));
+      if (result.back().data.type != result.front().data.type) {
+        throw FileError(files_.path(), fmt::format("tensors {} and {} differ in type", single(0), single(expert)));
       }
     }
   } else {
-    slices.push_back(find(stacked, {count, rows, columns}, 0, count * rows));
+    result.push_back(find(name(tensor, layer), {count, rows, columns}, 0, count * rows));
   }
-  return slices;
+  return result;
 }
 
 StoredMatrices TensorTable::gather(Tensor tensor, int layer, std::vector<ScaledRows>& scaled) {
-  if (tensor == Tensor::Head && config_.tied_head) tensor = Tensor::Embedding;
-  const Entry& entry = entry_of(tensor);
-  const int rows = size_of(entry.rows, config_);
-  const int columns = size_of(entry.columns, config_);
-  const bool is_stack = entry.part == Experts;
-  StoredMatrices result{.rows = rows, .count = is_stack ? config_.experts : 1};
-  for (Slice& slice : is_stack ? experts(tensor, layer, rows, columns)
-                               : std::vector{find(name(tensor, layer), {rows, columns}, 0, rows)}) {
+  if (tensor == Tensor::LmHead && !has(tensor)) tensor = Tensor::Embedding;
+  const Entry& entry = *entry_of(tensor, layer, layout_);
+  StoredMatrices result{.rows = layout_.sizes.*entry.rows, .count = layout_.sizes.*entry.count};
+  for (Slice& slice : slices(tensor, layer)) {
     if (!slice.scaled) {
       result.pieces.push_back(slice.data);
       result.mapped.push_back(slice.data.bytes);
       continue;
     }
-    result.pieces = {{slice.data.type, rows * result.count, columns}};
+    result.pieces = {{slice.data.type, result.rows * result.count, slice.data.columns}};
     const ScaledRows& part = scaled.emplace_back(std::move(*slice.scaled));
     for (const StoredTensor* stored : {part.tensor.codes, part.tensor.scales}) {
       if (stored == nullptr) continue;
@@ -317,7 +247,7 @@ StoredMatrices TensorTable::matrices(Tensor tensor, int layer) {
     room_bytes_ = bytes;
   }
   result.assembled = room_;
-  assemble(checkpoint_.path(), scaled, result.assembled.get());
+  assemble(files_.path(), scaled, result.assembled.get());
   whole.bytes = {result.assembled.get(), bytes};
   return result;
 }
@@ -331,34 +261,30 @@ std::vector<float> TensorTable::values(Tensor tensor, int layer) {
     decode_weights(data.type, data.bytes.subspan(row * stride, stride),
                    std::span(result).subspan(row * data.columns, data.columns));
   }
-  const Storage storage = !is_gguf_ && config_.is_hybrid() ? entry_of(tensor).storage : Plain;
+  const Storage storage = files_.gguf() == nullptr ? entry_of(tensor, layer, layout_)->storage : Plain;
   for (float& value : result) {
-    if (storage == LessOne) value += 1;
+    if (storage == Norm && layout_.norms_less_one) value += 1;
     if (storage == Logarithm) value = -std::exp(value);
     if (!std::isfinite(value)) {
-      throw FileError(checkpoint_.path(), fmt::format("corrupt weights: tensor {} is not finite", name(tensor, layer)));
+      throw FileError(files_.path(), fmt::format("corrupt weights: tensor {} is not finite", name(tensor, layer)));
     }
   }
   return result;
 }
 
 void TensorTable::check() {
-  const int layers = static_cast<int>(config_.layers.size()) + (config_.has_mtp ? 1 : 0);
-  for (int layer = 0; layer < layers; ++layer) {
+  for (int layer = 0; layer < std::ssize(layout_.layers); ++layer) {
     for (const Entry& entry : kEntries) {
-      if (is_in_layer(entry.part, layer, config_)) static_cast<void>(shapes(entry.tensor, layer));
+      if (is_called_for(entry, layer, layout_)) static_cast<void>(shapes(entry.tensor, layer));
     }
   }
-  refuse_unused();
-}
-
-void TensorTable::refuse_unused() const {
-  for (const auto& [name, tensor] : checkpoint_.tensors()) {
-    if (used_.contains(&tensor) || is_skipped(name)) continue;
-    throw FileError(checkpoint_.path(), name.ends_with(".bias")
-                                            ? fmt::format("biases are not supported (tensor {})", name)
-                                            : fmt::format("tensor {} has no place in a {} model of this configuration",
-                                                          name, config_.architecture));
+  for (const auto& [stored_name, tensor] : files_.tensors()) {
+    const std::string_view own = stored_name;
+    const auto skips = [&](std::string_view part) { return own.starts_with(part) || own.ends_with(part); };
+    if (used_.contains(&tensor) || is_activation_scale(own) || std::ranges::any_of(layout_.skipped, skips)) continue;
+    const bool is_bias = own.ends_with(".bias") && !layout_.parts.contains(Part::Context);
+    throw FileError(files_.path(), is_bias ? fmt::format("biases are not supported (tensor {})", own)
+                                           : fmt::format("tensor {} {}", own, layout_.refusal));
   }
 }
 

@@ -1,56 +1,39 @@
 #pragma once
 
-#include <cstddef>
+#include <memory>
 
 #include "model/draft/weights.h"
-#include "model/model.h"
 
 namespace outrider {
 
-// A block drafter's two passes, as operators for Device::run(). Its layers take the end of each cache page.
+// A block drafter's two passes, as operators for Device::run().
 class BlockModel {
  public:
-  static std::size_t page_bytes(const DraftConfig& config, ops::CacheType type) {
-    return config.layers.size() * ops::layer_page_bytes(config.attention, type);
-  }
-
-  // Reads options.draft. `target.page_bytes` includes its own part.
-  BlockModel(const Weights& target, const ModelOptions& options, Arena& arena);
+  // Loads options.draft, and adds its layers to the target's KV pages.
+  BlockModel(Weights& target, const ModelOptions& options, Arena& arena);
 
   [[nodiscard]] const DraftConfig& config() const { return config_; }
-  // Of its first layer.
-  [[nodiscard]] std::size_t page_offset() const { return weights_.context.first.page_offset; }
-  // Null if it has the target's vocabulary.
+  // Null if it uses the target's LM head.
   [[nodiscard]] const Head* own_head() const { return weights_.head ? &*weights_.head : nullptr; }
 
-  // Within the target's step: after each of its layers, and then once to cache the keys and values of all its rows.
+  // The target's step calls the first after each of its layers, and then the second, which writes the draft's keys
+  // and values for all of the step's rows.
   void tap(int layer, const float* residual);
   void cache_context();
 
-  // A step of its own, whose sequences are blocks.
+  // This is a step of its own, whose sequences are blocks.
   void draft(const Head& head, float* logits);
 
  private:
-  [[nodiscard]] ops::Residual residual(const float* next_norm) const { return {residual_, normed_, next_norm}; }
-  [[nodiscard]] ops::RowMixer mixer(const DraftSublayer& sublayer, int side) const;
-  ops::Operand enter(const DraftSublayer& sublayer);
-  void leave(const DraftSublayer& sublayer, const ops::Operand& in, const ops::Matrix& matrix, const float* next_norm);
-  void run_layers();
-  void choose(const ops::Sample& sample);
-
   ops::Device& device_;
   ops::Drafting& drafting_;
   DraftConfig config_;
   ops::Matrix embedding_;
   DraftWeights weights_;
-  float* residual_ = nullptr;
-  float* projected_ = nullptr;
-  float* deltas_ = nullptr;
+  std::unique_ptr<ResidualStream> residual_;
+  Decoder decoder_;
   ops::Operand taps_;
-  ops::Operand normed_;
-  ops::Operand mixed_;
-  ops::Operand attended_;
-  ops::Operand inner_;
+  float* projected_;
 };
 
 }  // namespace outrider

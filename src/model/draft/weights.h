@@ -3,43 +3,24 @@
 #include <optional>
 #include <vector>
 
-#include "model/arena.h"
 #include "model/checkpoint/draft_checkpoint.h"
-#include "model/forward.h"
-#include "ops/drafting.h"
+#include "model/weights.h"
 
 namespace outrider {
 
-// What stands around attention and around the FFN.
-struct DraftSublayer {
-  const float* norm = nullptr;
-  const float* mixer_base = nullptr;  // DFlash2's, [before | after, taps, width]
-  ops::Matrix mixer_deltas;
-};
-
-// As in LayerWeights, operators have everything but their buffers and their place in a page.
-struct DraftLayer {
-  DraftSublayer around_attention;
-  std::vector<ops::Matrix> attention_in;
-  ops::BlockAttention attention;
-  ops::Matrix attention_out;
-  DraftSublayer around_feed_forward;
-  ops::FeedForward feed_forward;
-};
-
 struct DraftWeights {
-  ops::Matrix fuse;  // of the taps into one state
+  ops::Matrix context_input;  // turns the target's tapped hidden states into one
   const float* context_norm = nullptr;
-  ops::Matrix context_in;  // every layer's keys and values once more, for one product
+  ops::Matrix context_kv;  // every layer's key and value matrices once more, for one GEMM
   ops::CacheLayers context;
-  std::vector<DraftLayer> layers;
+  std::vector<LayerWeights> layers;
   const float* final_norm = nullptr;
   std::optional<Head> head;
   std::optional<ops::Select> select;
   std::optional<ops::Matrix> features;  // gives Select's factors, or DSpark's confidence logits
 };
 
-// With `quantise`, float matrices become Q8_0. Tokens from `token_count` on are never drafted.
-DraftWeights load_draft_weights(const DraftCheckpoint& checkpoint, bool quantise, int token_count, Arena& arena);
+// Loads options.draft, whose layers declare their KV cache in `state`.
+DraftWeights load_draft_weights(const ModelOptions& options, StateLayout& state, Arena& arena);
 
 }  // namespace outrider

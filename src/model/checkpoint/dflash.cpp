@@ -1,13 +1,11 @@
-#include "model/checkpoint/draft_config.h"
-
+// The block drafts DFlash, DSpark and DFlash2, which GGUF counts as one architecture.
 #include <fmt/core.h>
 
 #include <array>
-#include <cmath>
-#include <numbers>
 
 #include "formats/gguf.h"
 #include "formats/json_object.h"
+#include "model/checkpoint/draft_config.h"
 #include "model/checkpoint/settings.h"
 
 namespace outrider {
@@ -17,54 +15,27 @@ using JsonSettings = Settings<JsonObject>;
 
 constexpr int kUsualBlock = 16;
 
-struct Rotation {
-  double base = 10'000;
-  // YaRN
-  double factor = 1;
-  int trained_context = 0;
-  double fast_turns = 32;
-  double slow_turns = 1;
-};
-
-// YaRN slows the pairs that turned seldom within the trained context, leaves the fast ones, and blends between.
-void set_rotation(const Rotation& rotation, DraftConfig& config) {
-  const int size = config.attention.head_size;
-  const auto pair_with = [&](double turns) {
-    return size * std::log(rotation.trained_context / (turns * 2 * std::numbers::pi)) / (2 * std::log(rotation.base));
-  };
-  config.attention.rotary_size = size;
-  config.frequencies = rotation_frequencies(size, rotation.base);
-  if (rotation.factor <= 1) return;
-  const double low = std::max(0.0, std::floor(pair_with(rotation.fast_turns)));
-  const double high = std::min(size - 1.0, std::ceil(pair_with(rotation.slow_turns)));
-  for (int pair = 0; pair < size / 2; ++pair) {
-    const double slowed = std::clamp((pair - low) / std::max(high - low, 1e-3), 0.0, 1.0);
-    config.frequencies[pair] *= static_cast<float>(1 - slowed + slowed / rotation.factor);
-  }
-  config.rotation_scale = static_cast<float>(1 + 0.1 * std::log(rotation.factor));
-}
-
-void read_rotation(const JsonObject& backbone, DraftConfig& config) {
-  Rotation rotation{.base = JsonSettings(backbone).positive("rope_theta", 10'000)};
+void read_rope(const JsonObject& backbone, DraftConfig& config) {
+  Rope rope{.base = JsonSettings(backbone).positive("rope_theta", 10'000)};
   for (const char* key : {"rope_parameters", "rope_scaling"}) {
     const auto object = backbone.object(key);
     if (!object) continue;
     const JsonSettings settings(*object);
     settings.expect_string("rope_type", {"default", "yarn"}, "rope scaling");
     settings.expect_string("type", {"default", "mrope", "yarn"}, "rope scaling");
-    rotation.base = settings.positive("rope_theta", rotation.base);
+    rope.base = settings.positive("rope_theta", rope.base);
     if (object->string("rope_type") != "yarn" && object->string("type") != "yarn") continue;
     for (const char* variant : {"attention_factor", "mscale", "mscale_all_dim"}) {
       if (object->has(variant)) settings.fail(variant, "is not supported");
     }
     settings.expect_flag("truncate", true);
-    rotation = {.base = rotation.base,
-                .factor = settings.positive("factor", 1),
-                .trained_context = settings.size("original_max_position_embeddings", kMaxContext),
-                .fast_turns = settings.positive("beta_fast", rotation.fast_turns),
-                .slow_turns = settings.positive("beta_slow", rotation.slow_turns)};
+    rope = {.base = rope.base,
+            .factor = settings.positive("factor", 1),
+            .original_context = settings.size("original_max_position_embeddings", kMaxContext),
+            .beta_fast = settings.positive("beta_fast", rope.beta_fast),
+            .beta_slow = settings.positive("beta_slow", rope.beta_slow)};
   }
-  set_rotation(rotation, config);
+  config.rope = rope;
 }
 
 // `shift` is what the file has added to each.
@@ -90,8 +61,8 @@ void read_selector(const Settings<Source>& settings, DraftConfig& config) {
   config.kind = DraftKind::DFlash2;
   config.rank = settings.size("selector_rank", ops::kMaxSelectRank);
   config.candidates = settings.size("selector_top_k", ops::kMaxCandidates);
-  config.mixer_taps = settings.size("conv_kernel_size", ops::kMaxTreeRows);
-  config.mixer_group = settings.size("conv_group_size", kMaxWidth);
+  config.conv_kernel = settings.size("conv_kernel_size", ops::kMaxTreeRows);
+  config.conv_group = settings.size("conv_group_size", kMaxWidth);
 }
 
 // The authors add the Markov head to every logit. Here it is added to the best of them alone.
@@ -105,13 +76,14 @@ DraftConfig checked(DraftConfig config, const std::filesystem::path& path) {
   const auto require = [&](bool holds, const std::string& problem) {
     if (!holds) throw FileError(path, problem);
   };
+  config.attention.rotary_size = config.attention.head_size;
   check_attention(config.attention, path);
   require(config.feed_forward % 32 == 0,
           fmt::format("a layer width of {} is not supported (multiples of 32 are)", config.feed_forward));
   require(config.rank % 8 == 0 && config.rank <= ops::kMaxSelectRank,
           fmt::format("a rank of {} is not supported (multiples of 8 up to {} are)", config.rank, ops::kMaxSelectRank));
-  require(config.mixer_taps == 0 || config.width % config.mixer_group == 0,
-          fmt::format("conv_group_size {} does not divide the width of {}", config.mixer_group, config.width));
+  require(config.conv_kernel == 0 || config.width % config.conv_group == 0,
+          fmt::format("conv_group_size {} does not divide the width of {}", config.conv_group, config.width));
   require(config.block_rows > config.first_draw_row(), "a block of 1 drafts nothing");
   for (const ops::BlockMask& mask : config.layers) {
     require(mask.window == 0 || mask.window >= ops::kMaxTreeRows,
@@ -135,20 +107,13 @@ void read_backbone(const JsonObject& backbone, ops::BlockMask sliding, ops::Bloc
   config.attention.heads = settings.size("num_attention_heads", kMaxCount);
   config.attention.kv_heads = settings.size("num_key_value_heads", kMaxCount, config.attention.heads);
   config.attention.head_size = settings.size("head_dim", kMaxWidth, 128);
-  read_rotation(backbone, config);
+  read_rope(backbone, config);
 
   if (backbone.flag("use_sliding_window") != false) sliding.window = settings.size("sliding_window", kMaxContext, 0);
   config.layers.assign(settings.size("num_hidden_layers", kMaxCount), full);
-  const auto types = backbone.strings("layer_types");
-  if (!types.empty() && types.size() != config.layers.size()) {
-    settings.fail("layer_types", "does not list num_hidden_layers layers");
-  }
-  for (std::size_t i = 0; i < types.size(); ++i) {
-    if (types[i] == "full_attention") continue;
-    if (types[i] != "sliding_attention") {
-      settings.fail("layer_types", fmt::format("holds \"{}\", which is not supported", types[i]));
-    }
-    config.layers[i] = sliding;
+  const std::vector<bool> slides = read_layer_types(settings, config.layers.size(), "sliding_attention");
+  for (std::size_t i = 0; i < slides.size(); ++i) {
+    if (slides[i]) config.layers[i] = sliding;
   }
 }
 
@@ -240,15 +205,15 @@ void read_masks(const Gguf& gguf, const Settings<Gguf>& settings, DraftConfig& c
   }
 }
 
-Rotation read_rotation(const Gguf& gguf, const Settings<Gguf>& settings) {
+Rope read_rope(const Gguf& gguf, const Settings<Gguf>& settings) {
   settings.expect_string("rope.scaling.type", {"none", "yarn"}, "rope scaling");
-  const Rotation plain{.base = settings.positive("rope.freq_base", 10'000)};
+  const Rope plain{.base = settings.positive("rope.freq_base", 10'000)};
   if (gguf.string("dflash.rope.scaling.type") != "yarn") return plain;
   return {.base = plain.base,
           .factor = settings.positive("rope.scaling.factor", 1),
-          .trained_context = settings.size("rope.scaling.original_context_length", kMaxContext),
-          .fast_turns = settings.positive("rope.scaling.yarn_beta_fast", plain.fast_turns),
-          .slow_turns = settings.positive("rope.scaling.yarn_beta_slow", plain.slow_turns)};
+          .original_context = settings.size("rope.scaling.original_context_length", kMaxContext),
+          .beta_fast = settings.positive("rope.scaling.yarn_beta_fast", plain.beta_fast),
+          .beta_slow = settings.positive("rope.scaling.yarn_beta_slow", plain.beta_slow)};
 }
 
 }  // namespace
@@ -281,7 +246,7 @@ DraftConfig read_draft_config(const Gguf& gguf) {
   attention.kv_heads = settings.size("attention.head_count_kv", kMaxCount, attention.heads);
   attention.head_size = settings.size("attention.key_length", kMaxWidth, config.width / attention.heads);
   settings.expect_number("rope.dimension_count", attention.head_size);
-  set_rotation(read_rotation(gguf, settings), config);
+  config.rope = read_rope(gguf, settings);
 
   if (const auto markov = gguf.tensors().find("markov_w1.weight"); markov != gguf.tensors().end()) {
     set_markov_head(markov->second.shape.empty() ? 0 : markov->second.shape.back(), config);
@@ -294,6 +259,32 @@ DraftConfig read_draft_config(const Gguf& gguf) {
 
 DraftConfig read_draft_config(const JsonObject& file, const StoredTensors& tensors) {
   return checked(file.has("speculators_model_type") ? read_speculators(file) : read_z_lab(file, tensors), file.path());
+}
+
+TensorLayout tensor_layout(const DraftConfig& config, int own_tokens, int confidence_inputs) {
+  TensorLayout layout{.sizes = layer_dimensions(config.width, config.attention, config.feed_forward),
+                      .parts = {Part::Context, Part::FinalNorm},
+                      // These are copies of the target's tensors, and the maps between the two vocabularies.
+                      .skipped = {"embed_tokens.", "token_embd.", "lm_head.", "output.", "verifier_", "t2d", "d2t"},
+                      .refusal = "belongs to a kind of draft that is not supported"};
+  Dimensions& sizes = layout.sizes;
+  sizes.vocabulary = config.vocabulary;
+  sizes.head_rows = own_tokens > 0 ? own_tokens : config.vocabulary;
+  sizes.inputs = static_cast<int>(config.taps.size()) * config.width;
+  sizes.rank = config.rank;
+  // The confidence head may leave the previous token out of account.
+  sizes.confidence_inputs = config.width + (confidence_inputs != config.width ? config.rank : 0);
+  if (own_tokens > 0) layout.parts.insert(Part::LmHead);
+  if (config.rank > 0) layout.parts.insert(config.kind == DraftKind::DSpark ? Part::Markov : Part::Selector);
+  if (config.kind == DraftKind::DSpark && confidence_inputs > 0) layout.parts.insert(Part::Confidence);
+  std::set layer = {Part::Norms, Part::Attention, Part::QkNorms, Part::Dense};
+  if (config.conv_kernel > 0) {
+    layer.insert(Part::BlockConv);
+    sizes.kernel = config.conv_kernel;
+    sizes.conv_deltas = 2 * config.conv_kernel * (config.width / config.conv_group);
+  }
+  layout.layers.assign(config.layers.size(), layer);
+  return layout;
 }
 
 }  // namespace outrider

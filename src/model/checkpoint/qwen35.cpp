@@ -1,0 +1,89 @@
+// Qwen3.5, 3.6 and 3.8: Gated DeltaNet layers with some gated attention between, and a dense FFN or experts.
+#include "model/checkpoint/architecture.h"
+#include "ops/experts.h"
+
+namespace outrider {
+namespace {
+
+constexpr Traits kTraits{.gated_attention = true,
+                         .qk_norms = true,
+                         .norms_less_one = true,
+                         .may_have_mtp = true,
+                         .head_size = 256,
+                         .rotary_share = 0.25,
+                         .top_k = 20,
+                         .top_p = 0.95F};
+
+template <typename Source>
+void read_interval(const Settings<Source>& settings, std::vector<Mixer>& layers) {
+  const std::size_t interval = settings.size("full_attention_interval", kMaxCount, 4);
+  for (std::size_t i = 0; i < layers.size(); ++i) {
+    if ((i + 1) % interval != 0) layers[i] = Mixer::DeltaNet;
+  }
+}
+
+void read_mixers(const Settings<Gguf>& settings, ModelConfig& config) {
+  std::vector<Mixer>& layers = config.layers;
+  if (settings.integer("nextn_predict_layers").value_or(0) != 0) {  // block_count includes them
+    settings.expect_number("nextn_predict_layers", 1);
+    layers.pop_back();
+  }
+  read_interval(settings, layers);
+  if (const auto recurrent = settings.integers("attention.recurrent_layers"); !recurrent.empty()) {
+    if (recurrent.size() < layers.size()) settings.fail("attention.recurrent_layers", "does not list every layer");
+    for (std::size_t i = 0; i < layers.size(); ++i) layers[i] = recurrent[i] != 0 ? Mixer::DeltaNet : Mixer::Attention;
+  }
+  settings.expect_number("ssm.conv_kernel", ops::kConvolutionWidth);
+  settings.expect_number("ssm.state_size", ops::kDeltaHeadSize);
+  config.delta = {.key_heads = settings.size("ssm.group_count", kMaxCount),
+                  .value_heads = settings.size("ssm.time_step_rank", kMaxCount),
+                  .tiled_heads = true};
+  settings.expect_number("ssm.inner_size", config.delta.value_heads * ops::kDeltaHeadSize);
+}
+
+void read_mixers(const Settings<JsonObject>& settings, ModelConfig& config) {
+  read_interval(settings, config.layers);
+  const std::vector<bool> linear = read_layer_types(settings, config.layers.size(), "linear_attention");
+  for (std::size_t i = 0; i < linear.size(); ++i) config.layers[i] = linear[i] ? Mixer::DeltaNet : Mixer::Attention;
+  settings.expect_flag("attn_output_gate", true);
+  settings.expect_string("output_gate_type", {"silu", "swish"}, "gate");
+  settings.expect_number("linear_conv_kernel_dim", ops::kConvolutionWidth);
+  settings.expect_number("linear_key_head_dim", ops::kDeltaHeadSize);
+  settings.expect_number("linear_value_head_dim", ops::kDeltaHeadSize);
+  config.delta = {.key_heads = settings.size("linear_num_key_heads", kMaxCount),
+                  .value_heads = settings.size("linear_num_value_heads", kMaxCount)};
+}
+
+void read_dense(const Settings<Gguf>& settings, ModelConfig& config) {
+  read_mixers(settings, config);
+  kLlama.read_gguf(settings, config);
+}
+
+void read_dense(const Settings<JsonObject>& settings, ModelConfig& config) {
+  read_mixers(settings, config);
+  kLlama.read_json(settings, config);
+}
+
+void read_moe(const Settings<Gguf>& settings, ModelConfig& config) {
+  read_mixers(settings, config);
+  config.experts = settings.size("expert_count", ops::kMaxExperts);
+  config.active_experts = settings.size("expert_used_count", ops::kMaxActiveExperts);
+  config.expert_width = settings.size("expert_feed_forward_length", kMaxWidth);
+  config.feed_forward = settings.size("expert_shared_feed_forward_length", kMaxWidth);
+}
+
+void read_moe(const Settings<JsonObject>& settings, ModelConfig& config) {
+  read_mixers(settings, config);
+  if (settings.has("mlp_only_layers")) settings.fail("mlp_only_layers", "is not empty, which is not supported");
+  config.experts = settings.size("num_experts", ops::kMaxExperts);
+  config.active_experts = settings.size("num_experts_per_tok", ops::kMaxActiveExperts);
+  config.expert_width = settings.size("moe_intermediate_size", kMaxWidth);
+  config.feed_forward = settings.size("shared_expert_intermediate_size", kMaxWidth);
+}
+
+}  // namespace
+
+const Architecture kQwen35{"qwen35", "qwen3_5", kTraits, read_dense, read_dense};
+const Architecture kQwen35Moe{"qwen35moe", "qwen3_5_moe", kTraits, read_moe, read_moe};
+
+}  // namespace outrider

@@ -1,0 +1,42 @@
+#include "model/checkpoint/settings.h"
+
+#include "formats/json_object.h"
+
+namespace outrider {
+
+std::vector<bool> read_layer_types(const Settings<JsonObject>& settings, std::size_t layers, std::string_view other) {
+  std::vector<bool> result;
+  for (const std::string_view type : settings.strings("layer_types")) {
+    if (type != other && type != "full_attention") {
+      settings.fail("layer_types", fmt::format("holds \"{}\", which is not supported", type));
+    }
+    result.push_back(type == other);
+  }
+  if (!result.empty() && result.size() != layers)
+    settings.fail("layer_types", "does not list num_hidden_layers layers");
+  return result;
+}
+
+void check_attention(const ops::AttentionShape& attention, const std::filesystem::path& path) {
+  const auto require = [&](bool holds, const std::string& problem) {
+    if (!holds) throw FileError(path, problem);
+  };
+  require(attention.head_size == 64 || attention.head_size == 128 || attention.head_size == 256,
+          fmt::format("attention heads of size {} are not supported (64, 128 and 256 are)", attention.head_size));
+  require(attention.heads % attention.kv_heads == 0,
+          fmt::format("{} query heads cannot share {} key-value heads", attention.heads, attention.kv_heads));
+  require(attention.rotary_size > 0 && attention.rotary_size % 2 == 0 && attention.rotary_size <= attention.head_size,
+          fmt::format("{} of a head's {} dimensions cannot be rotated", attention.rotary_size, attention.head_size));
+}
+
+Dimensions layer_dimensions(int width, const ops::AttentionShape& attention, int feed_forward) {
+  const int attended = attention.heads * attention.head_size;
+  return {.width = width,
+          .head_size = attention.head_size,
+          .queries = attention.gated ? 2 * attended : attended,
+          .keys = attention.kv_heads * attention.head_size,
+          .attended = attended,
+          .inner = feed_forward};
+}
+
+}  // namespace outrider

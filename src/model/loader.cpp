@@ -1,0 +1,168 @@
+#include "model/loader.h"
+
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdint>
+
+#include "formats/codecs.h"
+#include "formats/load_threads.h"
+#include "ops/offload.h"
+
+namespace outrider {
+namespace {
+
+using enum Tensor;
+
+// Lets go of pages of a mapped file, which are read again if they are needed.
+void release_pages(std::span<const std::byte> mapped) {
+  static const std::size_t page = sysconf(_SC_PAGESIZE);
+  const std::size_t skipped = -reinterpret_cast<std::uintptr_t>(mapped.data()) % page;
+  if (mapped.size() <= skipped) return;
+  madvise(const_cast<std::byte*>(mapped.data() + skipped), (mapped.size() - skipped) / page * page, MADV_DONTNEED);
+}
+
+}  // namespace
+
+void write_matrices(ops::Device& device, const ops::Matrix& to, const StoredMatrices& from) {
+  int index = 0;
+  for (const MatrixData& piece : from.pieces) {
+    device.write_matrix(to, index, 0, piece);
+    index += piece.rows / from.rows;
+  }
+}
+
+std::vector<std::byte> converted(const MatrixData& from, WeightType type) {
+  constexpr std::size_t kBytesWorthAThread = 1 << 20;
+  const std::size_t from_bytes = row_bytes(from.type, from.columns);
+  const std::size_t to_bytes = row_bytes(type, from.columns);
+  const std::size_t rows = from.rows;
+  const std::size_t parts = from.bytes.size() / kBytesWorthAThread + 1;
+  std::vector<std::byte> result(rows * to_bytes);
+  const auto convert = [&](std::size_t part) {
+    std::vector<float> values(from.columns);
+    for (std::size_t row = rows * part / parts; row < rows * (part + 1) / parts; ++row) {
+      decode_weights(from.type, from.bytes.subspan(row * from_bytes, from_bytes), values);
+      encode_weights(type, values, std::span(result).subspan(row * to_bytes, to_bytes));
+    }
+  };
+  on_load_threads(parts, convert);
+  return result;
+}
+
+Loader::Loader(const ModelFiles& files, const ModelOptions& options, StateLayout& state, Arena& arena,
+               const Settings& settings)
+    : table_(files),
+      options_(options),
+      state_(state),
+      arena_(arena),
+      settings_(settings),
+      frequencies_(arena.store(settings.rope.frequencies(settings.attention.rotary_size))) {}
+
+StoredMatrices Loader::stored(Tensor tensor, int layer) {
+  return arena_.is_counting() ? table_.shapes(tensor, layer) : table_.matrices(tensor, layer);
+}
+
+const float* Loader::values(Tensor tensor, int layer) {
+  return table_.has(tensor, layer) ? arena_.store(table_.values(tensor, layer)) : nullptr;
+}
+
+ops::Matrix Loader::matrix(Tensor tensor, int layer, bool may_be_on_host) {
+  const StoredMatrices from = stored(tensor, layer);
+  if (settings_.quantise) return stacked({from});
+  const MatrixData& first = from.pieces.front();
+  Arena& arena = may_be_on_host && settings_.host != nullptr ? *settings_.host : arena_;
+  const ops::Matrix result = arena.take_matrix(first.type, from.rows, first.columns, from.count);
+  if (arena.is_counting()) return result;
+  write_matrices(arena.device(), result, from);
+  // Otherwise the host would hold the offloaded weights twice.
+  if (settings_.host != nullptr) std::ranges::for_each(from.mapped, release_pages);
+  return result;
+}
+
+ops::Matrix Loader::stacked(const std::vector<StoredMatrices>& matrices) {
+  const MatrixData& first = matrices.front().pieces.front();
+  const bool alike = std::ranges::all_of(matrices, [&](const auto& one) { return one.pieces[0].type == first.type; });
+  const WeightType type = alike && (is_quantised(first.type) || !settings_.quantise) ? first.type : WeightType::Q8_0;
+  const ops::Matrix result = arena_.take_matrix(type, first.rows * static_cast<int>(matrices.size()), first.columns);
+  for (int i = 0; i < std::ssize(matrices) && !arena_.is_counting(); ++i) {
+    const MatrixData& piece = matrices[i].pieces.front();
+    const std::vector<std::byte> bytes = piece.type == type ? std::vector<std::byte>() : converted(piece, type);
+    arena_.device().write_matrix(result, 0, i * first.rows,
+                                 {type, piece.rows, piece.columns, bytes.empty() ? piece.bytes : std::span(bytes)});
+  }
+  return result;
+}
+
+LayerWeights Loader::layer(int index) {
+  const auto own = [&](Tensor tensor) { return matrix(tensor, index); };
+  LayerWeights result{
+      .around_mixer = residual(MixerNorm, MixerConvBase, MixerConvDeltas, index),
+      .around_feed_forward = residual(FeedForwardNorm, FeedForwardConvBase, FeedForwardConvDeltas, index)};
+  if (table_.has(Query, index)) {
+    result.mixer_in = {own(Query), own(Key), own(Value)};
+    result.mixer = attention(index);
+    result.mixer_out = own(AttentionOut);
+  } else {
+    result.mixer_in = {own(DeltaQkv), own(DeltaZ), own(DeltaA), own(DeltaB)};
+    result.mixer = delta_rule(index);
+    result.mixer_out = own(DeltaOut);
+  }
+  if (table_.has(Router, index)) {
+    result.feed_forward = experts(index);
+  } else {
+    result.feed_forward = ops::FeedForward{own(Gate), own(Up), own(Down)};
+  }
+  return result;
+}
+
+ResidualWeights Loader::residual(Tensor norm, Tensor conv_base, Tensor conv_deltas, int layer) {
+  return {values(norm, layer), values(conv_base, layer),
+          table_.has(conv_deltas, layer) ? matrix(conv_deltas, layer) : ops::Matrix{}};
+}
+
+ops::Attention Loader::attention(int layer) {
+  const bool is_mtp = table_.has(MtpInput, layer);
+  LayerState state = kv_cache_state(settings_.attention, options_.cache_type);
+  if (is_mtp) state.committed.clear();  // MTP computes the rows of accepted tokens afresh
+  return {.shape = settings_.attention,
+          .query_norm = values(QueryNorm, layer),
+          .key_norm = values(KeyNorm, layer),
+          .epsilon = settings_.epsilon,
+          .rope_scale = settings_.rope.scale(),
+          .frequencies = frequencies_,
+          .page_offset = state_.add(state).page,
+          .first_key = is_mtp ? 1 : 0,  // MTP has no row at position 0
+          .cache_type = options_.cache_type};
+}
+
+ops::DeltaRule Loader::delta_rule(int layer) {
+  const ops::DeltaBytes bytes = arena_.device().delta_bytes(settings_.delta);
+  const StateBytes at = state_.add({.bytes = {.state = bytes.state, .pending = bytes.pending}});
+  return {.shape = settings_.delta,
+          .convolution = values(Convolution, layer),
+          .decay = values(Decay, layer),
+          .dt_bias = values(DtBias, layer),
+          .norm = values(DeltaNorm, layer),
+          .epsilon = settings_.epsilon,
+          .state_offset = at.state,
+          .pending_offset = at.pending};
+}
+
+ops::Experts Loader::experts(int layer) {
+  ops::Experts op{
+      .router = matrix(Router, layer),
+      .active = settings_.active_experts,
+      .routed = {matrix(ExpertGate, layer, true), matrix(ExpertUp, layer, true), matrix(ExpertDown, layer, true)},
+      .shared_gate = matrix(SharedWeight, layer),
+      .shared = {matrix(SharedGate, layer), matrix(SharedUp, layer), matrix(SharedDown, layer)}};
+  if (settings_.host != nullptr && !arena_.is_counting()) arena_.device().offload()->add_experts(op.router, op.routed);
+  for (const auto& [type, crossovers] : options_.tuning) {
+    if (type == op.routed.gate.type) op.crossovers.gate_up_rows = crossovers.gate_up_rows;
+    if (type == op.routed.down.type) op.crossovers.down_rows = crossovers.down_rows;
+  }
+  return op;
+}
+
+}  // namespace outrider

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <vector>
+
+#include "model/checkpoint/tensor_table.h"
+#include "model/decoder.h"
+#include "model/model.h"
+
+namespace outrider {
+
+// Brings the weights of a target or a draft to the device. With an arena that only counts, it reads no matrix.
+class Loader {
+ public:
+  struct Settings {
+    ops::AttentionShape attention;
+    Rope rope;
+    ops::DeltaShape delta;
+    float epsilon = 0;
+    int active_experts = 0;
+    Arena* host = nullptr;  // unless it is null, it takes the matrices that may stay in host memory
+    bool quantise = false;  // float matrices become Q8_0, which only a draft may suffer
+  };
+
+  // Each layer that it loads declares its state in `state`.
+  Loader(const ModelFiles& files, const ModelOptions& options, StateLayout& state, Arena& arena,
+         const Settings& settings);
+
+  TensorTable& table() { return table_; }
+  StoredMatrices stored(Tensor tensor, int layer = 0);
+  // Gives null for a tensor that the model does not have.
+  const float* values(Tensor tensor, int layer = 0);
+  ops::Matrix matrix(Tensor tensor, int layer = 0, bool may_be_on_host = false);
+  // Puts single matrices of one shape one above the other. If their types differ, all become Q8_0.
+  ops::Matrix stacked(const std::vector<StoredMatrices>& matrices);
+  LayerWeights layer(int index);
+
+ private:
+  ResidualWeights residual(Tensor norm, Tensor conv_base, Tensor conv_deltas, int layer);
+  ops::Attention attention(int layer);
+  ops::DeltaRule delta_rule(int layer);
+  ops::Experts experts(int layer);
+
+  TensorTable table_;
+  const ModelOptions& options_;
+  StateLayout& state_;
+  Arena& arena_;
+  Settings settings_;
+  const float* frequencies_;
+};
+
+void write_matrices(ops::Device& device, const ops::Matrix& to, const StoredMatrices& from);
+std::vector<std::byte> converted(const MatrixData& from, WeightType type);
+
+}  // namespace outrider

@@ -1,0 +1,40 @@
+// Each layer declares what it keeps between steps. The sizes of a KV page, of a request's state and of a snapshot
+// follow from that, and so does what is moved when a tree's accepted path is committed.
+#pragma once
+
+#include <cstddef>
+#include <vector>
+
+#include "ops/keep_paths.h"
+
+namespace outrider {
+
+// Byte counts, or offsets, in each of the three places.
+struct StateBytes {
+  std::size_t page = 0;     // in every page of kPageTokens tokens
+  std::size_t state = 0;    // in StepSequence::state, which snapshots hold
+  std::size_t pending = 0;  // in StepSequence::pending, which lasts from one tree step to the next
+};
+
+struct LayerState {
+  StateBytes bytes;
+  std::vector<ops::Strips> committed;  // the parts of its page bytes that move with a token; offsets count from them
+};
+
+LayerState kv_cache_state(const ops::AttentionShape& shape, ops::CacheType type);
+
+class StateLayout {
+ public:
+  // Gives the layer's offsets.
+  StateBytes add(const LayerState& layer);
+
+  [[nodiscard]] const StateBytes& bytes() const { return bytes_; }
+  // Gives the operator with the page's layout filled in, and no paths.
+  [[nodiscard]] ops::KeepPaths path_keeper() const;
+
+ private:
+  StateBytes bytes_;
+  std::vector<ops::Strips> committed_;
+};
+
+}  // namespace outrider
