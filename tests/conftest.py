@@ -55,6 +55,14 @@ def pocket_gguf():
     return ROOT / "tests/data/pocket/pocket-Q4_K_M.gguf"
 
 
+@pytest.fixture(scope="session")
+def pocket_folder(build_dir, tmp_path_factory):
+    """The pocket GGUF, dequantised into a BF16 safetensors folder."""
+    parent = tmp_path_factory.mktemp("models")
+    subprocess.run([build_dir / "write_test_models", parent, "pocket"], cwd=ROOT, check=True)
+    return parent / "pocket"
+
+
 @pytest.fixture(scope="module")
 def start_server(tmp_path_factory):
     """start_server(*argv) runs a program that prints its loopback URL once it is ready, until the module ends."""

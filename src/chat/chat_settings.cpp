@@ -32,13 +32,13 @@ ChatSettings read_from_folder(const std::filesystem::path& folder) {
   return settings;
 }
 
-ChatSettings read_from_gguf(const Gguf& file, const Tokenizer& tokenizer) {
+ChatSettings read_from_gguf(const Gguf& file, const Tokenizer& tokenizer, const Traits& family) {
   const auto spelling = [&](std::string_view key) {
     const auto id =
         static_cast<TokenId>(std::clamp<std::int64_t>(file.integer(key).value_or(-1), -1, tokenizer.size()));
     return std::string(tokenizer.token_bytes(id));
   };
-  return {.chat_template = std::string(file.string("tokenizer.chat_template").value_or("")),
+  return {.chat_template = std::string(file.string("tokenizer.chat_template").value_or(family.chat_template)),
           .bos_token = spelling("tokenizer.ggml.bos_token_id"),
           .eos_token = spelling("tokenizer.ggml.eos_token_id")};
 }
@@ -62,8 +62,9 @@ Tokenizer read_tokenizer(const Checkpoint& checkpoint) {
 }
 
 ChatSettings read_chat_settings(const Checkpoint& checkpoint, const Tokenizer& tokenizer) {
-  ChatSettings settings = checkpoint.gguf() != nullptr ? read_from_gguf(*checkpoint.gguf(), tokenizer)
-                                                       : read_from_folder(checkpoint.path());
+  ChatSettings settings = checkpoint.gguf() != nullptr
+                              ? read_from_gguf(*checkpoint.gguf(), tokenizer, checkpoint.config().traits)
+                              : read_from_folder(checkpoint.path());
   settings.sampling = recommended_sampling(checkpoint);
   settings.generation = read_generation_config(checkpoint, settings.sampling);
   settings.stop_tokens = checkpoint.stop_tokens();

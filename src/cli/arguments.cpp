@@ -137,6 +137,8 @@ void add_memory_flags(CLI::App& command, EngineOptions& to) {
   FlagGroup add(command, "Memory");
   add.number("--ctx", "Tokens of prompt and reply (default: the model's, or what fits)", to.context_tokens, 2,
              kMaxTokens);
+  add.value("--rope-scale", "X", "Stretch the context X times with YaRN; 1 turns it off (default: the model's)",
+            [&to](const std::string& given) { to.rope_scale = parse_number(given, 1.F, 64.F); });
   add.number("--cache-tokens", "Tokens cached for all requests together (default: what fits)", to.cache_tokens, 2,
              1 << 30);
   add.value("--kv-type", "NAME", "f16, or q8_0: half the cache's memory, slightly other text (default f16)",

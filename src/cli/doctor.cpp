@@ -137,7 +137,7 @@ void examine_model(const hub::LocalModel& local, EngineOptions options, const Ra
   const std::vector<std::string>& in_use = engine.drafters();
   const auto mtp = std::ranges::count(in_use, "mtp");
   const auto lookup = std::ranges::count(in_use, "lookup");
-  report("mtp drafter", config.has_mtp ? verdict(mtp > 0, choice) : "cannot run: the model has no MTP weights");
+  report("mtp drafter", config.has_mtp ? verdict(mtp > 0, choice) : "cannot run: " + checkpoint.why_no_mtp());
   report("lookup drafter", verdict(lookup > 0, choice));
   report("block drafter", no_draft ? "cannot run: " + *no_draft : verdict(std::ssize(in_use) > mtp + lookup, choice));
   const double limit = speed_limit(engine, rates);

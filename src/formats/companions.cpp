@@ -176,4 +176,14 @@ bool is_mtp_shard(std::string_view file) {
   return file.ends_with(".safetensors") && folder_of(file).empty() && std::ranges::count(words_of(file), "mtp") > 0;
 }
 
+std::vector<std::string> file_names(const fs::path& folder) {
+  std::vector<std::string> names;
+  std::error_code unreadable;
+  for (fs::directory_iterator entry(folder, unreadable), end; entry != end; entry.increment(unreadable)) {
+    names.push_back(entry->path().filename());
+  }
+  std::ranges::sort(names);
+  return names;
+}
+
 }  // namespace outrider

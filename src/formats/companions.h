@@ -34,4 +34,7 @@ bool is_side_file(std::string_view file);
 // Whether it is a safetensors file of MTP weights, which an index may not name.
 bool is_mtp_shard(std::string_view file);
 
+// The names of a folder's entries, in order. An unreadable folder has none.
+std::vector<std::string> file_names(const std::filesystem::path& folder);
+
 }  // namespace outrider

@@ -241,6 +241,13 @@ const Gguf::Value* Gguf::find(std::string_view key, bool is_array, bool (*accept
   return &value;
 }
 
+std::vector<std::string_view> Gguf::keys() const {
+  std::vector<std::string_view> result;
+  result.reserve(values_.size());
+  for (const auto& entry : values_) result.push_back(entry.first);
+  return result;
+}
+
 std::optional<std::int64_t> Gguf::integer(std::string_view key) const {
   const Value* value = find(key, false, is_integer, "an integer");
   if (value == nullptr) return std::nullopt;

@@ -30,6 +30,9 @@ class Gguf {
   [[nodiscard]] const std::filesystem::path& path() const { return path_; }  // of the first shard
   [[nodiscard]] const StoredTensors& tensors() const { return tensors_; }
 
+  [[nodiscard]] std::vector<std::string_view> keys() const;
+  [[nodiscard]] bool is_array(std::string_view key) const { return has(key) && values_.at(key).is_array; }
+
   // Each is empty if the key is absent, and throws FileError if it holds another kind of value.
   [[nodiscard]] bool has(std::string_view key) const { return values_.contains(key); }
   [[nodiscard]] std::optional<std::int64_t> integer(std::string_view key) const;

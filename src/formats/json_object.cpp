@@ -42,6 +42,10 @@ std::vector<std::string_view> JsonObject::keys() const {
 
 bool JsonObject::has_object(std::string_view key) const { return has(key) && items(key).front()->is_object(); }
 
+bool JsonObject::is_set(std::string_view key) const {
+  return has(key) && !value_->find(key)->empty() && *value_->find(key) != false;
+}
+
 std::optional<std::int64_t> JsonObject::integer(std::string_view key) const { return only(integers(key), key); }
 std::optional<std::string_view> JsonObject::string(std::string_view key) const { return only(strings(key), key); }
 std::optional<JsonObject> JsonObject::object(std::string_view key) const { return only(objects(key), key); }

@@ -24,6 +24,7 @@ class JsonObject {
   // Where a list is asked for, a lone value counts as a list of one.
   [[nodiscard]] bool has(std::string_view key) const { return !items(key).empty(); }
   [[nodiscard]] bool has_object(std::string_view key) const;
+  [[nodiscard]] bool is_set(std::string_view key) const;  // it is there, and neither false nor empty
   [[nodiscard]] std::optional<std::int64_t> integer(std::string_view key) const;
   [[nodiscard]] std::optional<double> number(std::string_view key) const;
   [[nodiscard]] std::optional<bool> flag(std::string_view key) const;

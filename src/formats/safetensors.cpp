@@ -7,6 +7,7 @@
 #include <nlohmann/json.hpp>
 
 #include "formats/codecs.h"
+#include "formats/companions.h"
 #include "formats/json_file.h"
 #include "formats/shard_index.h"
 
@@ -56,22 +57,37 @@ StoredTensor read_entry(const fs::path& path, const std::string& name, const jso
   return tensor;
 }
 
-}  // namespace
-
-Safetensors::Safetensors(const fs::path& folder) {
-  const fs::path index = folder / kShardIndex;
-  const fs::path single = folder / kSingleShard;
+std::set<std::string> shards_of(const fs::path& folder) {
   std::error_code unreadable;
-  if (fs::exists(single, unreadable)) {  // as in transformers, a leftover index does not count
-    add_shard(single);
-    return;
-  }
-  if (!fs::exists(index, unreadable)) {
+  const bool has_index = fs::exists(folder / kShardIndex, unreadable);
+  const std::string single(kSingleShard);
+  if (!fs::exists(folder / single, unreadable)) {
+    if (has_index) return shard_names(folder / kShardIndex);
     throw FileError(folder, "the folder has neither model.safetensors nor model.safetensors.index.json");
   }
-  for (const std::string& name : shard_names(index)) {
-    if (!fs::exists(folder / name, unreadable)) throw FileError(folder / name, "this shard of the model is missing");
-    add_shard(folder / name);
+  // An index that does not name the single file is left over from other weights, so even a corrupt one does no harm.
+  try {
+    std::set<std::string> indexed = has_index ? shard_names(folder / kShardIndex) : std::set<std::string>();
+    return indexed.contains(single) ? indexed : std::set{single};
+  } catch (const FileError&) {
+    return {single};
+  }
+}
+
+}  // namespace
+
+Safetensors::Safetensors(const fs::path& folder) : Safetensors(folder, shards_of(folder)) {}
+
+Safetensors::Safetensors(const fs::path& folder, const std::set<std::string>& shards) {
+  for (const std::string& name : shards) {
+    std::error_code unreadable;
+    if (fs::exists(folder / name, unreadable)) {
+      add_shard(folder / name);
+    } else if (is_mtp_shard(name)) {
+      absent_mtp_shard_ = name;
+    } else {
+      throw FileError(folder / name, "this shard of the model is missing");
+    }
   }
 }
 

@@ -1,6 +1,8 @@
 #pragma once
 
 #include <filesystem>
+#include <set>
+#include <string>
 #include <vector>
 
 #include "formats/mapped_file.h"
@@ -14,14 +16,18 @@ class Safetensors {
  public:
   // Throws FileError.
   explicit Safetensors(const std::filesystem::path& folder);
+  Safetensors(const std::filesystem::path& folder, const std::set<std::string>& shards);
 
   [[nodiscard]] const StoredTensors& tensors() const { return tensors_; }
+  // The name of a shard of MTP weights that the index lists and the folder lacks, if there is one.
+  [[nodiscard]] const std::string& absent_mtp_shard() const { return absent_mtp_shard_; }
 
  private:
   void add_shard(const std::filesystem::path& path);
 
   std::vector<MappedFile> files_;
   StoredTensors tensors_;
+  std::string absent_mtp_shard_;
 };
 
 }  // namespace outrider

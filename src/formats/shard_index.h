@@ -7,7 +7,7 @@
 
 namespace outrider {
 
-// A folder's weights are in the first, or else in the shards that the second names.
+// A folder's weights are in the shards that the second names, unless the first is there and is not one of them.
 inline constexpr std::string_view kSingleShard = "model.safetensors";
 inline constexpr std::string_view kShardIndex = "model.safetensors.index.json";
 

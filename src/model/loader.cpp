@@ -68,16 +68,16 @@ const float* Loader::values(Tensor tensor, int layer) {
   return table_.has(tensor, layer) ? arena_.store(table_.values(tensor, layer)) : nullptr;
 }
 
-ops::Matrix Loader::matrix(Tensor tensor, int layer, bool may_be_on_host) {
+ops::Matrix Loader::matrix(Tensor tensor, int layer) {
   const StoredMatrices from = stored(tensor, layer);
   if (settings_.quantise) return stacked({from});
   const MatrixData& first = from.pieces.front();
-  Arena& arena = may_be_on_host && settings_.host != nullptr ? *settings_.host : arena_;
+  Arena& arena = settings_.place(tensor, layer) == Placement::Host ? *settings_.host : arena_;
   const ops::Matrix result = arena.take_matrix(first.type, from.rows, first.columns, from.count);
   if (arena.is_counting()) return result;
   write_matrices(arena.device(), result, from);
   // Otherwise the host would hold the offloaded weights twice.
-  if (settings_.host != nullptr) std::ranges::for_each(from.mapped, release_pages);
+  if (options_.offload) std::ranges::for_each(from.mapped, release_pages);
   return result;
 }
 
@@ -151,13 +151,14 @@ ops::DeltaRule Loader::delta_rule(int layer) {
 }
 
 ops::Experts Loader::experts(int layer) {
-  ops::Experts op{
-      .router = matrix(Router, layer),
-      .active = settings_.active_experts,
-      .routed = {matrix(ExpertGate, layer, true), matrix(ExpertUp, layer, true), matrix(ExpertDown, layer, true)},
-      .shared_gate = matrix(SharedWeight, layer),
-      .shared = {matrix(SharedGate, layer), matrix(SharedUp, layer), matrix(SharedDown, layer)}};
-  if (settings_.host != nullptr && !arena_.is_counting()) arena_.device().offload()->add_experts(op.router, op.routed);
+  ops::Experts op{.router = matrix(Router, layer),
+                  .active = settings_.active_experts,
+                  .routed = {matrix(ExpertGate, layer), matrix(ExpertUp, layer), matrix(ExpertDown, layer)},
+                  .shared_gate = matrix(SharedWeight, layer),
+                  .shared = {matrix(SharedGate, layer), matrix(SharedUp, layer), matrix(SharedDown, layer)}};
+  if (settings_.place(ExpertGate, layer) == Placement::Host && !arena_.is_counting()) {
+    arena_.device().offload()->add_experts(op.router, op.routed);
+  }
   for (const auto& [type, crossovers] : options_.tuning) {
     if (type == op.routed.gate.type) op.crossovers.gate_up_rows = crossovers.gate_up_rows;
     if (type == op.routed.down.type) op.crossovers.down_rows = crossovers.down_rows;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <vector>
 
 #include "model/checkpoint/tensor_table.h"
@@ -7,6 +8,8 @@
 #include "model/model.h"
 
 namespace outrider {
+
+enum class Placement : std::uint8_t { Device, Host };
 
 // Brings the weights of a target or a draft to the device. With an arena that only counts, it reads no matrix.
 class Loader {
@@ -17,7 +20,8 @@ class Loader {
     ops::DeltaShape delta;
     float epsilon = 0;
     int active_experts = 0;
-    Arena* host = nullptr;  // unless it is null, it takes the matrices that may stay in host memory
+    std::function<Placement(Tensor, int layer)> place = [](Tensor, int) { return Placement::Device; };
+    Arena* host = nullptr;  // takes the matrices that are placed there
     bool quantise = false;  // float matrices become Q8_0, which only a draft may suffer
   };
 
@@ -29,7 +33,7 @@ class Loader {
   StoredMatrices stored(Tensor tensor, int layer = 0);
   // Gives null for a tensor that the model does not have.
   const float* values(Tensor tensor, int layer = 0);
-  ops::Matrix matrix(Tensor tensor, int layer = 0, bool may_be_on_host = false);
+  ops::Matrix matrix(Tensor tensor, int layer = 0);
   // Puts single matrices of one shape one above the other. If their types differ, all become Q8_0.
   ops::Matrix stacked(const std::vector<StoredMatrices>& matrices);
   LayerWeights layer(int index);

@@ -42,6 +42,17 @@ ModelOptions resolved(ModelOptions options, const ModelConfig& config) {
   return options;
 }
 
+void check_limits(const Checkpoint& checkpoint, const ModelOptions& options, const ops::Device& device) {
+  const auto require = [&](int needed, int limit, std::string_view what) {
+    if (limit == 0 || needed <= limit) return;
+    throw FileError(checkpoint.path(), fmt::format("the model has {} {}, and the {} takes at most {}; use --device cpu",
+                                                   needed, what, device.name(), limit));
+  };
+  const ops::AttentionShape& shape = checkpoint.config().attention;
+  require(shape.heads / shape.kv_heads, device.traits().max_query_group, "query heads for each KV head");
+  require(options.token_count, device.traits().max_vocabulary, "tokens");
+}
+
 void add_layer(const LayerWeights& layer, bool is_target, const ops::Device& device, ModelSizes& sizes) {
   const auto bytes_of = [&](const std::vector<ops::Matrix>& matrices) {
     std::size_t bytes = 0;
@@ -114,6 +125,7 @@ struct Model::Parts {
 
 ModelSizes Model::sizes(const Checkpoint& checkpoint, ops::Device& device, const ModelOptions& options) {
   const Parts parts(checkpoint, device, options, {nullptr, nullptr}, {nullptr, nullptr});
+  check_limits(checkpoint, parts.options, device);
   ModelSizes sizes{.loaded = parts.arena.used(),
                    .state = parts.weights.state.bytes().state,
                    .pending = parts.weights.state.bytes().pending,

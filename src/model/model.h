@@ -52,7 +52,8 @@ struct ModelSizes {
 // checkpoint. It uses the device's programs 0 to 2, so a device serves one model.
 class Model {
  public:
-  // Quick: it allocates nothing and reads no matrix.
+  // This is quick, since it allocates nothing and reads no matrix. It throws FileError for a model past the device's
+  // limits.
   static ModelSizes sizes(const Checkpoint& checkpoint, ops::Device& device, const ModelOptions& options = {});
 
   // Throws ops::OutOfMemory.

@@ -6,6 +6,12 @@ namespace outrider {
 
 Weights load_weights(const Checkpoint& checkpoint, const ModelOptions& options, Arena& arena, Arena& host) {
   const ModelConfig& config = checkpoint.config();
+  // A step reads only a few rows of the embedding, unless it is the LM head too, and only a few experts.
+  const auto place = [&](Tensor tensor, int /*layer*/) {
+    const bool is_expert = tensor == Tensor::ExpertGate || tensor == Tensor::ExpertUp || tensor == Tensor::ExpertDown;
+    const bool is_sparse = is_expert || (tensor == Tensor::Embedding && !config.tied_head);
+    return options.offload && is_sparse ? Placement::Host : Placement::Device;
+  };
   Weights weights;
   Loader loader(checkpoint, options, weights.state, arena,
                 {.attention = config.attention,
@@ -13,8 +19,9 @@ Weights load_weights(const Checkpoint& checkpoint, const ModelOptions& options, 
                  .delta = config.delta,
                  .epsilon = config.epsilon,
                  .active_experts = config.active_experts,
-                 .host = options.offload ? &host : nullptr});
-  weights.embedding = loader.matrix(Tensor::Embedding, 0, !config.tied_head);
+                 .place = place,
+                 .host = &host});
+  weights.embedding = loader.matrix(Tensor::Embedding);
   weights.head = config.tied_head ? weights.embedding : loader.matrix(Tensor::LmHead);
   weights.final_norm = loader.values(Tensor::FinalNorm);
   const int layers = static_cast<int>(config.layers.size());

@@ -35,6 +35,11 @@ TokenKind kind_of(std::int64_t gguf_type) {
   }
 }
 
+bool is_padding(std::string_view token) {
+  return token.size() > 5 && token.starts_with("[PAD") && token.ends_with(']') &&
+         token.find_first_not_of("0123456789", 4) == token.size() - 1;
+}
+
 void require(bool supported, std::string_view what) {
   if (!supported) throw std::invalid_argument(fmt::format("{} is not supported", what));
 }
@@ -197,6 +202,14 @@ Vocabulary read_vocabulary(const Gguf& file) {
   for (const std::string_view token : file.strings("tokenizer.ggml.tokens")) vocabulary.tokens.emplace_back(token);
   for (const std::string_view merge : file.strings("tokenizer.ggml.merges")) vocabulary.merges.emplace_back(merge);
   for (const std::int64_t type : file.integers("tokenizer.ggml.token_type")) vocabulary.kinds.push_back(kind_of(type));
+  // Converters pad the list to the embedding's rows. Older ones, and Ollama's, mark that padding as added tokens.
+  std::vector<std::string>& tokens = vocabulary.tokens;
+  while (!tokens.empty() && tokens.size() == vocabulary.kinds.size()) {
+    const TokenKind kind = vocabulary.kinds.back();
+    if (kind != TokenKind::Unused && !(kind == TokenKind::Markup && is_padding(tokens.back()))) break;
+    tokens.pop_back();
+    vocabulary.kinds.pop_back();
+  }
   return vocabulary;
 }
 

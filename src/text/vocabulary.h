@@ -25,6 +25,7 @@ struct Vocabulary {
   bool nfc = false;
 };
 
+// Leaves out the padding at the end of the list, so that those tokens are never drawn.
 Vocabulary read_vocabulary(const Gguf& file);
 // Reads tokenizer.json, and the added tokens that only tokenizer_config.json lists.
 Vocabulary read_vocabulary(const std::filesystem::path& folder);

@@ -9,7 +9,7 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
 CASES = json.loads((ROOT / "tests/data/pocket/cases.json").read_text())
-SAFETENSORS = ROOT.parent / "shared/pocket/model"
+FOLDER_CASES = json.loads((ROOT / "tests/data/pocket/folder_cases.json").read_text())
 
 
 @pytest.fixture(scope="module", params=["cpu", "cuda"])
@@ -40,13 +40,13 @@ def test_the_gguf_reasons_and_then_edits_code(connect, pocket_gguf):
     assert reply.speculation["accepted"] > 0
 
 
-@pytest.mark.skipif(not SAFETENSORS.is_dir(), reason="the pocket model's safetensors are not in ../shared")
-def test_the_safetensors_give_the_texts_and_rounds_of_transformers(connect):
-    client = connect(SAFETENSORS, "--spec", "mtp", "--draft-tokens", "3")
+def test_the_safetensors_give_the_texts_and_rounds_of_transformers(connect, pocket_folder):
+    client = connect(pocket_folder, "--spec", "mtp", "--draft-tokens", "3")
     replies = [
-        client.completions.create(model="pocket", prompt=case["prompt"], temperature=0, max_tokens=96) for case in CASES
+        client.completions.create(model="pocket", prompt=case["prompt"], temperature=0, max_tokens=96)
+        for case in FOLDER_CASES
     ]
-    assert sum(reply.choices[0].text == case["text"] for reply, case in zip(replies, CASES, strict=True)) >= 13
+    assert sum(reply.choices[0].text == case["text"] for reply, case in zip(replies, FOLDER_CASES, strict=True)) >= 13
     total = {name: sum(reply.speculation[name] for reply in replies) for name in ("rounds", "drafted", "accepted")}
-    assert total["rounds"] == pytest.approx(sum(case["rounds_at_depth_3"] for case in CASES), rel=0.03)
+    assert total["rounds"] == pytest.approx(sum(case["rounds_at_depth_3"] for case in FOLDER_CASES), rel=0.03)
     assert 0 < total["accepted"] < total["drafted"]

@@ -1,10 +1,11 @@
 add_library(outrider_test_models STATIC test_models.cpp)
 target_link_libraries(outrider_test_models PUBLIC outrider_test_files)
 
-add_executable(write_test_models EXCLUDE_FROM_ALL write_test_models.cpp)
+add_executable(write_test_models write_test_models.cpp)
 target_link_libraries(write_test_models PRIVATE outrider_test_models)
 
 outrider_tests(model
   SOURCES block_draft_test.cpp
+          published_layouts_test.cpp
           cache_type_test.cpp checkpoint_test.cpp logits_test.cpp draft_rounds_test.cpp model_test.cpp sequence.cpp
   LINKS outrider_model outrider_test_models outrider_text)

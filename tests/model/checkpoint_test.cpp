@@ -146,12 +146,12 @@ TEST_F(CheckpointTest, NamesWhatAFolderAsksForInVain) {
     return error_after(as_folder(llama()), [&](FolderModel& files) { files.outer_settings[key] = json; });
   };
   EXPECT_THAT(with_outer("model_type", R"("gemma3")"), HasSubstr("architecture \"gemma3\" is not supported"));
-  EXPECT_THAT(with_outer("quantization_config", R"({"quant_method": "awq"})"), HasSubstr("safetensors (awq)"));
+  EXPECT_THAT(with_outer("quantization_config", R"({"quant_method": "hqq"})"), HasSubstr("hqq"));
   EXPECT_THAT(with_outer("quantization_config", R"({"transform_config": {"config_groups": {}}})"),
               HasSubstr("rotated"));
   EXPECT_THAT(with_setting(llama(), "rope_scaling", R"({"type": "linear"})"),
               HasSubstr("\"linear\": this rope scaling"));
-  EXPECT_THAT(with_setting(hybrid(), "rope_parameters", R"({"rope_type": "yarn"})"), HasSubstr("\"yarn\": this rope"));
+  EXPECT_THAT(with_setting(hybrid(), "rope_parameters", R"({"rope_type": "yarn"})"), HasSubstr("factor is missing"));
   EXPECT_THAT(with_setting(llama(), "attention_bias", "true"), HasSubstr("attention_bias is true"));
   EXPECT_THAT(with_setting(llama(), "hidden_act", R"("gelu")"), HasSubstr("\"gelu\": this activation"));
   EXPECT_THAT(with_setting(llama(), "head_dim", "80"), HasSubstr("heads of size 80"));
@@ -166,9 +166,9 @@ TEST_F(CheckpointTest, NamesWhatAGgufAsksForInVain) {
   EXPECT_THAT(with_key(llama(), "general.architecture", std::string("gemma3")),
               HasSubstr("\"gemma3\" is not supported"));
   EXPECT_THAT(with_key(llama(), "general.architecture", std::string("clip")), HasSubstr("vision part"));
-  EXPECT_THAT(with_key(llama(), "llama.rope.scaling.type", std::string("yarn")), HasSubstr("rope scaling"));
+  EXPECT_THAT(with_key(llama(), "llama.rope.scaling.type", std::string("linear")), HasSubstr("rope scaling"));
   EXPECT_THAT(with_key(llama(), "llama.expert_count", 8), HasSubstr("llama.expert_count is 8"));
-  EXPECT_THAT(with_key(hybrid(), "qwen35moe.nextn_predict_layers", 2), HasSubstr("only 1 is supported"));
+  EXPECT_THAT(with_key(hybrid(), "qwen35moe.nextn_predict_layers", 5), HasSubstr("supported 1 to 4"));
   EXPECT_THAT(with_key(hybrid(), "qwen35moe.expert_used_count", 3), HasSubstr("3 of 2 experts"));
 }
 
@@ -182,7 +182,7 @@ TEST_F(CheckpointTest, NamesTheTensorAtFault) {
   EXPECT_THAT(with_tensor("rope_freqs.weight", small), HasSubstr("rope scaling"));
   EXPECT_THAT(with_tensor("blk.1.attn_norm.weight", small), HasSubstr("blk.1.attn_norm.weight has no place"));
   EXPECT_THAT(with_tensor("output.weight", small), HasSubstr("shape [2], but the configuration calls for [200, 32]"));
-  EXPECT_THAT(with_tensor("output.weight", {"19", {200, 32}}), HasSubstr("output.weight has type IQ1_S, which is not"));
+  EXPECT_THAT(with_tensor("output.weight", {"15", {200, 32}}), HasSubstr("output.weight has type Q8_K, which is not"));
   EXPECT_THAT(with_tensor("output.weight", {"77", {200, 32}}), HasSubstr("has type number 77"));
   EXPECT_THAT(error_after(as_folder(llama()), [](FolderModel& files) { files.tensors.erase("lm_head.weight"); }),
               HasSubstr("tensor lm_head.weight is missing"));

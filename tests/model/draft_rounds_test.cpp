@@ -7,6 +7,7 @@
 #include <nlohmann/json.hpp>
 
 #include "model/sequence.h"
+#include "model/test_models.h"
 #include "ops/cpu/open.h"
 #include "text/tokenizer.h"
 
@@ -16,7 +17,7 @@ namespace {
 constexpr int kDepth = 3;
 constexpr int kMaxGenerated = 96;
 
-nlohmann::json cases() { return nlohmann::json::parse(std::ifstream("tests/data/pocket/cases.json")); }
+nlohmann::json cases() { return nlohmann::json::parse(std::ifstream("tests/data/pocket/folder_cases.json")); }
 
 // Runs the prompt and decodes greedily. Gives all the tokens; the last has not been run.
 Tokens generate(Sequence& sequence, Tokens tokens, const Tokens& stop_tokens) {
@@ -68,16 +69,14 @@ int count_rounds(const Checkpoint& checkpoint, int min_shortlist) {
 }
 
 TEST(DraftRounds, TheDefaultHeadCostsAtMostThreePercent) {
-  const std::filesystem::path folder = "../shared/pocket/model";
-  if (!std::filesystem::exists(folder)) GTEST_SKIP() << folder << " is absent";
+  const std::filesystem::path& folder = pocket_folder();
   int exact = 0;
   for (const nlohmann::json& item : cases()) exact += item.at("rounds_at_depth_3").get<int>();
   EXPECT_LE(count_rounds(Checkpoint(folder), kTestOptions.min_shortlist), exact * 1.03);
 }
 
 TEST(DraftRounds, TheShortlistCostsAtMostThreePercent) {
-  const std::filesystem::path folder = "../shared/pocket/model";
-  if (!std::filesystem::exists(folder)) GTEST_SKIP() << folder << " is absent";
+  const std::filesystem::path& folder = pocket_folder();
   const Checkpoint checkpoint(folder);
   EXPECT_LE(count_rounds(checkpoint, 0), count_rounds(checkpoint, kTestOptions.min_shortlist) * 1.03);
 }

@@ -94,7 +94,8 @@ TEST_P(Transformers, GivesTheSameLogitsAndMtpStates) {
 
 INSTANTIATE_TEST_SUITE_P(, Transformers,
                          testing::Combine(testing::Values("cpu", "cuda"), testing::Values("safetensors", "gguf"),
-                                          testing::Values("dense", "moe", "llama", "moe_outliers", "llama_outliers")),
+                                          testing::Values("dense", "moe", "llama", "moe_outliers", "llama_outliers",
+                                                          "yarn")),
                          [](const auto& test) {
                            return std::get<0>(test.param) + "_" + std::get<1>(test.param) + "_" +
                                   std::get<2>(test.param);

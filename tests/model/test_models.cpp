@@ -8,6 +8,8 @@
 #include <numeric>
 #include <random>
 
+#include "formats/gguf.h"
+
 namespace outrider {
 namespace {
 
@@ -141,15 +143,17 @@ void transpose(Values& values, std::size_t period, std::size_t outer, std::size_
   }
 }
 
-void convert_for_gguf(const TestModel& m, const Named& tensor, Values& values) {
+// With `back`, it undoes that for a hybrid.
+void convert_for_gguf(const TestModel& m, const Named& tensor, Values& values, bool back = false) {
   if (is_stored_less_one(m, tensor)) {
-    for (float& value : values) value += 1;
+    for (float& value : values) value += back ? -1 : 1;
   }
   const auto tile_heads = [&](std::size_t period, int unit) {
-    transpose(values, period, m.key_heads, m.value_heads / m.key_heads, unit);
+    const int outer = back ? m.value_heads / m.key_heads : m.key_heads;
+    transpose(values, period, outer, m.value_heads / outer, unit);
   };
   if (tensor.gguf.ends_with("ssm_a")) {
-    for (float& value : values) value = -std::exp(value);
+    for (float& value : values) value = back ? std::log(-value) : -std::exp(value);
   }
   if (has(tensor, "attn_qkv") || has(tensor, "attn_gate")) tile_heads(values.size(), kDeltaHead * m.width);
   if (has(tensor, "ssm_alpha") || has(tensor, "ssm_beta")) tile_heads(values.size(), m.width);
@@ -205,7 +209,8 @@ const std::vector<TestModel>& test_models() {
       {.name = "moe", .layers = 5, .value_heads = 4, .experts = 8, .mtp = true},
       {.name = "llama", .width = 192, .heads = 3, .kv_heads = 1, .head_size = 64, .key_heads = 0, .tied_head = true},
       {.name = "moe_outliers", .value_heads = 4, .experts = 8, .outliers = Outliers::AllTokens},
-      {.name = "llama_outliers", .head_size = 128, .key_heads = 0, .outliers = Outliers::SomeTokens}};
+      {.name = "llama_outliers", .head_size = 128, .key_heads = 0, .outliers = Outliers::SomeTokens},
+      {.name = "yarn", .width = 64, .value_heads = 2, .mtp = true, .yarn = true}};
   return kModels;
 }
 
@@ -238,6 +243,10 @@ FolderModel as_folder(const TestModel& model) {
     set("linear_num_value_heads", model.value_heads);
     folder.settings["rope_parameters"] = R"({"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25,
                                              "mrope_section": [11, 11, 10], "mrope_interleaved": true})";
+    if (model.yarn) {
+      folder.settings["rope_parameters"] = R"({"rope_type": "yarn", "rope_theta": 1e7, "partial_rotary_factor": 0.25,
+                                               "factor": 4.0, "original_max_position_embeddings": 1024})";
+    }
     folder.tensors["model.visual.pos_embed.weight"] = {"F8_E4M3", {2}, "ab"};
   } else {
     set("rope_theta", 100'000);
@@ -275,6 +284,11 @@ GgufModel as_gguf(const TestModel& model) {
     set("ssm.group_count", model.key_heads);
     set("ssm.time_step_rank", model.value_heads);
   }
+  if (model.yarn) {
+    set("rope.scaling.type", std::string("yarn"));
+    set("rope.scaling.factor", 4.0F);
+    set("rope.scaling.original_context_length", 1024);
+  }
   for (const Named& tensor : named_tensors(model)) {
     Values values = make_values(model, tensor);
     convert_for_gguf(model, tensor, values);
@@ -291,6 +305,42 @@ GgufModel as_gguf(const TestModel& model) {
       split_gate_and_up(model, layer, file.tensors);  // the first stays fused
   }
   return file;
+}
+
+std::filesystem::path write_pocket_folder(const std::filesystem::path& folder) {
+  const Gguf gguf("tests/data/pocket/pocket-Q4_K_M.gguf");
+  const TestModel m{.layers = 8,
+                    .vocabulary = 4096,
+                    .heads = 2,
+                    .kv_heads = 1,
+                    .value_heads = 4,
+                    .feed_forward = 256,
+                    .experts = 8,
+                    .expert_width = 256,
+                    .mtp = true};
+  const auto read = [&](const std::string& name) { return decoded(gguf.tensors().at(name)); };
+  FileTensors tensors;
+  for (const Named& tensor : named_tensors(m)) {
+    const std::size_t fused = tensor.gguf.find("gate_up_exps");
+    Values values = read(fused == std::string::npos ? tensor.gguf : tensor.gguf.substr(0, fused) + "gate_exps.weight");
+    if (fused != std::string::npos) {
+      std::ranges::copy(read(tensor.gguf.substr(0, fused) + "up_exps.weight"), std::back_inserter(values));
+      transpose(values, values.size(), 2, m.experts, static_cast<std::size_t>(m.expert_width) * m.width);
+    }
+    convert_for_gguf(m, tensor, values, true);
+    tensors[tensor.name] = encoded_tensor(WeightType::BF16, tensor.shape, values);
+  }
+  unstack_mtp_experts(m, tensors);
+  write_file(folder / "model.safetensors", safetensors_bytes(tensors));
+  write_file(folder / "chat_template.jinja", gguf.string("tokenizer.chat_template").value());
+  std::filesystem::copy("tests/data/pocket/folder", folder);
+  return folder;
+}
+
+const std::filesystem::path& pocket_folder() {
+  static const TemporaryFolder kFolder;
+  static const std::filesystem::path kPath = write_pocket_folder(kFolder.path() / "pocket");
+  return kPath;
 }
 
 std::filesystem::path FolderModel::write(const std::filesystem::path& folder) const {

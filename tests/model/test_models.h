@@ -34,9 +34,10 @@ struct TestModel {
   bool tied_head = false;
   bool mtp = false;
   Outliers outliers = Outliers::None;
+  bool yarn = false;  // a hybrid's context is 1,024, stretched by 4
 };
 
-// "dense", "moe", "llama", "moe_outliers" and "llama_outliers". A change needs tests/data/logits made again.
+// "dense", "moe", "llama", "moe_outliers", "llama_outliers" and "yarn". A change needs tests/data/logits made again.
 const std::vector<TestModel>& test_models();
 const TestModel& test_model(const std::string& name);
 
@@ -62,5 +63,10 @@ struct GgufModel {
 // The same weights exactly, as Qwen publishes them and as llama.cpp's converter rewrites them.
 FolderModel as_folder(const TestModel& model);
 GgufModel as_gguf(const TestModel& model);
+
+// Writes the pocket model as a BF16 folder, by dequantising its GGUF. tests/data/pocket/folder_cases.json is for it.
+std::filesystem::path write_pocket_folder(const std::filesystem::path& folder);
+// The same, written once into a folder that lasts as long as the process.
+const std::filesystem::path& pocket_folder();
 
 }  // namespace outrider

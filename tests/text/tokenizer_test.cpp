@@ -38,9 +38,7 @@ TEST(Tokenizer, MatchesTokenizersFromGguf) { expect_oracle(pocket(), "pocket"); 
 TEST(Tokenizer, MatchesTokenizersFromAFolder) { expect_oracle(Tokenizer(read_vocabulary(kSmall)), "small"); }
 
 TEST(Tokenizer, MatchesTokenizersFromPocketsFolder) {
-  const fs::path folder = "../shared/pocket/model";
-  if (!fs::exists(folder)) GTEST_SKIP() << folder << " is not here";
-  expect_oracle(Tokenizer(read_vocabulary(folder)), "pocket");
+  expect_oracle(Tokenizer(read_vocabulary(fs::path("tests/data/pocket/folder"))), "pocket");
 }
 
 TEST(Tokenizer, MatchesTokenizersOnSmolLm2) {

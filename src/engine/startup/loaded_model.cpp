@@ -108,17 +108,20 @@ bool offloads(const ModelConfig& config, ops::Device& device) {
   return config.experts > 0 && device.offload() != nullptr;
 }
 
-void note_unmet_options(const EngineOptions& options, const ModelConfig& config, ops::Device& device,
+void note_unmet_options(const EngineOptions& options, const Checkpoint& checkpoint, ops::Device& device,
                         std::vector<std::string>& notes) {
+  const ModelConfig& config = checkpoint.config();
+  std::ranges::copy(checkpoint.notes(), std::back_inserter(notes));
   const DrafterChoice drafters = options.speculation.drafters;
   if (drafters == DrafterChoice::Off) notes.emplace_back("speculation is off, as asked");
   if (drafters == DrafterChoice::Auto && !config.has_mtp && options.draft.empty()) {
-    notes.emplace_back("MTP drafting is off: the model has no MTP weights, so only lookup drafts");
+    notes.push_back(fmt::format("MTP drafting is off: {}, so only lookup drafts", checkpoint.why_no_mtp()));
   }
   const int context = longest_context(options, config);
   if (context > config.context) {
-    notes.push_back(fmt::format("the context of {} tokens is longer than the {} that the model was trained for",
-                                context, config.context));
+    notes.push_back(
+        fmt::format("the context of {} tokens is longer than the {} that the model was trained for; see --rope-scale",
+                    context, config.context));
   }
   if (options.expert_cache_bytes && !offloads(config, device)) {
     notes.emplace_back("--expert-cache-mb has no effect: it is for a mixture of experts on a GPU");
@@ -160,13 +163,17 @@ LoadedModel::LoadedModel(const std::filesystem::path& path, const EngineOptions&
                          std::vector<std::string>& notes)
     : options_(options) {
   check_options(options);
-  const Checkpoint checkpoint(path);
+  const Checkpoint checkpoint(path, options.rope_scale);
   const ModelConfig& config = checkpoint.config();
+  if (options.speculation.drafters == DrafterChoice::Mtp && !config.has_mtp) {
+    throw std::invalid_argument(
+        fmt::format("--spec mtp needs MTP weights, but {}; use --spec auto or lookup", checkpoint.why_no_mtp()));
+  }
   check_speculation(options.speculation, config.has_mtp, !options.draft.empty());
   const std::optional<DraftCheckpoint> draft = open_draft(options, config, notes);
   device_ = open_device(options, notes);
   free_at_start_ = device_->memory().free;
-  note_unmet_options(options, config, *device_, notes);
+  note_unmet_options(options, checkpoint, *device_, notes);
 
   const std::vector<ops::TunedCodec> tuning = find_tuning(options, *device_, notes);
   ModelOptions model_options = asked_model_options(options, config, device_->traits());

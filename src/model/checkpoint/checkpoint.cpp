@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <charconv>
 
+#include "formats/companions.h"
 #include "formats/json_object.h"
+#include "model/checkpoint/settings.h"
 
 namespace outrider {
 namespace {
@@ -41,8 +43,19 @@ std::vector<std::int64_t> read_end_of_turn(const fs::path& folder) {
 
 }  // namespace
 
-Checkpoint::Checkpoint(const fs::path& location) : ModelFiles(location), config_(read_config(*this)) {
+Checkpoint::Checkpoint(const fs::path& location, std::optional<double> rope_scale)
+    : ModelFiles(location), config_(read_config(*this)) {
+  Rope& rope = config_.rope;
+  if (rope_scale && *rope_scale != rope.factor) {
+    rope.factor = *rope_scale;
+    rope.attention_factor.reset();
+    config_.context = rope.original_context;
+  }
+  const double stretched = std::min<double>(rope.factor * rope.original_context, kMaxContext);
+  config_.context = std::max(config_.context, static_cast<int>(stretched));
+  config_.has_mtp = holds_mtp();
   expect(tensor_layout(config_));
+  if (config_.traits.may_have_mtp && !config_.has_mtp) find_mtp_companion();
   if (gguf() != nullptr) {
     read_stop_tokens(*gguf());
   } else {
@@ -50,10 +63,62 @@ Checkpoint::Checkpoint(const fs::path& location) : ModelFiles(location), config_
   }
 }
 
+bool Checkpoint::holds_mtp() const {
+  return config_.traits.may_have_mtp &&
+         (holds("mtp.fc.weight") || holds(fmt::format("blk.{}.nextn.eh_proj.weight", config_.layers.size())));
+}
+
+// The model runs without MTP, so a companion that does not fit is only reported.
+void Checkpoint::find_mtp_companion() {
+  std::vector<fs::path> files;
+  if (gguf() != nullptr) {
+    files = mtp_companions(path());
+  } else {
+    for (const std::string& name : file_names(path())) {
+      if (is_mtp_shard(name)) files.push_back(path() / name);
+    }
+    if (const std::string& name = safetensors()->absent_mtp_shard(); !name.empty()) {
+      why_no_mtp_ = fmt::format("{}, which the index names, is missing", name);
+    }
+  }
+  for (const fs::path& file : files) {
+    try {
+      Checkpoint joined = *this;
+      joined.add_companion(file, gguf() != nullptr ? fmt::format("blk.{}.", config_.layers.size()) : "mtp.");
+      joined.config_.has_mtp = joined.holds_mtp();
+      if (!joined.config_.has_mtp) {
+        throw FileError(file, fmt::format("it has no MTP block for a model of {} layers", config_.layers.size()));
+      }
+      joined.expect(tensor_layout(joined.config_));
+      *this = std::move(joined);
+      mtp_path_ = file;
+      return;
+    } catch (const FileError& error) {
+      if (file != files.front()) continue;
+      const std::string_view problem = error.what();
+      why_no_mtp_ = fmt::format("{} cannot be used{}", file.filename().string(), problem.substr(problem.find(": ")));
+    }
+  }
+}
+
+std::vector<std::string> Checkpoint::notes() const {
+  std::vector<std::string> lines;
+  if (!mtp_path_.empty()) lines.push_back("the MTP weights are from " + mtp_path_.filename().string());
+  if (config_.rope.factor > 1) {
+    lines.push_back(fmt::format("YaRN stretches RoPE by {:g}, to {} tokens; this changes short texts too",
+                                config_.rope.factor, config_.context));
+  }
+  if (gguf() != nullptr && !gguf()->has("tokenizer.chat_template") && !config_.traits.chat_template.empty()) {
+    lines.emplace_back("the file has no chat template, so Qwen3.6's is used");
+  }
+  return lines;
+}
+
 void Checkpoint::read_stop_tokens(const Gguf& file) {
   for (const char* key : {"tokenizer.ggml.eos_token_id", "tokenizer.ggml.eot_token_id"}) {
     if (const auto token = file.integer(key)) add_stop_tokens({*token});
   }
+  add_stop_tokens(file.integers("tokenizer.ggml.eos_token_ids"));  // Ollama's
   // The converter keeps only one of the two tokens that end a Qwen reply.
   const auto tokens = file.strings("tokenizer.ggml.tokens");
   for (const std::string_view text : {"<|im_end|>", "<|endoftext|>"}) {

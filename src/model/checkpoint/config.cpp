@@ -52,48 +52,26 @@ int read_vocabulary_rows(const Gguf& gguf) {
   return static_cast<int>(shape[0]);
 }
 
-// Older files keep these beside the other keys, and newer ones in an object of their own.
-void read_rope(const JsonObject& text, ModelConfig& config) {
-  const Settings outer(text);
-  config.rope.base = outer.positive("rope_theta", 10'000);
-  double share = outer.positive("partial_rotary_factor", config.traits.rotary_share);
-  for (const char* key : {"rope_parameters", "rope_scaling"}) {
-    const auto object = text.object(key);
-    if (!object) continue;
-    const Settings inner(*object);
-    inner.expect_string("rope_type", {"default"}, "rope scaling");
-    inner.expect_string("type", {"default", "mrope"}, "rope scaling");
-    config.rope.base = inner.positive("rope_theta", config.rope.base);
-    share = inner.positive("partial_rotary_factor", share);
-  }
-  if (share > 1) outer.fail("partial_rotary_factor", "is more than 1");
-  config.attention.rotary_size = static_cast<int>(config.attention.head_size * share);
-}
-
-// Each tensor shows its own format. This refuses what would change the meaning of tensors that look right.
-void check_quantisation(const JsonObject& file) {
-  const auto quantisation = file.object("quantization_config");
-  if (!quantisation) return;
-  constexpr std::array<std::string_view, 4> kMethods = {"modelopt", "compressed-tensors", "fp8", "mxfp8"};
-  const std::string_view method = quantisation->string("quant_method").value_or("modelopt");
-  if (std::ranges::count(kMethods, method) == 0) {
-    throw FileError(file.path(),
-                    fmt::format("quantised safetensors ({}) are not supported (NVFP4, FP8 and MXFP8 are)", method));
-  }
-  if (const auto transforms = quantisation->object("transform_config"); transforms && !transforms->keys().empty()) {
-    throw FileError(file.path(), "transform_config: rotated weights are not supported");
-  }
+// MLX moves the prefix and transposes the convolutions. It may also add the 1 to the norms, which no header shows.
+bool is_from_mlx(const ModelFiles& files) {
+  return std::ranges::any_of(files.safetensors()->tensors(), [](const auto& entry) {
+    const auto& [name, tensor] = entry;
+    return name.starts_with("language_model.model.layers.") ||
+           (name.ends_with("linear_attn.conv1d.weight") && tensor.shape.size() == 3 && tensor.shape[2] == 1);
+  });
 }
 
 ModelConfig read_gguf(const Gguf& gguf) {
   const std::string_view name = gguf.string("general.architecture").value_or("");
   if (name == "dflash") throw FileError(gguf.path(), kIsDraft);
   if (name == "clip") throw FileError(gguf.path(), "this is a model's vision part, not the model");
+  if (!gguf.tensors().contains("blk.0.attn_norm.weight") &&
+      std::ranges::any_of(gguf.tensors(), [](const auto& entry) { return entry.first.ends_with(".eh_proj.weight"); })) {
+    throw FileError(gguf.path(), "this is a model's MTP block; name the model, which finds this file beside it");
+  }
   const Architecture& architecture = find_architecture(&Architecture::name, name, gguf.path());
   ModelConfig config{.architecture = std::string(name), .traits = architecture.traits};
   const Settings settings(gguf, config.architecture + ".");
-  settings.expect_string("rope.scaling.type", {"none"}, "rope scaling");
-  settings.expect_number("rope.scale_linear", 1);
   if (gguf.tensors().contains("rope_freqs.weight")) {
     throw FileError(gguf.path(), "rope scaling (tensor rope_freqs.weight) is not supported");
   }
@@ -101,7 +79,7 @@ ModelConfig read_gguf(const Gguf& gguf) {
   config.vocabulary = read_vocabulary_rows(gguf);
   config.context = settings.size("context_length", kMaxContext);
   config.epsilon = static_cast<float>(settings.positive("attention.layer_norm_rms_epsilon", 1e-6));
-  config.rope.base = settings.positive("rope.freq_base", 10'000);
+  config.rope = read_rope(settings, config.context);
   config.tied_head = !gguf.tensors().contains("output.weight");
 
   ops::AttentionShape& attention = config.attention;
@@ -115,6 +93,11 @@ ModelConfig read_gguf(const Gguf& gguf) {
 
   config.layers.assign(settings.size("block_count", kMaxCount), Mixer::Attention);
   architecture.read_gguf(settings, config);
+  settings.expect_flag("attention.causal", true);
+  settings.expect_number("attention.sliding_window", 0);
+  settings.ignore({"vocab_size", "pooling_type"});
+  // Ollama's files hold the vision tower too.
+  settings.refuse_unknown_keys([](auto key) { return !key.starts_with("vision.") && !key.ends_with("_token_id"); });
   return checked(std::move(config), gguf.path());
 }
 
@@ -125,7 +108,10 @@ ModelConfig read_json(const ModelFiles& files) {
   if (type.ends_with("_text")) type.remove_suffix(5);
   const Architecture& architecture = find_architecture(&Architecture::model_type, type, file.path());
   ModelConfig config{.architecture = std::string(architecture.name), .traits = architecture.traits};
-  check_quantisation(file);
+  if (file.has("quantization") || (config.traits.norms_less_one && is_from_mlx(files))) {
+    throw FileError(files.path(), "MLX checkpoints are not supported; use the model's original safetensors or a GGUF");
+  }
+  config.zero_points = read_quantisation(file);
   const JsonObject text = file.object("text_config").value_or(file);
   const Settings settings(text);
   settings.expect_flag("attention_bias", false);
@@ -144,21 +130,25 @@ ModelConfig read_json(const ModelFiles& files) {
   const int usual_head = config.traits.head_size > 0 ? config.traits.head_size : config.width / attention.heads;
   attention.head_size = settings.size("head_dim", kMaxWidth, usual_head);
   attention.gated = config.traits.gated_attention;
-  read_rope(text, config);
+  attention.rotary_size =
+      static_cast<int>(attention.head_size * read_rotary_share(settings, config.traits.rotary_share));
+  config.rope = read_rope(settings, config.context);
+  if (file.has("text_config") && config.rope.factor == 1 && read_rope(Settings(file), config.context).factor != 1) {
+    throw FileError(file.path(), "YaRN's keys stand outside text_config; move them into its rope_parameters");
+  }
 
   config.layers.assign(settings.size("num_hidden_layers", kMaxCount), Mixer::Attention);
   architecture.read_json(settings, config);
+  settings.expect_flag("is_causal", true);
+  if (settings.flag("use_sliding_window") == false) settings.ignore({"sliding_window", "max_window_layers"});
+  refuse_unknown_keys(settings);
   return checked(std::move(config), file.path());
 }
 
 }  // namespace
 
 ModelConfig read_config(const ModelFiles& files) {
-  ModelConfig config = files.gguf() != nullptr ? read_gguf(*files.gguf()) : read_json(files);
-  // The tensors decide, since fine-tunes drop them and keep the key.
-  const std::string in_gguf = fmt::format("blk.{}.nextn.eh_proj.weight", config.layers.size());
-  config.has_mtp = config.traits.may_have_mtp && files.holds(files.gguf() != nullptr ? in_gguf : "mtp.fc.weight");
-  return config;
+  return files.gguf() != nullptr ? read_gguf(*files.gguf()) : read_json(files);
 }
 
 TensorLayout tensor_layout(const ModelConfig& config) {
@@ -166,9 +156,16 @@ TensorLayout tensor_layout(const ModelConfig& config) {
       .sizes = layer_dimensions(config.width, config.attention, config.feed_forward),
       .parts = {Part::Embedding, Part::FinalNorm},
       .norms_less_one = config.traits.norms_less_one,
+      .zero_points = config.zero_points,
       // These are the vision tower, tables that are computed anyway, and MTP's copies of the embedding and LM head.
-      .skipped = {"visual.", ".rotary_emb.inv_freq", ".nextn.embed_tokens.weight", ".nextn.shared_head_head.weight"},
+      .skipped = {"visual.", "v.", "mm.", ".rotary_emb.inv_freq", "mtp.embed_tokens.", "mtp.lm_head.",
+                  "mtp.shared_head.head.", fmt::format("blk.{}.nextn.embed_tokens.", config.layers.size()),
+                  fmt::format("blk.{}.nextn.shared_head_head.", config.layers.size())},
       .refusal = fmt::format("has no place in a {} model of this configuration", config.architecture)};
+  for (int spare = 1; spare < config.mtp_layers; ++spare) {
+    layout.skipped.push_back(fmt::format("blk.{}.", config.layers.size() + spare));
+    layout.skipped.push_back(fmt::format("mtp.layers.{}.", spare));
+  }
   Dimensions& sizes = layout.sizes;
   sizes.vocabulary = sizes.head_rows = config.vocabulary;
   sizes.value_heads = config.delta.value_heads;

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "model/checkpoint/rope.h"
@@ -25,6 +26,7 @@ struct Traits {
   double rotary_share = 1;
   int top_k = 0;
   float top_p = 1;
+  std::string_view chat_template;  // for a GGUF
 };
 
 enum class Mixer : std::uint8_t { Attention, DeltaNet };
@@ -34,7 +36,7 @@ struct ModelConfig {
   Traits traits;
   int width = 0;
   int vocabulary = 0;  // rows of the embedding, padding included
-  int context = 0;     // the positions that it was trained for
+  int context = 0;     // the positions that it was trained for, or that YaRN stretches it to
   float epsilon = 0;
   Rope rope;
   std::vector<Mixer> layers;  // without the MTP layer
@@ -44,8 +46,10 @@ struct ModelConfig {
   int experts = 0;       // 0 in a dense model
   int active_experts = 0;
   int expert_width = 0;
+  ZeroPoints zero_points = ZeroPoints::Unstated;
   bool tied_head = false;
-  bool has_mtp = false;
+  int mtp_layers = 0;    // that the settings claim; the first drafts at every depth
+  bool has_mtp = false;  // Checkpoint sets it by the tensors, since fine-tunes drop them and keep the key
 };
 
 // Throws FileError, naming what is missing, impossible or not supported.

@@ -15,29 +15,6 @@ using JsonSettings = Settings<JsonObject>;
 
 constexpr int kUsualBlock = 16;
 
-void read_rope(const JsonObject& backbone, DraftConfig& config) {
-  Rope rope{.base = JsonSettings(backbone).positive("rope_theta", 10'000)};
-  for (const char* key : {"rope_parameters", "rope_scaling"}) {
-    const auto object = backbone.object(key);
-    if (!object) continue;
-    const JsonSettings settings(*object);
-    settings.expect_string("rope_type", {"default", "yarn"}, "rope scaling");
-    settings.expect_string("type", {"default", "mrope", "yarn"}, "rope scaling");
-    rope.base = settings.positive("rope_theta", rope.base);
-    if (object->string("rope_type") != "yarn" && object->string("type") != "yarn") continue;
-    for (const char* variant : {"attention_factor", "mscale", "mscale_all_dim"}) {
-      if (object->has(variant)) settings.fail(variant, "is not supported");
-    }
-    settings.expect_flag("truncate", true);
-    rope = {.base = rope.base,
-            .factor = settings.positive("factor", 1),
-            .original_context = settings.size("original_max_position_embeddings", kMaxContext),
-            .beta_fast = settings.positive("beta_fast", rope.beta_fast),
-            .beta_slow = settings.positive("beta_slow", rope.beta_slow)};
-  }
-  config.rope = rope;
-}
-
 // `shift` is what the file has added to each.
 template <typename Source>
 std::vector<int> read_taps(const Source& source, const std::string& key, int shift) {
@@ -107,7 +84,7 @@ void read_backbone(const JsonObject& backbone, ops::BlockMask sliding, ops::Bloc
   config.attention.heads = settings.size("num_attention_heads", kMaxCount);
   config.attention.kv_heads = settings.size("num_key_value_heads", kMaxCount, config.attention.heads);
   config.attention.head_size = settings.size("head_dim", kMaxWidth, 128);
-  read_rope(backbone, config);
+  config.rope = read_rope(settings, settings.size("max_position_embeddings", kMaxContext, kMaxContext));
 
   if (backbone.flag("use_sliding_window") != false) sliding.window = settings.size("sliding_window", kMaxContext, 0);
   config.layers.assign(settings.size("num_hidden_layers", kMaxCount), full);
@@ -145,13 +122,14 @@ DraftConfig read_speculators(const JsonObject& file) {
 }
 
 // Newer kinds of draft keep the architecture's name and add keys.
-void refuse_unknown_keys(const JsonObject& own) {
+void refuse_other_kinds(const JsonObject& own) {
   // clang-format off
   constexpr auto kKnown = std::to_array<std::string_view>({
       "target_layer_ids", "num_target_layers", "mask_token_id", "block_size", "causal", "sample_from_anchor",
       "input_embedding_scale", "output_multiplier", "final_logit_softcapping", "projector_type", "attention_mode",
       "conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k", "markov_rank", "markov_head_type",
-      "enable_confidence_head", "confidence_head_with_markov", "confidence_head_alpha"});
+      "enable_confidence_head", "confidence_head_with_markov", "confidence_head_alpha", "use_swa",
+      "swa_window_size"});
   // clang-format on
   for (const std::string_view key : own.keys()) {
     if (std::ranges::count(kKnown, key) > 0 || !own.has(key)) continue;
@@ -159,10 +137,21 @@ void refuse_unknown_keys(const JsonObject& own) {
   }
 }
 
+// With use_swa, every layer has a window unless layer_types singles some out. vLLM then lets a block see all its rows.
+void read_swa(const JsonObject& file, const JsonObject& own, std::optional<bool> causal, DraftConfig& config) {
+  const int window = own.has("swa_window_size") ? JsonSettings(own).size("swa_window_size", kMaxContext)
+                                                : JsonSettings(file).size("sliding_window", kMaxContext);
+  const std::vector<bool> slides = read_layer_types(JsonSettings(file), config.layers.size(), "sliding_attention");
+  const bool all = std::ranges::count(slides, true) == 0;
+  for (std::size_t i = 0; i < config.layers.size(); ++i) {
+    if (all || slides[i]) config.layers[i] = {.causal = causal.value_or(!all), .window = window};
+  }
+}
+
 // z-lab and SpecForge nest the draft's own keys in dflash_config. DeepSpec has them beside the others.
 DraftConfig read_z_lab(const JsonObject& file, const StoredTensors& tensors) {
   const auto nested = file.object("dflash_config");
-  if (nested) refuse_unknown_keys(*nested);
+  if (nested) refuse_other_kinds(*nested);
   const auto holder = [&](std::string_view key) -> const JsonObject& {
     return nested && nested->has(key) ? *nested : file;
   };
@@ -181,6 +170,7 @@ DraftConfig read_z_lab(const JsonObject& file, const StoredTensors& tensors) {
   if (tensors.contains("candidate_selector.hidden_projection.weight")) config.kind = DraftKind::DFlash2;
   const std::optional<bool> causal = file.has("is_causal") ? file.flag("is_causal") : holder("causal").flag("causal");
   read_backbone(file, {.causal = causal.value_or(true)}, {.causal = causal.value_or(false)}, config);
+  if (nested && nested->flag("use_swa") == true) read_swa(file, *nested, causal, config);
   config.taps = read_taps(holder("target_layer_ids"), "target_layer_ids", 0);
   config.block_rows = JsonSettings(holder("block_size")).size("block_size", kMaxCount, kUsualBlock);
   config.mask_token = read_token(holder("mask_token_id"), "mask_token_id");
@@ -190,30 +180,19 @@ DraftConfig read_z_lab(const JsonObject& file, const StoredTensors& tensors) {
   return config;
 }
 
-void read_masks(const Gguf& gguf, const Settings<Gguf>& settings, DraftConfig& config) {
-  const std::optional<bool> causal = gguf.flag("dflash.attention.causal");
+void read_masks(const Settings<Gguf>& settings, DraftConfig& config) {
+  const std::optional<bool> causal = settings.flag("attention.causal");
   config.layers.assign(settings.size("block_count", kMaxCount), {.causal = causal.value_or(false)});
-  if (gguf.integer("dflash.attention.sliding_window").value_or(0) == 0) return;
+  if (settings.integer("attention.sliding_window").value_or(0) == 0) return;
   const ops::BlockMask sliding{.causal = causal.value_or(config.kind != DraftKind::DFlash2),
                                .window = settings.size("attention.sliding_window", kMaxContext)};
-  const auto pattern = gguf.integers("dflash.attention.sliding_window_pattern");
+  const auto pattern = settings.integers("attention.sliding_window_pattern");
   if (pattern.size() != config.layers.size()) {
     settings.fail("attention.sliding_window_pattern", "does not list every layer");
   }
   for (std::size_t i = 0; i < pattern.size(); ++i) {
     if (pattern[i] != 0) config.layers[i] = sliding;
   }
-}
-
-Rope read_rope(const Gguf& gguf, const Settings<Gguf>& settings) {
-  settings.expect_string("rope.scaling.type", {"none", "yarn"}, "rope scaling");
-  const Rope plain{.base = settings.positive("rope.freq_base", 10'000)};
-  if (gguf.string("dflash.rope.scaling.type") != "yarn") return plain;
-  return {.base = plain.base,
-          .factor = settings.positive("rope.scaling.factor", 1),
-          .original_context = settings.size("rope.scaling.original_context_length", kMaxContext),
-          .beta_fast = settings.positive("rope.scaling.yarn_beta_fast", plain.beta_fast),
-          .beta_slow = settings.positive("rope.scaling.yarn_beta_slow", plain.beta_slow)};
 }
 
 }  // namespace
@@ -246,14 +225,19 @@ DraftConfig read_draft_config(const Gguf& gguf) {
   attention.kv_heads = settings.size("attention.head_count_kv", kMaxCount, attention.heads);
   attention.head_size = settings.size("attention.key_length", kMaxWidth, config.width / attention.heads);
   settings.expect_number("rope.dimension_count", attention.head_size);
-  config.rope = read_rope(gguf, settings);
+  config.rope = read_rope(settings, settings.size("context_length", kMaxContext, kMaxContext));
 
   if (const auto markov = gguf.tensors().find("markov_w1.weight"); markov != gguf.tensors().end()) {
     set_markov_head(markov->second.shape.empty() ? 0 : markov->second.shape.back(), config);
   }
   if (gguf.tensors().contains("selector_hidden.weight")) read_selector(settings, config);
-  config.anchor_draws = gguf.flag("dflash.sample_from_anchor").value_or(config.kind == DraftKind::DSpark);
-  read_masks(gguf, settings, config);
+  config.anchor_draws = settings.flag("sample_from_anchor").value_or(config.kind == DraftKind::DSpark);
+  read_masks(settings, config);
+  settings.expect_number("attention.value_length", attention.head_size);
+  settings.expect_number("attention.value_scale", 1);
+  settings.expect_number("target_hidden_size", config.width);
+  settings.ignore({"target_layers", "vocab_size", "has_confidence_head", "attention.sliding_window_pattern"});
+  settings.refuse_unknown_keys([](std::string_view) { return true; });
   return checked(std::move(config), gguf.path());
 }
 

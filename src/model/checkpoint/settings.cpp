@@ -17,6 +17,28 @@ std::vector<bool> read_layer_types(const Settings<JsonObject>& settings, std::si
   return result;
 }
 
+void refuse_unknown_keys(const Settings<JsonObject>& settings) {
+  // clang-format off
+  static const std::set<std::string_view> kMathematics = {
+      "act", "activation", "alibi", "attention", "attn", "bias", "clamp", "clip", "conv", "embedding", "expert",
+      "experts", "gate", "gating", "hadamard", "hc", "head", "heads", "indexer", "layer", "layernorm", "layers", "linear",
+      "logit", "logits", "lora", "moe", "multiplier", "norm", "ple", "residual", "rope", "rotary", "rotation", "router",
+      "scalar", "scale", "scaling", "sink", "sinks", "softcap", "softcapping", "sparse", "window"};
+  // These words mark training, a library's own settings, and parts that cannot change the text.
+  static const std::set<std::string_view> kHarmless = {
+      "", "dropout", "dtype", "id", "image", "implementation", "init", "keep", "loss", "mtp", "nextn", "video", "vision"};
+  // clang-format on
+  settings.refuse_unknown_keys([&](std::string_view key) {
+    bool matters = false;
+    for (std::size_t begin = 0, end = 0; begin < key.size(); begin = end + 1) {
+      end = std::min(key.find('_', begin), key.size());
+      if (kHarmless.contains(key.substr(begin, end - begin))) return false;
+      matters |= kMathematics.contains(key.substr(begin, end - begin));
+    }
+    return matters && settings.source().is_set(key);
+  });
+}
+
 void check_attention(const ops::AttentionShape& attention, const std::filesystem::path& path) {
   const auto require = [&](bool holds, const std::string& problem) {
     if (!holds) throw FileError(path, problem);

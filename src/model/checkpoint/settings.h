@@ -8,6 +8,7 @@
 #include <initializer_list>
 #include <limits>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -29,15 +30,33 @@ class Settings {
  public:
   explicit Settings(const Source& source, std::string prefix = "") : source_(source), prefix_(std::move(prefix)) {}
 
-  [[nodiscard]] std::string key(std::string_view name) const { return prefix_ + std::string(name); }
+  [[nodiscard]] const Source& source() const { return source_; }
+  // Every look-up comes through here, so that refuse_unknown_keys() knows which keys were understood.
+  [[nodiscard]] const std::string& key(std::string_view name) const {
+    return *asked_.insert(prefix_ + std::string(name)).first;
+  }
+  // Marks keys that cannot change the result.
+  void ignore(std::initializer_list<std::string_view> names) const {
+    for (const std::string_view name : names) static_cast<void>(key(name));
+  }
+  // Throws FileError for a key with the prefix that was never asked for and that `matters`.
+  template <typename Predicate>
+  void refuse_unknown_keys(const Predicate& matters) const {
+    for (const std::string_view found : source_.keys()) {
+      if (!found.starts_with(prefix_) || asked_.contains(found) || !matters(found.substr(prefix_.size()))) continue;
+      fail(found.substr(prefix_.size()), "is not a key that Outrider knows, and it may change the model's mathematics");
+    }
+  }
 
+  [[nodiscard]] auto flag(std::string_view name) const { return source_.flag(key(name)); }
+  [[nodiscard]] auto string(std::string_view name) const { return source_.string(key(name)); }
   [[nodiscard]] bool has(std::string_view name) const { return source_.has(key(name)); }
   [[nodiscard]] auto integer(std::string_view name) const { return source_.integer(key(name)); }
   [[nodiscard]] auto integers(std::string_view name) const { return source_.integers(key(name)); }
   [[nodiscard]] auto strings(std::string_view name) const { return source_.strings(key(name)); }
 
   [[nodiscard]] int size(std::string_view name, int limit, std::optional<int> fallback = {}) const {
-    const auto value = source_.integer(key(name));
+    const auto value = uniform(name);
     if (!value && !fallback) fail(name, "is missing");
     if (!value) return *fallback;
     if (*value < 1 || *value > limit) fail(name, fmt::format("is {}, outside the supported 1 to {}", *value, limit));
@@ -74,14 +93,32 @@ class Settings {
   }
 
  private:
+  // GGUF may give a size for each layer, with 0 where a layer has no use for it.
+  [[nodiscard]] std::optional<std::int64_t> uniform(std::string_view name) const {
+    if constexpr (requires { source_.is_array(name); }) {
+      if (source_.is_array(key(name))) {
+        std::vector<std::int64_t> sizes = integers(name);
+        std::erase(sizes, 0);
+        if (sizes.empty()) return 0;
+        if (std::ranges::count(sizes, sizes[0]) != std::ssize(sizes)) fail(name, "differs between layers");
+        return sizes[0];
+      }
+    }
+    return integer(name);
+  }
+
   const Source& source_;
   std::string prefix_;
+  mutable std::set<std::string, std::less<>> asked_;
 };
 
 class JsonObject;
 
 // Tells for each layer whether `layer_types` calls it `other` rather than "full_attention". Empty without that key.
 std::vector<bool> read_layer_types(const Settings<JsonObject>& settings, std::size_t layers, std::string_view other);
+// Trainers and libraries leave many keys in a config.json, so an unknown one is refused only if it is set and its name
+// has a word of the model's mathematics.
+void refuse_unknown_keys(const Settings<JsonObject>& settings);
 // Throws FileError if the operators cannot take the shape.
 void check_attention(const ops::AttentionShape& attention, const std::filesystem::path& path);
 // Fills in the sizes of a transformer layer with a dense FFN.

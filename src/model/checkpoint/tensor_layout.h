@@ -6,6 +6,8 @@
 #include <string>
 #include <vector>
 
+#include "formats/quantisation_config.h"
+
 namespace outrider {
 
 // A tensor by its role. A layer's mixer is its attention or its DeltaNet.
@@ -60,8 +62,9 @@ struct TensorLayout {
   std::set<Part> parts;
   std::vector<std::set<Part>> layers;  // the MTP layer comes last
   bool norms_less_one = false;         // safetensors hold w where RMSNorm multiplies by 1 + w
-  std::vector<std::string> skipped;    // a tensor is passed over if its name begins or ends with one of these
-  std::string refusal;                 // is said of any other tensor, after its name
+  ZeroPoints zero_points = ZeroPoints::Unstated;
+  std::vector<std::string> skipped;  // a tensor is passed over if its name begins or ends with one of these
+  std::string refusal;               // is said of any other tensor, after its name
 };
 
 }  // namespace outrider

@@ -55,6 +55,7 @@ constexpr auto kEntries = std::to_array<Entry>({
   {T::Convolution,           P::DeltaNet,   "ssm_conv1d.weight",             "linear_attn.conv1d.weight",                   &D::channels,     &D::kernel},
   {T::Decay,                 P::DeltaNet,   "ssm_a",                         "linear_attn.A_log",                           &D::one,          &D::value_heads, Logarithm},
   {T::DtBias,                P::DeltaNet,   "ssm_dt.bias",                   "linear_attn.dt_bias",                         &D::one,          &D::value_heads},
+  {T::DtBias,                P::DeltaNet,   "ssm_dt",                        "linear_attn.dt_bias",                         &D::one,          &D::value_heads},
   {T::DeltaNorm,             P::DeltaNet,   "ssm_norm.weight",               "linear_attn.norm.weight",                     &D::one,          &D::delta_head},
   {T::DeltaOut,              P::DeltaNet,   "ssm_out.weight",                "linear_attn.out_proj.weight",                 &D::width,        &D::delta_values},
   {T::Gate,                  P::Dense,      "ffn_gate.weight",               "mlp.gate_proj.weight",                        &D::inner,        &D::width},
@@ -72,6 +73,7 @@ constexpr auto kEntries = std::to_array<Entry>({
   {T::MtpTokenNorm,          P::Mtp,        "nextn.enorm.weight",            "mtp.pre_fc_norm_embedding.weight",            &D::one,          &D::width, Norm},
   {T::MtpHiddenNorm,         P::Mtp,        "nextn.hnorm.weight",            "mtp.pre_fc_norm_hidden.weight",               &D::one,          &D::width, Norm},
   {T::MtpFinalNorm,          P::Mtp,        "nextn.shared_head_norm.weight", "mtp.norm.weight",                             &D::one,          &D::width, Norm},
+  {T::MtpFinalNorm,          P::Mtp,        "nextn.shared_head_norm.weight", "mtp.shared_head.norm.weight",                 &D::one,          &D::width, Norm},
   {T::ContextInput,          P::Context,    "fc.weight",                     "fc.weight",                                   &D::width,        &D::inputs},
   {T::ContextNorm,           P::Context,    "enc.output_norm.weight",        "hidden_norm.weight",                          &D::one,          &D::width, Norm},
   {T::Predecessors,          P::Selector,   "selector_predecessor.weight",   "candidate_selector.predecessor_codebook",     &D::vocabulary,   &D::rank},
@@ -87,6 +89,25 @@ constexpr auto kEntries = std::to_array<Entry>({
   {T::FeedForwardConvDeltas, P::BlockConv,  "ffn_conv_proj.weight",          "mlp_conv.kernel_projection.weight",           &D::conv_deltas,  &D::width},
 });
 // clang-format on
+
+// A tensor that holds the rows of several others in turn. For experts, each one's rows stand together.
+struct Merge {
+  std::string_view name;
+  std::vector<Tensor> parts;
+};
+
+const std::vector<Merge>& merges() {
+  static const std::vector<Merge> kMerges = {{"attn_qkv.weight", {T::Query, T::Key, T::Value}},
+                                             {"attn_qkv_gate.weight", {T::DeltaQkv, T::DeltaZ}},
+                                             {"ssm_beta_alpha.weight", {T::DeltaB, T::DeltaA}},
+                                             {"ffn_gate_up_exps.weight", {T::ExpertGate, T::ExpertUp}},
+                                             {"mlp.experts.gate_up_proj", {T::ExpertGate, T::ExpertUp}},
+                                             {"mlp.experts.gate_up_proj.weight", {T::ExpertGate, T::ExpertUp}}};
+  return kMerges;
+}
+
+// A matrix with a scale beside it is widened to F32, which is bearable only for a few.
+constexpr std::size_t kMaxWidenedBytes = std::size_t{1} << 30;
 
 bool is_called_for(const Entry& entry, int layer, const TensorLayout& layout) {
   return layout.parts.contains(entry.part) || layout.layers.at(layer).contains(entry.part);
@@ -115,6 +136,25 @@ std::size_t row_count(const std::vector<std::int64_t>& shape) {
   return std::reduce(shape.begin(), shape.end() - 1, std::size_t{1}, std::multiplies{});
 }
 
+void decode_all(const StoredMatrices& from, std::span<float> out) {
+  for (const MatrixData& piece : from.pieces) {
+    const std::size_t stride = row_bytes(piece.type, piece.columns);
+    for (int row = 0; row < piece.rows; ++row, out = out.subspan(piece.columns)) {
+      decode_weights(piece.type, piece.bytes.subspan(row * stride, stride), out.first(piece.columns));
+    }
+  }
+}
+
+// Writes each matrix times its factor, and tells whether the factors are finite.
+bool widen(const StoredMatrices& from, const StoredTensor& stored_factors, std::span<float> out) {
+  std::vector<float> factors(from.count);
+  decode_weights(WeightType::F32, stored_factors.bytes, factors);
+  decode_all(from, out);
+  const std::size_t size = out.size() / from.count;
+  for (std::size_t i = 0; i < out.size(); ++i) out[i] *= factors[i / size];
+  return std::ranges::all_of(factors, [](float factor) { return std::isfinite(factor); });
+}
+
 std::string supported_types(bool is_gguf) {
   if (!is_gguf) return "F32, F16, BF16, and NVFP4, FP8 or MXFP8 matrices with their scales";
   std::vector<std::string_view> names;
@@ -128,9 +168,21 @@ std::string supported_types(bool is_gguf) {
 
 bool TensorTable::has(Tensor tensor, int layer) const { return entry_of(tensor, layer, layout_) != nullptr; }
 
+// Ollama's GGUFs keep the MTP block nearly as safetensors have it.
+bool TensorTable::is_under_mtp(int layer) const {
+  return layout_.layers[layer].contains(Part::Mtp) && files_.holds("mtp.fc.weight");
+}
+
 std::string TensorTable::layer_prefix(int layer) const {
-  if (files_.gguf() != nullptr) return fmt::format("blk.{}.", layer);
-  return layout_.layers[layer].contains(Part::Mtp) ? "mtp.layers.0." : fmt::format("layers.{}.", layer);
+  if (is_under_mtp(layer)) return "mtp.layers.0.";
+  return fmt::format("{}.{}.", files_.gguf() != nullptr ? "blk" : "layers", layer);
+}
+
+// A tied LM head is the embedding, and a GGUF's MTP block may share the final norm.
+Tensor TensorTable::stand_in(Tensor tensor, int layer) const {
+  if (tensor == T::LmHead && !has(tensor)) return T::Embedding;
+  const bool is_shared = tensor == T::MtpFinalNorm && files_.gguf() != nullptr && !files_.holds(name(tensor, layer));
+  return is_shared ? T::FinalNorm : tensor;
 }
 
 // Gives the name that the files use, or else the usual one.
@@ -139,7 +191,7 @@ std::string TensorTable::name(Tensor tensor, int layer) const {
   std::string usual;
   for (const Entry& entry : kEntries) {
     if (entry.tensor != tensor || !is_called_for(entry, layer, layout_)) continue;
-    std::string own(is_gguf ? entry.gguf : entry.safetensors);
+    std::string own(is_gguf && !(entry.part == P::Mtp && is_under_mtp(layer)) ? entry.gguf : entry.safetensors);
     if (!layout_.parts.contains(entry.part) && !own.starts_with("mtp.")) own.insert(0, layer_prefix(layer));
     // Writers disagree on whether a bare parameter, such as a codebook, gets the suffix.
     for (const char* suffix : {"", ".weight"}) {
@@ -163,9 +215,9 @@ TensorTable::Slice TensorTable::find(const std::string& name, const std::vector<
                                                  columns, type_name(type), column_unit(type)));
     }
   };
-  if (const auto scaled = find_scaled(files_.path(), files_.tensors(), name)) {
+  if (const auto scaled = find_scaled(files_.path(), files_.tensors(), name, layout_.zero_points)) {
     check_shape(scaled->shape, scaled->type);
-    used_.insert({scaled->codes, scaled->scales, scaled->factors});
+    for (const StoredTensor* part : scaled->parts()) used_.insert(part);
     return {{scaled->type, rows, columns}, ScaledRows{*scaled, first_row, rows}};
   }
   const auto found = files_.tensors().find(name);
@@ -177,28 +229,47 @@ TensorTable::Slice TensorTable::find(const std::string& name, const std::vector<
   }
   check_shape(tensor.shape, *tensor.type);
   used_.insert(&tensor);
-  return {{*tensor.type, rows, columns, row_span(tensor, row_count(shape), first_row, rows)}};
+  return {.data = {*tensor.type, rows, columns, row_span(tensor, row_count(shape), first_row, rows)},
+          .factors = shape.size() == 3 ? find_factors(name, shape[0]) : nullptr};
 }
 
-// Experts come stacked, stacked with each one's gate rows before its up rows, or singly.
+// llama.cpp multiplies each matrix's product by NAME.scale. Quantising an FP8 or NVFP4 GGUF leaves these behind.
+const StoredTensor* TensorTable::find_factors(const std::string& name, std::int64_t count) {
+  if (files_.gguf() == nullptr || !name.ends_with(".weight")) return nullptr;
+  const auto found = files_.tensors().find(name.substr(0, name.rfind('.')) + ".scale");
+  if (found == files_.tensors().end()) return nullptr;
+  if (found->second.type != WeightType::F32 || squeezed(found->second.shape) != squeezed({count})) {
+    throw FileError(files_.path(), fmt::format("tensor {} is not one F32 number for each matrix", found->first));
+  }
+  return *used_.insert(&found->second).first;
+}
+
+// A tensor stands alone or is merged with others. Experts may also come singly.
 std::vector<TensorTable::Slice> TensorTable::slices(Tensor tensor, int layer) {
   const Entry& entry = *entry_of(tensor, layer, layout_);
   const int count = layout_.sizes.*entry.count;
   const int rows = layout_.sizes.*entry.rows;
   const int columns = layout_.sizes.*entry.columns;
-  const std::string fused =
-      layer_prefix(layer) + (files_.gguf() != nullptr ? "ffn_gate_up_exps.weight" : "mlp.experts.gate_up_proj");
   const auto single = [&](int expert) {
     const std::size_t dot = entry.safetensors.rfind('.');
     return fmt::format("{}mlp.experts.{}{}.weight", layer_prefix(layer), expert, entry.safetensors.substr(dot));
   };
   std::vector<Slice> result;
-  if ((tensor == T::ExpertGate || tensor == T::ExpertUp) && files_.holds(fused)) {
-    for (int expert = 0; expert < count; ++expert) {
-      const int first_row = ((2 * expert) + (tensor == T::ExpertUp ? 1 : 0)) * rows;
-      result.push_back(find(fused, {count, std::int64_t{2} * rows, columns}, first_row, rows));
+  for (const Merge& merge : merges()) {
+    const std::string merged = layer_prefix(layer).append(merge.name);
+    if (std::ranges::count(merge.parts, tensor) == 0 || !files_.holds(merged)) continue;
+    int all_rows = 0;
+    int first_row = 0;
+    for (const Tensor part : merge.parts) {
+      if (part == tensor) first_row = all_rows;
+      all_rows += layout_.sizes.*entry_of(part, layer, layout_)->rows;
     }
-  } else if (entry.part == Part::Experts && files_.holds(single(0))) {
+    for (int i = 0; i < count; ++i) {
+      result.push_back(find(merged, {count, all_rows, columns}, i * all_rows + first_row, rows));
+    }
+    return result;
+  }
+  if (entry.part == Part::Experts && files_.holds(single(0))) {
     for (int expert = 0; expert < count; ++expert) {
       result.push_back(find(single(expert), {rows, columns}, 0, rows));
       if (result.back().data.type != result.front().data.type) {
@@ -211,57 +282,57 @@ std::vector<TensorTable::Slice> TensorTable::slices(Tensor tensor, int layer) {
   return result;
 }
 
-StoredMatrices TensorTable::gather(Tensor tensor, int layer, std::vector<ScaledRows>& scaled) {
-  if (tensor == Tensor::LmHead && !has(tensor)) tensor = Tensor::Embedding;
+StoredMatrices TensorTable::gather(Tensor tensor, int layer, bool reads) {
+  tensor = stand_in(tensor, layer);
   const Entry& entry = *entry_of(tensor, layer, layout_);
+  const std::vector<Slice> parts = slices(tensor, layer);
   StoredMatrices result{.rows = layout_.sizes.*entry.rows, .count = layout_.sizes.*entry.count};
-  for (Slice& slice : slices(tensor, layer)) {
+  std::vector<ScaledRows> scaled;
+  for (const Slice& slice : parts) {
+    result.pieces.push_back(slice.data);
     if (!slice.scaled) {
-      result.pieces.push_back(slice.data);
       result.mapped.push_back(slice.data.bytes);
       continue;
     }
-    result.pieces = {{slice.data.type, result.rows * result.count, slice.data.columns}};
-    const ScaledRows& part = scaled.emplace_back(std::move(*slice.scaled));
+    const ScaledRows& part = scaled.emplace_back(*slice.scaled);
     for (const StoredTensor* stored : {part.tensor.codes, part.tensor.scales}) {
       if (stored == nullptr) continue;
       result.mapped.push_back(row_span(*stored, row_count(part.tensor.shape), part.first, part.count));
     }
   }
-  return result;
-}
+  const StoredTensor* factors = parts.front().factors;
+  if (scaled.empty() && factors == nullptr) return result;
 
-StoredMatrices TensorTable::shapes(Tensor tensor, int layer) {
-  std::vector<ScaledRows> scaled;
-  return gather(tensor, layer, scaled);
-}
-
-StoredMatrices TensorTable::matrices(Tensor tensor, int layer) {
-  std::vector<ScaledRows> scaled;
-  StoredMatrices result = gather(tensor, layer, scaled);
-  if (scaled.empty()) return result;
-  MatrixData& whole = result.pieces.front();
+  const MatrixData& first = parts.front().data;
+  MatrixData whole{factors != nullptr ? WeightType::F32 : first.type, result.rows * result.count, first.columns};
   const std::size_t bytes = row_bytes(whole.type, whole.columns) * whole.rows;
-  if (room_.use_count() != 1 || room_bytes_ < bytes) {
-    room_ = std::make_unique_for_overwrite<std::byte[]>(bytes);
-    room_bytes_ = bytes;
+  if (factors != nullptr) widened_bytes_ += bytes;
+  if (reads) {
+    if (room_.use_count() != 1 || room_bytes_ < bytes) {
+      room_ = std::make_unique_for_overwrite<std::byte[]>(bytes);
+      room_bytes_ = bytes;
+    }
+    result.assembled = room_;
+    whole.bytes = {room_.get(), bytes};
+    if (factors == nullptr) {
+      assemble(files_.path(), scaled, room_.get());
+    } else if (!widen(result, *factors, {reinterpret_cast<float*>(room_.get()), bytes / sizeof(float)})) {
+      throw FileError(files_.path(),
+                      fmt::format("corrupt weights: the scale of {} is not finite", name(tensor, layer)));
+    }
   }
-  result.assembled = room_;
-  assemble(files_.path(), scaled, result.assembled.get());
-  whole.bytes = {result.assembled.get(), bytes};
+  result.pieces = {whole};
   return result;
 }
 
 std::vector<float> TensorTable::values(Tensor tensor, int layer) {
+  tensor = stand_in(tensor, layer);
   const StoredMatrices stored = matrices(tensor, layer);
-  const MatrixData& data = stored.pieces.front();
-  std::vector<float> result(static_cast<std::size_t>(data.rows) * data.columns);
-  const std::size_t stride = row_bytes(data.type, data.columns);
-  for (std::size_t row = 0; row < result.size() / data.columns; ++row) {
-    decode_weights(data.type, data.bytes.subspan(row * stride, stride),
-                   std::span(result).subspan(row * data.columns, data.columns));
-  }
-  const Storage storage = files_.gguf() == nullptr ? entry_of(tensor, layer, layout_)->storage : Plain;
+  std::vector<float> result(static_cast<std::size_t>(stored.count) * stored.rows * stored.pieces.front().columns);
+  decode_all(stored, result);
+  const Storage storage = files_.gguf() == nullptr || name(tensor, layer).starts_with("mtp.")
+                              ? entry_of(tensor, layer, layout_)->storage
+                              : Plain;
   for (float& value : result) {
     if (storage == Norm && layout_.norms_less_one) value += 1;
     if (storage == Logarithm) value = -std::exp(value);
@@ -277,6 +348,12 @@ void TensorTable::check() {
     for (const Entry& entry : kEntries) {
       if (is_called_for(entry, layer, layout_)) static_cast<void>(shapes(entry.tensor, layer));
     }
+  }
+  if (widened_bytes_ > kMaxWidenedBytes) {
+    throw FileError(
+        files_.path(),
+        "its .scale tensors stand beside weights that were quantised again, which is not supported; use the "
+        "FP8 or NVFP4 GGUF, or quantise a file that was converted with --fp8-as-q8");
   }
   for (const auto& [stored_name, tensor] : files_.tensors()) {
     const std::string_view own = stored_name;

@@ -34,9 +34,9 @@ class TensorTable {
 
   // Tells whether the layout calls for the tensor.
   [[nodiscard]] bool has(Tensor tensor, int layer = 0) const;
-  [[nodiscard]] StoredMatrices matrices(Tensor tensor, int layer = 0);
+  [[nodiscard]] StoredMatrices matrices(Tensor tensor, int layer = 0) { return gather(tensor, layer, true); }
   // The same, but it reads no weights, so the pieces may lack their bytes.
-  [[nodiscard]] StoredMatrices shapes(Tensor tensor, int layer = 0);
+  [[nodiscard]] StoredMatrices shapes(Tensor tensor, int layer = 0) { return gather(tensor, layer, false); }
   // In the form that the operators take: a norm as a plain factor, the decay as -exp(A_log).
   [[nodiscard]] std::vector<float> values(Tensor tensor, int layer = 0);
 
@@ -45,17 +45,22 @@ class TensorTable {
   struct Slice {
     MatrixData data;
     std::optional<ScaledRows> scaled;
+    const StoredTensor* factors = nullptr;  // one for each matrix, beside a type that has no place for them
   };
 
+  [[nodiscard]] bool is_under_mtp(int layer) const;
+  [[nodiscard]] Tensor stand_in(Tensor tensor, int layer) const;
   [[nodiscard]] std::string layer_prefix(int layer) const;
   [[nodiscard]] std::string name(Tensor tensor, int layer) const;
   Slice find(const std::string& name, const std::vector<std::int64_t>& shape, int first_row, int rows);
+  const StoredTensor* find_factors(const std::string& name, std::int64_t count);
   std::vector<Slice> slices(Tensor tensor, int layer);
-  StoredMatrices gather(Tensor tensor, int layer, std::vector<ScaledRows>& scaled);
+  StoredMatrices gather(Tensor tensor, int layer, bool reads);
 
   const ModelFiles& files_;
   const TensorLayout& layout_;
   std::set<const StoredTensor*> used_;
+  std::size_t widened_bytes_ = 0;
   // This buffer is reused once the last matrices in it are dropped, since fresh pages cost more than filling them.
   std::shared_ptr<std::byte[]> room_;
   std::size_t room_bytes_ = 0;
