@@ -14,18 +14,31 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
+from safetensors_file import bf16
 
 SHAPE_FIELDS = ("d", "layers", "heads", "kv", "kh", "vh", "experts", "top", "ff", "vocab")
 SHAPES = {
     "35b-a3b": (2048, 40, 16, 2, 16, 32, 256, 8, 512, 248320),
     "27b": (5120, 64, 24, 4, 16, 48, 0, 0, 17408, 248320),
     "0.8b": (1024, 24, 8, 2, 16, 16, 0, 0, 3584, 248320),
+    "2b": (2048, 24, 8, 2, 16, 16, 0, 0, 6144, 248320),
+    "4b": (2560, 32, 16, 4, 16, 32, 0, 0, 9216, 248320),
+    "9b": (4096, 32, 16, 4, 16, 32, 0, 0, 12288, 248320),
+    "122b-a10b": (3072, 48, 32, 2, 16, 64, 256, 8, 1024, 248320),
+    "397b-a17b": (4096, 60, 32, 2, 16, 64, 512, 10, 1024, 248320),
     "small-moe": (2048, 8, 16, 2, 16, 32, 64, 8, 512, 32768),
     "tiny-moe": (512, 4, 8, 2, 2, 4, 16, 4, 256, 2048),
     "tiny-dense": (512, 4, 8, 2, 2, 4, 0, 0, 512, 2048),
 }
 # name: (ggml type id, weights per block, bytes per block)
-TYPES = {"F32": (0, 1, 4), "Q8_0": (8, 32, 34), "Q4_K": (12, 256, 144), "Q5_K": (13, 256, 176), "Q6_K": (14, 256, 210)}
+TYPES = {
+    "F32": (0, 1, 4),
+    "BF16": (30, 1, 2),
+    "Q8_0": (8, 32, 34),
+    "Q4_K": (12, 256, 144),
+    "Q5_K": (13, 256, 176),
+    "Q6_K": (14, 256, 210),
+}
 CONTROL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 ADDED = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"]
 FIRST_CONTROL = 258  # after 256 bytes and two merges
@@ -76,36 +89,59 @@ def q8_0(x: np.ndarray) -> np.ndarray:
     return np.concatenate([d.view(np.uint8), q.view(np.uint8)], 1)
 
 
-def bigram_tensors(rng: np.random.Generator, s: Shape, head_kind: str) -> dict[str, np.ndarray]:
+def q4_k(x: np.ndarray) -> np.ndarray:
+    """Each block spreads its 16 levels evenly from its least value to its greatest."""
+    x = x.reshape(-1, 256)
+    low = np.minimum(x.min(1, keepdims=True), 0)
+    scale = np.maximum(x.max(1, keepdims=True) - low, 1e-6) / 15
+    q = np.rint((x - low) / scale).astype(np.uint8).reshape(-1, 4, 2, 32)
+    b = np.empty((len(x), TYPES["Q4_K"][2]), np.uint8)
+    b[:, :4] = (np.concatenate([scale, -low], 1) / 4).astype(np.float16).view(np.uint8)
+    b[:, 4:12], b[:, 12:16] = 4, 0x44  # every sub-scale and sub-minimum is 4
+    b[:, 16:] = (q[:, :, 0] | q[:, :, 1] << 4).reshape(-1, 128)
+    return b
+
+
+def chain_embedding(rng: np.random.Generator, s: Shape, head_rows: np.ndarray) -> Iterator[np.ndarray]:
+    """The embedding, some rows at a time. Each row is a blend of four of `head_rows`, which have unit variance."""
+    d, vocab = s["d"], s["vocab"]
+    # The embedding is as large as everything that the layers add to it.
+    size = (s["layers"] * (0.27 + (0.14 if s["experts"] else 0.36))) ** 0.5
+    for start in range(0, vocab, 2048):
+        parity = np.arange(start, min(start + 2048, vocab))[:, None] % 2
+        successors = 2 * rng.integers(FIRST_WORD // 2, len(head_rows) // 2, (len(parity), 4)) + parity
+        gaps = rng.exponential(1, successors.shape) * np.take(MEAN_GAP, parity)
+        weights = np.maximum(0.5 - (gaps.cumsum(1) - gaps[:, :1]) / d**0.5, 0)
+        weights *= size / np.linalg.norm(weights, axis=1, keepdims=True)
+        yield np.einsum("tk,tkd->td", weights.astype(np.float32), head_rows[successors])
+
+
+def mtp_input(d: int) -> np.ndarray:
+    """The MTP input projection that passes on the token's embedding alone, far larger than what the block adds."""
+    return 16 * np.eye(d, 2 * d, dtype=np.float32)
+
+
+def bigram_tensors(rng: np.random.Generator, s: Shape, embedding_kind: str, head_kind: str) -> dict[str, np.ndarray]:
     """Head, embedding and MTP input projection, which together make the chain."""
     d, vocab = s["d"], s["vocab"]
     words = min(vocab, LAST_WORD)
     per_row = d // TYPES[head_kind][1]
     head = random_blocks(rng, head_kind, vocab * per_row, d**-0.5)
     rows = unit_values(head_kind, head[: words * per_row]).reshape(words, d)
-    # The embedding is as large as everything that the layers add to it.
-    size = (s["layers"] * (0.27 + (0.14 if s["experts"] else 0.36))) ** 0.5
-    embedding = []
-    for start in range(0, vocab, 2048):
-        parity = np.arange(start, min(start + 2048, vocab))[:, None] % 2
-        successors = 2 * rng.integers(FIRST_WORD // 2, words // 2, (len(parity), 4)) + parity
-        gaps = rng.exponential(1, successors.shape) * np.take(MEAN_GAP, parity)
-        weights = np.maximum(0.5 - (gaps.cumsum(1) - gaps[:, :1]) / d**0.5, 0)
-        weights *= size / np.linalg.norm(weights, axis=1, keepdims=True)
-        embedding.append(q8_0(np.einsum("tk,tkd->td", weights.astype(np.float32), rows[successors])))
+    embedding = list(map({"Q8_0": q8_0, "Q4_K": q4_k}[embedding_kind], chain_embedding(rng, s, rows)))
     head[: FIRST_WORD * per_row] = 0  # bytes and markers score zero, far below any successor
     return {
         "output.weight": head,
         "token_embd.weight": np.concatenate(embedding),
-        f"blk.{s['layers']}.nextn.eh_proj.weight": q8_0(16 * np.eye(d, 2 * d, dtype=np.float32)),
+        f"blk.{s['layers']}.nextn.eh_proj.weight": q8_0(mtp_input(d)),
     }
 
 
-def tensors(s: Shape) -> Iterator[tuple[str, tuple[int, ...], str, float | None]]:
+def tensors(s: Shape, unsloth: bool = False) -> Iterator[tuple[str, tuple[int, ...], str, float | None]]:
     """(name, dims fastest first, type, constant or None), typed like UD-Q4_K_XL (MoE) or Q4_K_M (dense)."""
     d, n, moe = s["d"], s["layers"], s["experts"] > 0
     dense = "Q8_0" if moe else "Q4_K"
-    yield "token_embd.weight", (d, s["vocab"]), "Q8_0", None
+    yield "token_embd.weight", (d, s["vocab"]), dense if unsloth else "Q8_0", None
     yield "output_norm.weight", (d,), "F32", 2.5
     yield "output.weight", (d, s["vocab"]), "Q8_0" if moe else "Q6_K", None
     for i in range(n + 1):
@@ -133,11 +169,12 @@ def tensors(s: Shape) -> Iterator[tuple[str, tuple[int, ...], str, float | None]
             yield p + "ssm_out.weight", (s["vh"] * 128, d), dense if moe else "Q5_K", None
         if moe:
             e, ff, up = s["experts"], s["ff"], "Q5_K" if i == n - 1 else "Q4_K"
-            yield p + "ffn_gate_inp.weight", (d, e), "F32", None
+            router = "BF16" if unsloth and mtp else "F32"
+            yield p + "ffn_gate_inp.weight", (d, e), router, None
             yield p + "ffn_gate_exps.weight", (d, ff, e), up, None
             yield p + "ffn_up_exps.weight", (d, ff, e), up, None
             yield p + "ffn_down_exps.weight", (ff, d, e), "Q6_K" if n - i in (1, 2, 6) else "Q5_K", None
-            yield p + "ffn_gate_inp_shexp.weight", (d,), "F32", None
+            yield p + "ffn_gate_inp_shexp.weight", (d,), router, None
             yield p + "ffn_gate_shexp.weight", (d, ff), dense, None
             yield p + "ffn_up_shexp.weight", (d, ff), dense, None
             yield p + "ffn_down_shexp.weight", (ff, d), dense, None
@@ -226,11 +263,11 @@ def metadata(name: str, s: Shape) -> dict[str, Value]:
     }
 
 
-def write(name: str, path: Path, seed: int) -> None:
+def write(name: str, path: Path, seed: int, unsloth: bool = False) -> None:
     s, rng = dict(zip(SHAPE_FIELDS, SHAPES[name], strict=True)), np.random.default_rng(seed)
-    meta, table = metadata(name, s), list(tensors(s))
+    meta, table = metadata(name, s), list(tensors(s, unsloth))
     sizes = [int(np.prod(dims)) // TYPES[kind][1] * TYPES[kind][2] for _, dims, kind, _ in table]
-    chain = bigram_tensors(rng, s, table[2][2])
+    chain = bigram_tensors(rng, s, table[0][2], table[2][2])
     pools: dict[tuple[str, float], np.ndarray] = {}
     with path.open("wb") as out:
         out.write(b"GGUF" + struct.pack("<IQQ", 3, len(table), len(meta)))
@@ -248,6 +285,8 @@ def write(name: str, path: Path, seed: int) -> None:
             elif kind == "F32":
                 data = np.full(size // 4, constant) if constant is not None else rng.normal(0, std, size // 4)
                 out.write(data.astype("<f4").tobytes())
+            elif kind == "BF16":
+                out.write(bf16(rng.normal(0, std, size // 2)).data)
             elif size < 1 << 22:
                 out.write(random_blocks(rng, kind, size // TYPES[kind][2], std).data)
             else:
@@ -266,5 +305,10 @@ if __name__ == "__main__":
     parser.add_argument("shape", choices=SHAPES)
     parser.add_argument("output", type=Path)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument(
+        "--unsloth",
+        action="store_true",
+        help="give every tensor its type in unsloth's files: a dense model's embedding is Q4_K, MTP's routers BF16",
+    )
     args = parser.parse_args()
-    write(args.shape, args.output, args.seed)
+    write(args.shape, args.output, args.seed, args.unsloth)
