@@ -7,6 +7,7 @@
 
 #include "chat/chat_format.h"
 #include "engine/engine.h"
+#include "engine/startup/loaded_model.h"
 #include "engine/startup/tuning_file.h"
 #include "engine/updates.h"
 #include "formats/hub/resolve.h"
@@ -128,15 +129,23 @@ struct Llm::Parts {
 Llm::Llm(const std::string& model, const LlmOptions& options) {
   if (options.threads < 0) throw std::invalid_argument("threads must be 0 or more");
   std::vector<std::string> notes;
-  const std::filesystem::path path =
-      hub::resolve_model(model, {.note = [&](const std::string& line) { notes.push_back(line); }}).path;
-  ChatFormat chat{Checkpoint(path)};
   EngineOptions engine_options{.device = device_of(options.device),
                                .threads = options.threads,
                                .context_tokens = options.context_tokens,
-                               .max_requests = options.max_requests,
-                               .token_count = chat.tokenizer().size()};
+                               .max_requests = options.max_requests};
   engine_options.tuning_file = hub::user_cache_folder() / kTuningFile;
+  const auto read_chat = [&](const std::filesystem::path& files) {
+    ChatFormat format{Checkpoint(files)};
+    engine_options.token_count = format.tokenizer().size();
+    return format;
+  };
+  const auto check = [&](const std::filesystem::path& stand_in) {
+    read_chat(stand_in);
+    LoadedModel::check(stand_in, engine_options);
+  };
+  const hub::Reporter reporter{.note = [&](const std::string& line) { notes.push_back(line); }};
+  const std::filesystem::path path = hub::resolve_model(model, reporter, {.check = check}).path;
+  ChatFormat chat = read_chat(path);
   auto engine = std::make_shared<Engine>(path, engine_options);
   notes.insert(notes.end(), engine->notes().begin(), engine->notes().end());
   parts_ = std::make_shared<const Parts>(

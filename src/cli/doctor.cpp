@@ -13,6 +13,7 @@
 #include "cli/bandwidth.h"
 #include "cli/console.h"
 #include "cli/downloads.h"
+#include "cli/load.h"
 #include "engine/engine.h"
 #include "engine/startup/memory_plan.h"
 #include "engine/updates.h"
@@ -80,8 +81,9 @@ std::optional<std::string> fetch_draft(EngineOptions& options, const ModelConfig
   std::string reason = "no draft model is named with --draft";
   try {
     if (!options.draft.empty()) {
-      options.draft = fetch_model(options.draft).path;
-      const DraftCheckpoint checked(options.draft, target);
+      const auto check = [&](const std::filesystem::path& path) { const DraftCheckpoint checked(path, target); };
+      options.draft = fetch_model(options.draft, {.role = hub::Role::Draft, .check = check}).path;
+      check(options.draft);
       return std::nullopt;
     }
   } catch (const std::runtime_error& error) {
@@ -153,7 +155,12 @@ void doctor(const Arguments& arguments) {
   Rates rates;
   examine_cpu(arguments.engine, rates);
   examine_gpu(rates);
-  if (!arguments.model.empty()) examine_model(fetch_model(arguments.model), arguments.engine, rates);
+  if (arguments.model.empty()) return;
+  // A draft that cannot run is a finding here, and no refusal.
+  EngineOptions without_draft = arguments.engine;
+  without_draft.draft.clear();
+  without_draft.speculation = {};
+  examine_model(fetch_loadable(arguments.model, without_draft), arguments.engine, rates);
 }
 
 }  // namespace outrider::cli

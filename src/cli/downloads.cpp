@@ -26,11 +26,10 @@ class DownloadProgress {
   ~DownloadProgress();
 
   void show(const std::string& path, std::uint64_t done, std::uint64_t total);
+  void end_line();
 
  private:
   using Clock = std::chrono::steady_clock;
-
-  void end_line();
 
   std::string path_;
   std::uint64_t first_done_ = 0;
@@ -78,9 +77,16 @@ void DownloadProgress::end_line() {
 
 }  // namespace
 
-hub::LocalModel fetch_model(const std::string& model) {
+hub::LocalModel fetch_model(const std::string& model, const hub::FetchOptions& options) {
   DownloadProgress progress;
-  return hub::resolve_model(model, {.progress = std::bind_front(&DownloadProgress::show, &progress), .note = note});
+  hub::Reporter reporter{.note = [&](const std::string& line) {
+    progress.end_line();
+    note(line);
+  }};
+  if (hub::settings_from_environment(hub::Site::HuggingFace).shows_progress) {
+    reporter.progress = std::bind_front(&DownloadProgress::show, &progress);
+  }
+  return hub::resolve_model(model, reporter, options);
 }
 
 void list_models() {

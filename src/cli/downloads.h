@@ -8,7 +8,7 @@
 namespace outrider::cli {
 
 // Downloads what is missing, showing progress.
-hub::LocalModel fetch_model(const std::string& model);
+hub::LocalModel fetch_model(const std::string& model, const hub::FetchOptions& options = {});
 
 // Prints the downloaded models, one a line.
 void list_models();

@@ -7,14 +7,68 @@
 
 #include "cli/console.h"
 #include "cli/downloads.h"
+#include "engine/startup/loaded_model.h"
 #include "engine/stopwatch.h"
+#include "formats/companions.h"
+#include "formats/json_object.h"
 #include "model/checkpoint/checkpoint.h"
+#include "model/checkpoint/draft_config.h"
 
 namespace outrider::cli {
+namespace {
+
+namespace fs = std::filesystem;
+
+void check_loadable(const fs::path& model, EngineOptions options, const fs::path& draft) {
+  options.draft = draft;
+  options.token_count = ChatFormat(Checkpoint(model)).tokenizer().size();
+  LoadedModel::check(model, options);
+}
+
+bool is_draft(const fs::path& path) {
+  try {
+    if (fs::is_directory(path)) {
+      read_draft_config(JsonObject(path / "config.json"), Safetensors(path).tensors());
+    } else {
+      read_draft_config(Gguf(path));
+    }
+    return true;
+  } catch (const FileError&) {
+    return false;
+  }
+}
+
+void check_files(const fs::path& path) {
+  if (companion_mark(path.filename().native()).is_certain || is_draft(path)) return;
+  const ChatFormat checked{Checkpoint(path)};
+}
+
+}  // namespace
+
+hub::LocalModel fetch_loadable(const std::string& model, EngineOptions& options, bool rehash) {
+  bool lacks_draft = !options.draft.empty();
+  const auto fetch_draft = [&](const fs::path& target) {
+    if (!lacks_draft) return;
+    const auto check = [&](const fs::path& draft) { check_loadable(target, options, draft); };
+    options.draft = fetch_model(options.draft, {.role = hub::Role::Draft, .check = check, .rehash = rehash}).path;
+    lacks_draft = false;
+  };
+  // The draft is fetched while the model is only a stand-in, so that a wrong draft does not cost the model's download.
+  const auto check = [&](const fs::path& stand_in) {
+    fetch_draft(stand_in);
+    check_loadable(stand_in, options, options.draft);
+  };
+  hub::LocalModel local = fetch_model(model, {.check = check, .rehash = rehash});
+  fetch_draft(local.path);
+  return local;
+}
+
+void pull(const std::string& model) {
+  print(stdout, fetch_model(model, {.role = hub::Role::Either, .check = check_files}).path.native() + "\n");
+}
 
 RunningModel load_model(const std::string& model, EngineOptions options) {
-  const hub::LocalModel local = fetch_model(model);
-  if (!options.draft.empty()) options.draft = fetch_model(options.draft).path;
+  const hub::LocalModel local = fetch_loadable(model, options);
   const Stopwatch watch;
   // First, so that a fault in the tokenizer or the template shows before the weights are read.
   ChatFormat chat{Checkpoint(local.path)};

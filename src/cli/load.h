@@ -5,6 +5,7 @@
 
 #include "chat/chat_format.h"
 #include "engine/engine.h"
+#include "formats/hub/resolve.h"
 
 namespace outrider::cli {
 
@@ -13,6 +14,13 @@ struct RunningModel {
   ChatFormat chat;
   std::unique_ptr<Engine> engine;
 };
+
+// Fetches the model, and the draft, whose path it puts in the options. Whatever would keep the engine from starting
+// with these options is refused before the weights of either are downloaded. `rehash` is hub::FetchOptions's.
+hub::LocalModel fetch_loadable(const std::string& model, EngineOptions& options, bool rehash = false);
+
+// Fetches a model or a draft, and prints its path. It may be meant for another machine, so only its files are checked.
+void pull(const std::string& model);
 
 // Fetches and loads, and says what was loaded where, and what is off.
 RunningModel load_model(const std::string& model, EngineOptions options);

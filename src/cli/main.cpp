@@ -11,6 +11,7 @@
 #include "cli/console.h"
 #include "cli/doctor.h"
 #include "cli/downloads.h"
+#include "cli/load.h"
 #include "cli/run.h"
 #include "cli/serve.h"
 #include "cli/tune/tune.h"
@@ -42,7 +43,7 @@ void carry_out(const Arguments& arguments) {
       list_models();
       break;
     case Command::Pull:
-      print(stdout, fetch_model(arguments.model).path.native() + "\n");
+      pull(arguments.model);
       break;
   }
 }

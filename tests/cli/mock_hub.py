@@ -1,7 +1,9 @@
 """Hugging Face and ModelScope on loopback: the APIs on one port, and large files behind a redirect to another."""
 
+import contextlib
 import hashlib
 import json
+import random
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -10,6 +12,7 @@ from typing import Any
 from urllib.parse import parse_qs, quote, unquote, urlsplit
 
 REPO = "owner/model"
+WEIGHTS = random.Random(1).randbytes(300_000)
 FILES_A_PAGE = 3
 
 
@@ -22,6 +25,7 @@ class Seen:
     at_cdn: bool
     authorization: str | None
     cookie: str | None
+    size: int
 
 
 @dataclass
@@ -52,6 +56,7 @@ class MockHub:
         self.token: str | None = None  # makes the repository private
         self.lists_commits = True
         self.forced: Reply | None = None  # the answer to everything
+        self.intercept: Callable[[BaseHTTPRequestHandler], Reply | None] = lambda request: None  # answers in its place
         self.honours_ranges = True
         self.tamper: Callable[[Reply], None] = lambda reply: None  # changes each large file's reply
         self.before_cut: Callable[[], Any] = lambda: None
@@ -67,6 +72,9 @@ class MockHub:
     def commit(self) -> str:
         return git_id(repr(sorted((path, git_id(content)) for path, content in self.files.items())).encode())
 
+    def bytes_sent(self, path: str) -> int:
+        return sum(seen.size for seen in self.seen if seen.path == path)
+
     def digest(self, path: str) -> str:
         return hashlib.sha256(self.files[path]).hexdigest() if is_large(path) else git_id(self.files[path])
 
@@ -76,13 +84,14 @@ class MockHub:
         class Handler(BaseHTTPRequestHandler):
             def do_GET(self) -> None:
                 hub.requests += 1
-                reply = hub.forced or answer(self)
+                reply = hub.forced or hub.intercept(self) or answer(self)
                 self.send_response(reply.status)
                 for name, value in {"Content-Length": str(len(reply.body)), **reply.headers}.items():
                     self.send_header(name, value)
                 self.end_headers()
                 if self.command == "GET":
-                    self.wfile.write(reply.body[: reply.cut_at])
+                    with contextlib.suppress(ConnectionError):  # a client that has all it asked for hangs up
+                        self.wfile.write(reply.body[: reply.cut_at])
                 if reply.cut_at is not None:
                     hub.before_cut()
 
@@ -159,9 +168,13 @@ class MockHub:
 
     def _content(self, request: BaseHTTPRequestHandler, path: str, at_cdn: bool) -> Reply:
         content = self.files[path]
-        start = int(request.headers.get("Range", "bytes=0-").removeprefix("bytes=").removesuffix("-"))
+        first, _, last = request.headers.get("Range", "bytes=0-").removeprefix("bytes=").partition("-")
+        start, end = int(first), min(int(last or len(content)) + 1, len(content))
+        if "Range" not in request.headers or not self.honours_ranges:
+            reply = Reply(200, content)
+        else:
+            reply = Reply(206, content[start:end], {"Content-Range": f"bytes {start}-{end - 1}/{len(content)}"})
         if request.command == "GET":
-            self.seen.append(Seen(path, start, at_cdn, request.headers["Authorization"], request.headers["Cookie"]))
-        if start == 0 or not self.honours_ranges:
-            return Reply(200, content)
-        return Reply(206, content[start:], {"Content-Range": f"bytes {start}-{len(content) - 1}/{len(content)}"})
+            headers = request.headers
+            self.seen.append(Seen(path, start, at_cdn, headers["Authorization"], headers["Cookie"], len(reply.body)))
+        return reply

@@ -1,7 +1,6 @@
 """`outrider pull` and `list` against hubs on loopback, and its cache against huggingface_hub's."""
 
 import json
-import random
 import re
 import resource
 import signal
@@ -12,10 +11,9 @@ from pathlib import Path
 
 import huggingface_hub
 import pytest
-from mock_hub import REPO, MockHub, Reply, as_json
+from mock_hub import REPO, WEIGHTS, Reply, as_json
 
 ON_MODELSCOPE = f"modelscope.cn/{REPO}"
-WEIGHTS = random.Random(1).randbytes(300_000)
 SAFETENSORS_NEEDED = {
     "config.json": b"{}",
     "tokenizer.json": b'{"model": {}}',
@@ -25,59 +23,6 @@ SAFETENSORS_NEEDED = {
     "2.safetensors": WEIGHTS[::-1],
 }
 NOT_NEEDED = {"README.md": b"#", "consolidated.safetensors": b"x", "onnx/config.json": b"[]", "m-Q4_K_M.gguf": b"y"}
-
-
-@pytest.fixture
-def hub():
-    hub = MockHub()
-    hub.files = {"m-Q4_K_M.gguf": WEIGHTS}
-    yield hub
-    hub.close()
-
-
-class User:
-    def __init__(self, program, hub, home):
-        self.program = program
-        self.home = home
-        self.cache = home / ".cache/huggingface/hub"
-        self.environment = {"HOME": str(home), "HF_ENDPOINT": hub.url + "/", "MODELSCOPE_ENDPOINT": hub.url}
-
-    def start(self, model=REPO, preexec_fn=None, **variables):
-        return subprocess.Popen(
-            [self.program, "pull", model],
-            env=self.environment | variables,
-            cwd=self.home,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            text=True,
-            preexec_fn=preexec_fn,
-        )
-
-    def pull(self, *args, **variables):
-        process = self.start(*args, **variables)
-        path, self.said = process.communicate(timeout=60)
-        assert process.returncode == 0, self.said
-        return self.home / path.removesuffix("\n")
-
-    def complaint(self, *args, **variables):
-        process = self.start(*args, **variables)
-        path, said = process.communicate(timeout=60)
-        assert (process.returncode, path) == (1, "")
-        [line] = [line for line in said.splitlines() if not line.startswith("downloading ")]
-        return line
-
-    def listed(self):
-        done = subprocess.run([self.program, "list"], env=self.environment, capture_output=True, text=True, check=True)
-        self.said = done.stderr
-        return [re.split(r"  +", line) for line in done.stdout.splitlines()]
-
-    def partial_bytes(self):
-        return sum(file.stat().st_size for file in self.cache.glob("*/blobs/*.incomplete"))
-
-
-@pytest.fixture
-def user(outrider, hub, tmp_path):
-    return User(outrider, hub, tmp_path)
 
 
 def test_a_mirror_that_lists_only_branches_will_do(hub, user):
@@ -151,11 +96,13 @@ def test_we_read_the_cache_of_huggingface_hub(hub, user):
     assert hub.seen == []
 
 
+@pytest.mark.parametrize("value", ["~/moved", "$HOME/moved", "${HOME}/moved"])
 @pytest.mark.parametrize(
-    ("variable", "below"), [("HF_HUB_CACHE", "."), ("HF_HOME", "hub"), ("XDG_CACHE_HOME", "huggingface/hub")]
+    ("variable", "below"),
+    [("HF_HUB_CACHE", "."), ("HUGGINGFACE_HUB_CACHE", "."), ("HF_HOME", "hub"), ("XDG_CACHE_HOME", "huggingface/hub")],
 )
-def test_the_cache_can_be_moved(user, variable, below):
-    assert user.pull(**{variable: "~/moved"}).is_relative_to(user.home / "moved" / below / "models--owner--model")
+def test_the_cache_can_be_moved(user, variable, below, value):
+    assert user.pull(**{variable: value}).is_relative_to(user.home / "moved" / below / "models--owner--model")
 
 
 def test_works_offline_once_cached(hub, user):
@@ -246,7 +193,8 @@ def test_damage_is_never_cached_and_the_last_commit_stays_usable(hub, user, mode
     old = user.pull(model)
     hub.files["m-Q4_K_M.gguf"] = WEIGHTS[::-1]
     hub.tamper = lambda reply: setattr(reply, "body", b"??" + reply.body[2:])
-    assert "arrived damaged" in user.complaint(model)
+    assert user.pull(model) == old
+    assert "using the cached copy: m-Q4_K_M.gguf arrived damaged" in user.said
     assert user.pull(model, HF_HUB_OFFLINE="1") == old
     hub.tamper = lambda reply: None
     assert user.pull(model).read_bytes() == WEIGHTS[::-1]
@@ -275,7 +223,7 @@ def test_a_listing_cannot_write_outside_the_cache(hub, user):
         (REPO, Reply(403), "refuses owner/model (HTTP 403)"),
         (REPO, Reply(403, headers={"X-Error-Code": "GatedRepo"}), "is gated"),
         (REPO, Reply(200, b"<html>Log in to this network</html>"), "does not answer like a Hugging Face hub"),
-        (REPO, Reply(503), "to try ModelScope, put modelscope.cn/ before the name"),
+        (REPO, Reply(503, headers={"Retry-After": "0"}), "to try ModelScope, put modelscope.cn/ before the name"),
         ("modelscope.cn/owner/absent", None, "if it is private, set MODELSCOPE_API_TOKEN"),
         (ON_MODELSCOPE, as_json({"Data": {"Files": None}}), "has no files at master"),
         (ON_MODELSCOPE, Reply(200, b"<html>"), "does not answer like a ModelScope hub"),

@@ -40,9 +40,12 @@ ops::Crossovers& entry_of(std::vector<ops::TunedCodec>& codecs, WeightType type)
 }  // namespace
 
 void tune(const Arguments& arguments) {
-  const Checkpoint checkpoint(fetch_model(arguments.model).path);
-  if (checkpoint.config().experts == 0)
-    throw std::runtime_error("this model has no routed experts, so nothing to tune");
+  const auto open = [](const std::filesystem::path& path) {
+    Checkpoint opened(path);
+    if (opened.config().experts == 0) throw std::runtime_error("this model has no routed experts, so nothing to tune");
+    return opened;
+  };
+  const Checkpoint checkpoint = open(fetch_model(arguments.model, {.check = open}).path);
   std::vector<std::string> notes;
   std::unique_ptr<ops::Device> device = open_device(arguments.engine, notes);
   std::ranges::for_each(notes, note);

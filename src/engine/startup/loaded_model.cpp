@@ -161,9 +161,17 @@ std::unique_ptr<ops::Device> open_device(const EngineOptions& options, std::vect
 
 LoadedModel::LoadedModel(const std::filesystem::path& path, const EngineOptions& options,
                          std::vector<std::string>& notes)
+    : LoadedModel(Checkpoint(path, options.rope_scale), options, notes) {}
+
+void LoadedModel::check(const std::filesystem::path& path, const EngineOptions& options) {
+  std::vector<std::string> notes;
+  const LoadedModel planned(Checkpoint(path, options.rope_scale), options, notes, false);
+}
+
+LoadedModel::LoadedModel(const Checkpoint& checkpoint, const EngineOptions& options, std::vector<std::string>& notes,
+                         bool loads)
     : options_(options) {
   check_options(options);
-  const Checkpoint checkpoint(path, options.rope_scale);
   const ModelConfig& config = checkpoint.config();
   if (options.speculation.drafters == DrafterChoice::Mtp && !config.has_mtp) {
     throw std::invalid_argument(
@@ -182,7 +190,7 @@ LoadedModel::LoadedModel(const std::filesystem::path& path, const EngineOptions&
   measure(checkpoint, model_options);
   fit_weights(checkpoint, model_options, notes);
   fit_requests(checkpoint, model_options);
-  model_.emplace(checkpoint, *device_, model_options);
+  if (loads) model_.emplace(checkpoint, *device_, model_options);
 }
 
 void LoadedModel::measure(const Checkpoint& checkpoint, const ModelOptions& model_options) {

@@ -21,6 +21,11 @@ class LoadedModel {
  public:
   // Adds a note for whatever is off.
   LoadedModel(const std::filesystem::path& path, const EngineOptions& options, std::vector<std::string>& notes);
+  LoadedModel(const Checkpoint& checkpoint, const EngineOptions& options, std::vector<std::string>& notes)
+      : LoadedModel(checkpoint, options, notes, true) {}
+
+  // Makes every refusal that the constructor would, and reads no weights.
+  static void check(const std::filesystem::path& path, const EngineOptions& options);
 
   ops::Device& device() { return *device_; }
   Model& model() { return *model_; }
@@ -33,6 +38,8 @@ class LoadedModel {
   [[nodiscard]] MemoryFacts facts() const;
 
  private:
+  LoadedModel(const Checkpoint& checkpoint, const EngineOptions& options, std::vector<std::string>& notes, bool loads);
+
   // These leave the sizes in `facts_`.
   void measure(const Checkpoint& checkpoint, const ModelOptions& model_options);
   void fit_weights(const Checkpoint& checkpoint, ModelOptions& model_options, std::vector<std::string>& notes);

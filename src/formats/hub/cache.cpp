@@ -6,7 +6,13 @@
 #include <algorithm>
 #include <cerrno>
 #include <fstream>
+#include <functional>
 #include <system_error>
+#include <utility>
+
+#include "formats/hub/digest.h"
+#include "formats/json_object.h"
+#include "formats/mapped_file.h"
 
 namespace outrider::hub {
 namespace {
@@ -19,6 +25,31 @@ fs::path draft_of(const fs::path& file) {
   fs::path draft = file.parent_path() / fmt::format(".{}.{}", file.filename().native(), getpid());
   fs::remove(draft);
   return draft;
+}
+
+void write_word(const fs::path& file, const std::string& word) {
+  const fs::path draft = draft_of(file);
+  if (!(std::ofstream(draft) << word << std::flush)) {
+    throw fs::filesystem_error("cannot write", file, std::error_code(errno, std::generic_category()));
+  }
+  fs::rename(draft, file);
+}
+
+std::string read_word(const fs::path& file) {
+  std::string word;
+  std::ifstream(file) >> word;
+  return word;
+}
+
+std::string listed_digest(const fs::path& listing, const std::string& path) {
+  try {
+    const std::optional<JsonObject> files = JsonObject(listing).object("files");
+    const std::optional<JsonObject> file = files ? files->object(path) : std::nullopt;
+    if (file) return std::string(file->string(file->has("lfs_sha256") ? "lfs_sha256" : "blob_id").value_or(""));
+  } catch (const FileError&) {
+    return {};
+  }
+  return {};
 }
 
 constexpr std::string_view kRepoPrefix = "models--";
@@ -56,12 +87,38 @@ std::vector<std::string> RepoCache::repos(const fs::path& cache) {
   return found;
 }
 
-std::vector<std::string> RepoCache::revisions() const {
+std::vector<std::string> RepoCache::refs() const {
   std::vector<std::string> found;
   for (const fs::path& file : entries_of<fs::recursive_directory_iterator>(folder_ / "refs")) {
     if (fs::is_regular_file(file)) found.push_back(file.lexically_relative(folder_ / "refs"));
   }
-  for (const fs::path& snapshot : entries_of(folder_ / "snapshots")) found.push_back(snapshot.filename());
+  return found;
+}
+
+std::vector<std::string> RepoCache::commits() const {
+  std::vector<std::pair<fs::file_time_type, std::string>> dated;
+  for (const fs::path& snapshot : entries_of(folder_ / "snapshots")) {
+    std::error_code gone;
+    dated.emplace_back(fs::last_write_time(snapshot, gone), snapshot.filename());
+  }
+  std::ranges::sort(dated, std::greater());
+  std::vector<std::string> found(dated.size());
+  std::ranges::transform(dated, found.begin(), [](const auto& entry) { return entry.second; });
+  return found;
+}
+
+std::vector<std::string> RepoCache::revisions() const {
+  std::vector<std::string> found = refs();
+  for (const std::string& commit : commits()) found.push_back(commit);
+  return found;
+}
+
+// Nothing records which branch a snapshot came from, so only those that a ref names are known to be another's.
+std::vector<std::string> RepoCache::history_of(const std::string& revision) const {
+  if (commit_of(revision) == revision) return {revision};
+  std::vector<std::string> found = commits();
+  for (const std::string& ref : refs()) std::erase(found, commit_of(ref));
+  found.insert(found.begin(), commit_of(revision));
   return found;
 }
 
@@ -76,25 +133,51 @@ std::uintmax_t RepoCache::unfinished_bytes() const {
 }
 
 std::string RepoCache::commit_of(const std::string& revision) const {
-  std::string commit;
-  return std::ifstream(folder_ / "refs" / revision) >> commit ? commit : revision;
+  const std::string commit = read_word(folder_ / "refs" / revision);
+  return commit.empty() ? revision : commit;
 }
 
-void RepoCache::link(const std::string& commit, const std::string& path, const std::string& digest) const {
+std::string RepoCache::digest_of(const std::string& commit, const std::string& path) const {
+  std::error_code no_link;
+  std::string digest = read_word(folder_ / "outrider/digests" / commit / path);
+  if (!is_digest(digest)) digest = fs::read_symlink(snapshot(commit) / path, no_link).filename();
+  if (!is_digest(digest)) digest = listed_digest(folder_ / "trees" / (commit + ".json"), path);
+  return is_digest(digest) ? digest : "";
+}
+
+bool RepoCache::is_linked(const fs::path& blob) const {
+  return std::ranges::any_of(entries_of<fs::recursive_directory_iterator>(folder_ / "snapshots"),
+                             [&](const auto& file) {
+                               std::error_code no_link;
+                               return fs::read_symlink(file, no_link).filename() == blob.filename();
+                             });
+}
+
+void RepoCache::place(const std::string& commit, const std::string& path, const fs::path& source, bool may_link) const {
   const fs::path file = snapshot(commit) / path;
   const fs::path draft = draft_of(file);
-  fs::create_symlink(blob(digest).lexically_relative(file.parent_path()), draft);
+  const bool is_blob = source.parent_path() == blobs();
+  std::error_code unsupported;
+  if (is_blob && may_link) {
+    fs::create_symlink(source.lexically_relative(file.parent_path()), draft, unsupported);
+    if (!unsupported) return fs::rename(draft, file);
+  }
+  if (is_blob && !fs::is_symlink(source) && !is_linked(source)) return fs::rename(source, file);
+  fs::create_hard_link(fs::canonical(source), draft, unsupported);
+  if (unsupported) fs::copy_file(source, draft);
   fs::rename(draft, file);
+}
+
+void RepoCache::record_digest(const std::string& commit, const std::string& path, const std::string& digest) const {
+  try {
+    if (digest_of(commit, path) != digest) write_word(folder_ / "outrider/digests" / commit / path, digest);
+  } catch (const fs::filesystem_error&) {
+    return;  // the file is then verified only while the hub can be asked
+  }
 }
 
 void RepoCache::record(const std::string& revision, const std::string& commit) const {
-  if (commit_of(revision) == commit) return;
-  const fs::path file = folder_ / "refs" / revision;
-  const fs::path draft = draft_of(file);
-  if (!(std::ofstream(draft) << commit << std::flush)) {
-    throw fs::filesystem_error("cannot write", file, std::error_code(errno, std::generic_category()));
-  }
-  fs::rename(draft, file);
+  if (commit_of(revision) != commit) write_word(folder_ / "refs" / revision, commit);
 }
 
 }  // namespace outrider::hub

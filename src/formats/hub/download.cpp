@@ -2,26 +2,21 @@
 
 #include <fcntl.h>
 #include <fmt/format.h>
-#include <fmt/ranges.h>
-#include <openssl/evp.h>
 #include <sys/file.h>
 #include <unistd.h>
 
 #include <algorithm>
-#include <array>
 #include <cerrno>
-#include <memory>
 #include <span>
-#include <thread>
 #include <utility>
 #include <vector>
+
+#include "formats/hub/digest.h"
 
 namespace outrider::hub {
 namespace {
 
 namespace fs = std::filesystem;
-
-constexpr int kTriesWithoutProgress = 3;
 
 class OpenFile {
  public:
@@ -57,11 +52,23 @@ class OpenFile {
   int descriptor_ = -1;
 };
 
+class BlobLock {
+ public:
+  BlobLock(const RepoCache& cache, const RemoteFile& file, const Reporter& reporter) : lock_(cache.lock(file.digest)) {
+    if (lock_.try_lock()) return;
+    reporter.note(fmt::format("waiting for another process that is downloading {}", file.path));
+    lock_.lock();
+  }
+
+ private:
+  OpenFile lock_;
+};
+
 // The bytes received so far, on disk and in a running digest.
 class PartialBlob {
  public:
-  PartialBlob(const fs::path& path, const RemoteFile& remote) : file_(path), remote_(remote) {
-    start_digest();
+  PartialBlob(const fs::path& path, const RemoteFile& remote)
+      : file_(path), remote_(remote), digest_(remote.digest, remote.size) {
     std::vector<char> buffer(std::size_t{1} << 20);
     for (std::string_view bytes; !(bytes = file_.read(buffer)).empty();) count(bytes);
   }
@@ -70,7 +77,8 @@ class PartialBlob {
 
   void restart() {
     file_.clear();
-    start_digest();
+    digest_ = DigestCheck(remote_.digest, remote_.size);
+    size_ = 0;
   }
 
   void append(std::string_view bytes) {
@@ -80,10 +88,7 @@ class PartialBlob {
 
   // Whether the file is on the disk and is what the hub listed. If not, it is emptied.
   bool finish() {
-    std::array<unsigned char, EVP_MAX_MD_SIZE> digest{};
-    unsigned length = 0;
-    EVP_DigestFinal_ex(digest_.get(), digest.data(), &length);
-    if (fmt::format("{:02x}", fmt::join(std::span(digest).first(length), "")) != remote_.digest) {
+    if (!digest_.holds()) {
       restart();
       return false;
     }
@@ -92,81 +97,105 @@ class PartialBlob {
   }
 
  private:
-  void start_digest() {
-    size_ = 0;
-    const bool is_git_blob = remote_.digest.size() == kSha1Digits;
-    EVP_DigestInit_ex(digest_.get(), is_git_blob ? EVP_sha1() : EVP_sha256(), nullptr);
-    if (is_git_blob) {
-      const std::string header = fmt::format("blob {}", remote_.size);
-      EVP_DigestUpdate(digest_.get(), header.c_str(), header.size() + 1);
-    }
-  }
-
   void count(std::string_view bytes) {
-    EVP_DigestUpdate(digest_.get(), bytes.data(), bytes.size());
+    digest_.add(bytes);
     size_ += bytes.size();
   }
 
   OpenFile file_;
   const RemoteFile& remote_;
-  std::unique_ptr<EVP_MD_CTX, decltype(&EVP_MD_CTX_free)> digest_{EVP_MD_CTX_new(), EVP_MD_CTX_free};
+  DigestCheck digest_;
   std::uint64_t size_ = 0;
 };
 
-void receive_rest(const Client& client, const RemoteFile& file, PartialBlob& partial, const Reporter& reporter) {
-  const BodySink sink = [&](std::uint64_t offset, std::string_view bytes) {
-    if (offset != partial.size()) partial.restart();
-    if (offset + bytes.size() > file.size) {
-      throw std::runtime_error(
-          fmt::format("the hub sends more of {} than the {} bytes it lists", file.path, file.size));
-    }
-    partial.append(bytes);
-    reporter.progress(file.path, partial.size(), file.size);
-  };
-  std::uint64_t furthest = partial.size();
-  for (int tries = 1; partial.size() < file.size; ++tries) {
-    try {
+void receive_rest(Client& client, const RemoteFile& file, PartialBlob& partial, const Reporter& reporter) {
+  if (partial.size() >= file.size) return;
+  reporter.progress(file.path, partial.size(), file.size);
+  try {
+    client.read(file, {.begin = partial.size()}, [&](std::uint64_t offset, std::string_view bytes) {
+      if (offset != partial.size()) partial.restart();
+      partial.append(bytes);
       reporter.progress(file.path, partial.size(), file.size);
-      client.read(file, partial.size(), sink);
-      if (partial.size() < file.size) throw TransientError("the reply ended early");
-    } catch (const TransientError& error) {
-      if (partial.size() > furthest) tries = 0;
-      furthest = std::max(furthest, partial.size());
-      if (tries == kTriesWithoutProgress) {
-        throw std::runtime_error(fmt::format("the download of {} stopped at byte {} of {} ({}); run again to resume",
-                                             file.path, partial.size(), file.size, error.what()));
-      }
-      std::this_thread::sleep_for(std::chrono::seconds(tries));
-    }
+    });
+  } catch (const TransientError& error) {
+    throw std::runtime_error(fmt::format("the download of {} stopped at byte {} of {} ({}); run again to resume",
+                                         file.path, partial.size(), file.size, error.what()));
   }
 }
 
 }  // namespace
 
-void download_blob(const Client& client, const RemoteFile& file, const RepoCache& cache, const Reporter& reporter) {
-  const OpenFile lock(cache.lock(file.digest));
-  if (!lock.try_lock()) {
-    reporter.note(fmt::format("waiting for another process that is downloading {}", file.path));
-    lock.lock();
+std::optional<fs::path> Downloader::find(const std::string& path) {
+  const RemoteFile& file = client_.file(path);
+  const auto is_intact = [&](const fs::path& place) {
+    std::error_code absent;
+    return fs::file_size(place, absent) == file.size && verifier_.matches(place, file.digest);
+  };
+  for (const fs::path& place : {snapshot() / path, cache_.blob(file.digest)}) {
+    if (is_intact(place)) return place;
   }
-  const fs::path blob = cache.blob(file.digest);
-  if (std::error_code absent; fs::file_size(blob, absent) == file.size) return;
-
-  const fs::path waiting = cache.blob(file.digest + ".incomplete");
-  PartialBlob partial(waiting, file);
-  const std::uint64_t missing = file.size - std::min(file.size, partial.size());
-  if (const std::uint64_t free = fs::space(waiting).available; free < missing) {
-    throw std::runtime_error(fmt::format("{} needs {:.1f} MB more, and {} has {:.1f} MB free", file.path, missing / 1e6,
-                                         blob.parent_path().native(), free / 1e6));
+  // A cache without links keeps a file that has not changed under the commit that it came with.
+  for (const std::string& commit : cache_.commits()) {
+    const fs::path place = cache_.snapshot(commit) / path;
+    if (!fs::is_symlink(place) && cache_.digest_of(commit, path) == file.digest && is_intact(place)) return place;
   }
+  return std::nullopt;
+}
 
+fs::path Downloader::find_or_download(const RemoteFile& file) {
+  if (const std::optional<fs::path> place = find(file.path)) return *place;
+  fs::path blob = cache_.blob(file.digest);
+  if (fs::exists(blob) || fs::exists(snapshot() / file.path)) {
+    reporter_.note(fmt::format("downloading {} again: the cached file is damaged or was changed", file.path));
+  }
+  check_room({&file.path, 1});
+  PartialBlob partial(cache_.partial_blob(file.digest), file);
   // The fault may lie in bytes from an earlier run, so a resumed file gets a second try from its start.
   for (bool resumed = partial.size() > 0;; resumed = false) {
-    receive_rest(client, file, partial, reporter);
+    receive_rest(client_, file, partial, reporter_);
     if (partial.finish()) break;
     if (!resumed) throw std::runtime_error(fmt::format("{} arrived damaged: its checksum is not the hub's", file.path));
   }
-  fs::rename(waiting, blob);
+  fs::rename(cache_.partial_blob(file.digest), blob);
+  verifier_.vouch_for(blob, file.digest);
+  return blob;
+}
+
+fs::path Downloader::fetch(const std::string& path) {
+  // A cache that has the file may be read-only, so the lock is taken only for writing.
+  if (const std::optional<fs::path> place = find(path)) return *place;
+  const BlobLock lock(cache_, client_.file(path), reporter_);
+  return find_or_download(client_.file(path));
+}
+
+void Downloader::place(const std::string& path) {
+  const RemoteFile& file = client_.file(path);
+  const fs::path target = snapshot() / path;
+  if (find(path) != target) {
+    const BlobLock lock(cache_, file, reporter_);
+    if (const fs::path source = find_or_download(file); source != target) {
+      cache_.place(client_.commit(), path, source, may_link_);
+      verifier_.vouch_for(target, file.digest);
+    }
+  }
+  cache_.record_digest(client_.commit(), path, file.digest);
+}
+
+void Downloader::check_room(std::span<const std::string> paths) const {
+  std::uint64_t missing = 0;
+  for (const std::string& path : paths) {
+    const RemoteFile& file = client_.file(path);
+    std::error_code absent;
+    const std::uint64_t received = fs::file_size(cache_.partial_blob(file.digest), absent);
+    missing += file.size - (absent ? 0 : std::min(file.size, received));
+  }
+  // huggingface_hub calls a repository without the second folder corrupt.
+  for (const fs::path& folder : {cache_.blobs(), snapshot().parent_path()}) fs::create_directories(folder);
+  if (const std::uint64_t free = fs::space(cache_.blobs()).available; free < missing) {
+    throw std::runtime_error(fmt::format("{}{} {:.1f} MB more, and {} has {:.1f} MB free", paths.front(),
+                                         paths.size() == 1 ? " needs" : " and the other shards need", missing / 1e6,
+                                         cache_.blobs().native(), free / 1e6));
+  }
 }
 
 }  // namespace outrider::hub

@@ -19,8 +19,8 @@ struct HubName {
   bool operator==(const HubName&) const = default;
 };
 
-// Reads owner/name[@revision][:selector], or the address of a repository or of a file in it, on huggingface.co, hf.co,
-// Hugging Face's `endpoint` or ModelScope. Gives nothing for any other text.
+// Reads owner/name[@revision][:selector], an hf:// address, or the address of a repository or of a file in it, on
+// huggingface.co, hf.co, Hugging Face's `endpoint` or ModelScope. Gives nothing for any other text.
 std::optional<HubName> parse_hub_name(std::string_view text, std::string_view endpoint);
 
 // Whether the path stays inside the folder that it is joined to.

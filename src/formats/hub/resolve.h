@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "formats/hub/hub_model.h"
 #include "formats/hub/reporter.h"
 
 namespace outrider::hub {
@@ -15,9 +16,9 @@ struct LocalModel {
   std::filesystem::path path;  // a GGUF file or a safetensors folder
 };
 
-// `model` is a file, a folder with an optional :selector, or what parse_hub_name() reads. What exists here wins.
-// A hub model is downloaded as far as the cache lacks it; if the hub cannot be asked, the cache answers alone.
-LocalModel resolve_model(const std::string& model, const Reporter& reporter);
+// `model` is a file, a folder with an optional :selector, or what parse_hub_name() reads. What exists here wins, and
+// hub_model() gives the rest. Files that lie in a hub's cache are verified however they are named.
+LocalModel resolve_model(const std::string& model, const Reporter& reporter, const FetchOptions& options = {});
 
 struct CachedModel {
   std::string name;  // for resolve_model()

@@ -4,6 +4,7 @@
 #include <chrono>
 #include <cstdint>
 #include <filesystem>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -22,8 +23,12 @@ struct Settings {
   std::string endpoint;  // with no slash at its end
   std::string token;     // empty sends none
   std::filesystem::path cache;
-  bool offline = false;
+  std::string offline_because;  // the variable that forbids asking the hub, if one does
   std::chrono::seconds stall_timeout{30};
+  std::optional<std::chrono::seconds> listing_timeout;
+  std::filesystem::path certificates;  // a file or folder of authorities to trust; the system's if empty
+  bool may_link = true;
+  bool shows_progress = true;
 };
 
 // Reads the variables of the site's own tools, so that Outrider and they agree.

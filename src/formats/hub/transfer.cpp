@@ -3,7 +3,10 @@
 #include <curl/curl.h>
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <array>
+#include <charconv>
+#include <ctime>
 #include <exception>
 #include <memory>
 
@@ -30,35 +33,60 @@ std::string next_page(std::string_view link) {
   return std::string(link.substr(begin + 1, end - begin - 1));
 }
 
+std::optional<std::chrono::seconds> seconds_in(std::string_view text) {
+  std::uint32_t seconds = 0;
+  if (std::from_chars(text.data(), text.data() + text.size(), seconds).ec != std::errc()) return std::nullopt;
+  return std::chrono::seconds(seconds);
+}
+
+// Hugging Face says when an exhausted limit ends as `RateLimit: "api";r=0;t=55`. Retry-After has seconds or a date.
+std::optional<std::chrono::seconds> asked_wait(CURL* curl) {
+  constexpr std::string_view kExhausted = ";r=0;t=";
+  std::string limit = header(curl, "RateLimit");
+  std::erase(limit, ' ');
+  if (const std::size_t at = limit.find(kExhausted); at != std::string::npos) {
+    if (const auto rest = seconds_in(limit.substr(at + kExhausted.size()))) return *rest + std::chrono::seconds(1);
+  }
+  const std::string after = header(curl, "Retry-After");
+  if (const auto seconds = seconds_in(after)) return seconds;
+  const std::time_t date = curl_getdate(after.c_str(), nullptr);
+  if (date < 0) return std::nullopt;
+  return std::chrono::seconds(std::max<std::time_t>(date - std::time(nullptr), 0));
+}
+
 struct Body {
   CURL* curl;
   const BodySink& sink;
-  std::uint64_t asked_offset;
+  ByteRange range;
   std::uint64_t received = 0;
+  bool is_cut = false;         // at the range's end, since the server sends more
   std::exception_ptr failure;  // must not unwind through libcurl
 };
 
 std::size_t on_body(char* data, std::size_t /*always_one*/, std::size_t size, Body* body) {
   const long status = status_of(body->curl);
   if (status != 200 && status != 206) return size;
+  const std::uint64_t offset = (status == 206 ? body->range.begin : 0) + body->received;
+  const std::size_t wanted = body->range.end ? std::min<std::uint64_t>(size, *body->range.end - offset) : size;
   try {
-    body->sink((status == 206 ? body->asked_offset : 0) + body->received, {data, size});
+    body->sink(offset, {data, wanted});
   } catch (...) {
     body->failure = std::current_exception();
     return 0;
   }
-  body->received += size;
-  return size;
+  body->received += wanted;
+  body->is_cut = wanted < size;
+  return wanted;
 }
 
 }  // namespace
 
-Reply get(const Settings& settings, const std::string& url, std::uint64_t offset, const BodySink& sink) {
+Reply get(const Settings& settings, const std::string& url, ByteRange range, const BodySink& sink) {
   const std::unique_ptr<CURL, decltype(&curl_easy_cleanup)> handle(curl_easy_init(), curl_easy_cleanup);
   CURL* curl = handle.get();
   if (curl == nullptr) throw std::runtime_error("libcurl did not start");
 
-  Body body{.curl = curl, .sink = sink, .asked_offset = offset};
+  Body body{.curl = curl, .sink = sink, .range = range};
   std::array<char, CURL_ERROR_SIZE> error{};
   curl_easy_setopt(curl, CURLOPT_URL, url.c_str());
   curl_easy_setopt(curl, CURLOPT_USERAGENT, "outrider");
@@ -66,14 +94,21 @@ Reply get(const Settings& settings, const std::string& url, std::uint64_t offset
   curl_easy_setopt(curl, CURLOPT_REDIR_PROTOCOLS_STR, url.starts_with("https:") ? "https" : "http,https");
   curl_easy_setopt(curl, CURLOPT_FOLLOWLOCATION, 1L);
   curl_easy_setopt(curl, CURLOPT_MAXREDIRS, 10L);
-  curl_easy_setopt(curl, CURLOPT_CONNECTTIMEOUT, 10L);
+  curl_easy_setopt(curl, CURLOPT_CONNECTTIMEOUT, std::min<long>(10, settings.stall_timeout.count()));
   curl_easy_setopt(curl, CURLOPT_LOW_SPEED_LIMIT, 1L);
   curl_easy_setopt(curl, CURLOPT_LOW_SPEED_TIME, static_cast<long>(settings.stall_timeout.count()));
   curl_easy_setopt(curl, CURLOPT_BUFFERSIZE, static_cast<long>(CURL_MAX_READ_SIZE));
   curl_easy_setopt(curl, CURLOPT_ERRORBUFFER, error.data());
   curl_easy_setopt(curl, CURLOPT_WRITEFUNCTION, on_body);
   curl_easy_setopt(curl, CURLOPT_WRITEDATA, &body);
-  if (offset > 0) curl_easy_setopt(curl, CURLOPT_RANGE, fmt::format("{}-", offset).c_str());
+  if (range.begin > 0 || range.end) {
+    const std::string last = range.end ? std::to_string(*range.end - 1) : "";
+    curl_easy_setopt(curl, CURLOPT_RANGE, fmt::format("{}-{}", range.begin, last).c_str());
+  }
+  if (!settings.certificates.empty()) {
+    const bool is_folder = std::filesystem::is_directory(settings.certificates);
+    curl_easy_setopt(curl, is_folder ? CURLOPT_CAPATH : CURLOPT_CAINFO, settings.certificates.c_str());
+  }
   // libcurl keeps credentials given in these ways from any other origin that a redirect names.
   const std::unique_ptr<curl_slist, decltype(&curl_slist_free_all)> cookie(
       curl_slist_append(nullptr, ("Cookie: m_session_id=" + settings.token).c_str()), curl_slist_free_all);
@@ -85,13 +120,23 @@ Reply get(const Settings& settings, const std::string& url, std::uint64_t offset
 
   const CURLcode result = curl_easy_perform(curl);
   if (body.failure) std::rethrow_exception(body.failure);
-  if (result != CURLE_OK) {
-    throw TransientError(fmt::format("no complete answer from {}: {}", settings.endpoint,
-                                     error[0] != '\0' ? error.data() : curl_easy_strerror(result)));
-  }
   const long status = status_of(curl);
-  if (status == 429 || status >= 500) {
-    throw TransientError(fmt::format("{} is busy or down (HTTP {})", settings.endpoint, status));
+  if (result != CURLE_OK && !body.is_cut) {
+    TransientError broken(fmt::format("no complete answer from {}: {}", settings.endpoint,
+                                      error[0] != '\0' ? error.data() : curl_easy_strerror(result)));
+    curl_off_t microseconds_to_connect = 0;
+    curl_easy_getinfo(curl, url.starts_with("https:") ? CURLINFO_APPCONNECT_TIME_T : CURLINFO_CONNECT_TIME_T,
+                      &microseconds_to_connect);
+    broken.is_unreachable = microseconds_to_connect == 0;
+    throw broken;
+  }
+  if (status == 408 || status == 429 || status >= 500) {
+    const std::optional<std::chrono::seconds> wait = asked_wait(curl);
+    const bool is_long = wait > std::chrono::seconds(10);
+    TransientError busy(fmt::format("{} is busy or down (HTTP {}){}", settings.endpoint, status,
+                                    is_long ? fmt::format(" and asks for a pause of {} s", wait->count()) : ""));
+    busy.asked_wait = wait;
+    throw busy;
   }
   return {.status = status, .error_code = header(curl, "X-Error-Code"), .next_page = next_page(header(curl, "Link"))};
 }

@@ -1,8 +1,10 @@
 // One HTTP GET, through libcurl.
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <stdexcept>
 #include <string>
 #include <string_view>
@@ -15,20 +17,30 @@ namespace outrider::hub {
 class TransientError : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;
+
+  std::optional<std::chrono::seconds> asked_wait;  // by the server
+  bool is_unreachable = false;                     // no connection was made
 };
 
 struct Reply {
   long status = 0;
   std::string error_code;  // the hub's name for a refusal, such as GatedRepo
   std::string next_page;
+
+  [[nodiscard]] bool succeeded() const { return status == 200 || status == 206; }
+};
+
+struct ByteRange {
+  std::uint64_t begin = 0;
+  std::optional<std::uint64_t> end;  // the file's, if empty
 };
 
 // Takes the pieces of a successful reply's body, each with its offset in the file. It may throw.
 using BodySink = std::function<void(std::uint64_t offset, std::string_view bytes)>;
 
-// Asks for the bytes from `offset` on, though a server may start from 0. Follows redirects. The token goes only to
-// the endpoint's own scheme, host and port.
-Reply get(const Settings& settings, const std::string& url, std::uint64_t offset, const BodySink& sink);
+// Asks for the range. A server may start from 0 instead, but the sink gets nothing past the range's end. Follows
+// redirects. The token goes only to the endpoint's own scheme, host and port.
+Reply get(const Settings& settings, const std::string& url, ByteRange range, const BodySink& sink);
 
 // Percent-encoding, of the slash too.
 std::string escape(std::string_view text);
