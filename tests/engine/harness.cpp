@@ -15,14 +15,16 @@ const Tokenizer& tokenizer() {
   return kTokenizer;
 }
 
+std::vector<Case> read_cases(const std::string& path) {
+  std::vector<Case> all;
+  for (const auto& item : nlohmann::json::parse(std::ifstream(path))) {
+    all.push_back({tokenizer().encode(item["prompt"].get<std::string>()), item["text"], item["rounds_at_depth_3"]});
+  }
+  return all;
+}
+
 const std::vector<Case>& cases() {
-  static const std::vector<Case> kCases = [] {
-    std::vector<Case> all;
-    for (const auto& item : nlohmann::json::parse(std::ifstream("tests/data/pocket/cases.json"))) {
-      all.push_back({tokenizer().encode(item["prompt"].get<std::string>()), item["text"], item["rounds_at_depth_3"]});
-    }
-    return all;
-  }();
+  static const std::vector<Case> kCases = read_cases("tests/data/pocket/cases.json");
   return kCases;
 }
 

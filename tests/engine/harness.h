@@ -25,6 +25,7 @@ struct Case {
 };
 
 const Tokenizer& tokenizer();
+std::vector<Case> read_cases(const std::string& path);
 const std::vector<Case>& cases();
 TokenId end_of_turn();
 std::vector<TokenId> random_tokens(int count, int seed);

@@ -7,6 +7,7 @@
 #include <iostream>
 
 #include "engine/harness.h"
+#include "model/test_models.h"
 
 namespace outrider::harness {
 namespace {
@@ -22,9 +23,9 @@ struct Score {
   int tokens = 0;
 };
 
-Score run_cases(Engine& engine) {
+Score run_cases(Engine& engine, const std::vector<Case>& all = cases()) {
   Score score;
-  for (const Case& one : cases()) {
+  for (const Case& one : all) {
     Request request = greedy(one.prompt, 96);
     request.stop_tokens = {end_of_turn()};
     const Reply reply = generate(engine, request);
@@ -39,14 +40,13 @@ Score run_cases(Engine& engine) {
 }
 
 TEST_P(Speculation, GivesTheTextsAndRoundsOfTransformers) {
-  constexpr const char* kFolder = "../shared/pocket/model";
-  if (!std::filesystem::exists(kFolder)) GTEST_SKIP() << "the pocket model's BF16 folder is not at " << kFolder;
+  const std::vector<Case> expected = read_cases("tests/data/pocket/folder_cases.json");
   EngineOptions three = options();
   three.speculation = {DrafterChoice::Mtp, 3};
-  Engine engine(kFolder, three);
+  Engine engine(pocket_folder(), three);
   int expected_rounds = 0;
-  for (const Case& one : cases()) expected_rounds += one.rounds_at_depth_3;
-  const Score score = run_cases(engine);
+  for (const Case& one : expected) expected_rounds += one.rounds_at_depth_3;
+  const Score score = run_cases(engine, expected);
   EXPECT_GE(score.same_texts, 13);
   EXPECT_NEAR(score.rounds, expected_rounds, 0.03 * expected_rounds);
 }

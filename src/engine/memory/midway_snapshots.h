@@ -3,7 +3,7 @@
 #include <cstddef>
 #include <vector>
 
-#include "engine/memory/state_layout.h"
+#include "engine/memory/request_memory.h"
 #include "ops/offload.h"
 
 namespace outrider {
@@ -12,7 +12,7 @@ namespace outrider {
 // each cut would bring most of them across the bus again.
 class MidwaySnapshots {
  public:
-  MidwaySnapshots(ops::Device& device, const StateLayout& layout) : device_(device), layout_(layout) {}
+  MidwaySnapshots(ops::Device& device, const RequestStateLayout& layout) : device_(device), layout_(layout) {}
 
   void clear() { places_.clear(); }
   // Asks for a snapshot after so many rows of the next step. Returns false if there is no room for another.
@@ -48,7 +48,7 @@ class MidwaySnapshots {
   }
 
   ops::Device& device_;
-  StateLayout layout_;
+  RequestStateLayout layout_;
   std::vector<ops::Buffer> rooms_;
   std::vector<ops::Midway> places_;
 };

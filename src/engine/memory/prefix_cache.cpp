@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "engine/memory/state_layout.h"
+#include "engine/memory/request_memory.h"
 
 namespace outrider {
 

@@ -4,11 +4,39 @@
 #include <cstdint>
 #include <vector>
 
-#include "model/step_builder.h"
+#include "model/model.h"
 
 namespace outrider {
 
-// Where the parts of one block of StateLayout are.
+constexpr int pages_for(int tokens) { return (tokens + ops::kPageTokens - 1) / ops::kPageTokens; }
+constexpr int whole_pages(int tokens) { return tokens / ops::kPageTokens * ops::kPageTokens; }
+
+// A request's state is the one block of device memory that it has besides its KV cache pages. These are offsets in it.
+// The ring of hidden states comes first. At a multiple of kPageTokens the ring's last row is the latest, so that row
+// and the recurrent state after it together are a snapshot.
+struct RequestStateLayout {
+  RequestStateLayout(const ModelSizes& sizes, bool keeps_hidden, int vocabulary, int context_tokens)
+      : hidden_row(keeps_hidden ? sizes.hidden : 0),
+        recurrent(kHiddenRingRows * hidden_row),
+        pending(recurrent + sizes.state),
+        priors(pending + sizes.pending),
+        page_table(priors + vocabulary * sizeof(ops::TokenPrior)),
+        bytes(page_table + pages_for(context_tokens) * sizeof(std::int32_t)) {}
+
+  [[nodiscard]] std::size_t snapshot() const { return recurrent - hidden_row; }
+  [[nodiscard]] std::size_t snapshot_bytes() const { return pending - snapshot(); }
+
+  std::size_t hidden_row;
+  std::size_t recurrent;
+  std::size_t pending;
+  std::size_t priors;
+  std::size_t page_table;
+  std::size_t bytes;
+};
+
+static_assert(ops::kPageTokens % kHiddenRingRows == 0);
+
+// Where the parts of one block of RequestStateLayout are.
 struct StateBlock {
   std::byte* data = nullptr;
   std::byte* priors = nullptr;

@@ -10,7 +10,7 @@ constexpr auto kRequest = PagePool::Holder::Request;
 
 }  // namespace
 
-Residency::Residency(Model& model, ops::Device& device, const MemoryPlan& plan, const StateLayout& layout)
+Residency::Residency(Model& model, ops::Device& device, const MemoryPlan& plan, const RequestStateLayout& layout)
     : device_(device),
       handles_(model.handles()),
       layout_(layout),

@@ -6,7 +6,6 @@
 #include "engine/memory/plan.h"
 #include "engine/memory/prefix_cache.h"
 #include "engine/memory/request_memory.h"
-#include "engine/memory/state_layout.h"
 
 namespace outrider {
 
@@ -14,7 +13,7 @@ namespace outrider {
 // `tokens` is always the number of KV cache indices that the request needs room for.
 class Residency {
  public:
-  Residency(Model& model, ops::Device& device, const MemoryPlan& plan, const StateLayout& layout);
+  Residency(Model& model, ops::Device& device, const MemoryPlan& plan, const RequestStateLayout& layout);
 
   // Makes a new or paused request resident if that leaves `spare_pages`. A new one starts from the longest cached part
   // of `prefix`. Throws if a state cannot be allocated.
@@ -31,7 +30,7 @@ class Residency {
   // Offers a prefix of the request's prompt to the prefix cache. Without a snapshot, its state must be at that point.
   void remember(const RequestMemory& memory, const Prefix& prefix, bool fork, const std::byte* snapshot = nullptr);
 
-  [[nodiscard]] const StateLayout& layout() const { return layout_; }
+  [[nodiscard]] const RequestStateLayout& layout() const { return layout_; }
   PrefixCache& prefixes() { return prefixes_; }
   [[nodiscard]] int tokens_in_use() const { return pool_.in_requests() * ops::kPageTokens; }
 
@@ -44,7 +43,7 @@ class Residency {
 
   ops::Device& device_;
   ops::HandleTable& handles_;
-  StateLayout layout_;
+  RequestStateLayout layout_;
   PagePool pool_;
   ops::Handle cache_;
   PrefixCache prefixes_;

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "engine/memory/state_layout.h"
+#include "engine/memory/request_memory.h"
 #include "engine/startup/memory_plan.h"
 #include "model/model.h"
 
@@ -29,7 +29,7 @@ class LoadedModel {
 
   ops::Device& device() { return *device_; }
   Model& model() { return *model_; }
-  [[nodiscard]] const StateLayout& layout() const { return *layout_; }
+  [[nodiscard]] const RequestStateLayout& layout() const { return *layout_; }
   // With the defaults that suit where the experts are.
   [[nodiscard]] const EngineOptions& options() const { return options_; }
   // Gives experts the memory that requests will not need. The device's scratch must be settled.
@@ -52,7 +52,7 @@ class LoadedModel {
   std::unique_ptr<ops::Device> device_;
   std::size_t free_at_start_ = 0;
   MemoryFacts facts_;
-  std::optional<StateLayout> layout_;
+  std::optional<RequestStateLayout> layout_;
   std::optional<Model> model_;
 };
 

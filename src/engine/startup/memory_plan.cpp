@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <limits>
 
-#include "engine/memory/state_layout.h"
+#include "engine/memory/request_memory.h"
 
 namespace outrider {
 namespace {

@@ -39,7 +39,7 @@ spec::StepShape block_shape(const Model& model, int requests) {
 
 class Rehearsal {
  public:
-  Rehearsal(Model& model, ops::Device& device, const StateLayout& layout, int sequences, int pages)
+  Rehearsal(Model& model, ops::Device& device, const RequestStateLayout& layout, int sequences, int pages)
       : model_(model), device_(device) {
     const auto allocate = [&](std::size_t bytes) { return buffers_.emplace_back(device.allocate(bytes)).get(); };
     ops::HandleTable& handles = model.handles();
@@ -136,7 +136,7 @@ double best_seconds(const ops::Device& device, Run run) {
 
 }  // namespace
 
-void settle_scratch(Model& model, ops::Device& device, const StateLayout& layout) {
+void settle_scratch(Model& model, ops::Device& device, const RequestStateLayout& layout) {
   if (device.traits().shares_host_memory) return;
   const int prefill_rows = model.options().max_prefill_rows;
   Rehearsal rehearsal(model, device, layout, 1, std::max(ops::kMaxStepSequences, pages_for(prefill_rows)));
@@ -148,7 +148,7 @@ void settle_scratch(Model& model, ops::Device& device, const StateLayout& layout
   if (model.block_draft() != nullptr) rehearsal.draft_blocks(block_shape(model, ops::kMaxStepSequences));
 }
 
-void warm_up(Model& model, ops::Device& device, const StateLayout& layout, std::size_t room, int max_requests,
+void warm_up(Model& model, ops::Device& device, const RequestStateLayout& layout, std::size_t room, int max_requests,
              spec::Planner& planner) {
   const bool graphs = device.traits().records_graphs;
   const int sequences = graphs ? static_cast<int>(std::clamp<std::size_t>(room / kRoomDivisor / layout.bytes, 1,
