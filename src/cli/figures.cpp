@@ -24,6 +24,7 @@ std::string figures(const Summary& summary) {
                         static_cast<double>(decoded) / speculation.rounds, speculation.total.accepted,
                         speculation.total.drafted);
   }
+  if (speculation.undraftable > 0) line += fmt::format(" | {} undraftable", speculation.undraftable);
   if (!speculation.reason.empty()) line += " | " + speculation.reason;
   return line;
 }

@@ -79,6 +79,8 @@ struct SpeculationReport {
   DraftCounts total;
   std::vector<DraftCounts> by_position;
   std::vector<std::pair<std::string, DraftCounts>> by_drafter;
+  // Tokens that ended a round and that the drafter's LM head had left out, so that no draft could have been right.
+  int undraftable = 0;
   std::string reason;  // in plain words, whenever nothing was drafted or the request fell back to plain decoding
 };
 

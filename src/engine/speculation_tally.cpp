@@ -44,7 +44,7 @@ void SpeculationTally::add_drafted(int source, const spec::Tree& drafted, int ac
 }
 
 SpeculationReport SpeculationTally::report(std::span<const std::string> names) const {
-  SpeculationReport report{.rounds = rounds_};
+  SpeculationReport report{.rounds = rounds_, .undraftable = undraftable_};
   for (const DraftCounts& counts : by_position_) {
     if (counts.drafted > 0) report.by_position.push_back(counts);
   }

@@ -45,7 +45,7 @@ void check_speculation(const SpeculationOptions& options, bool has_mtp, bool has
 
 Speculator::Speculator(Model& model, ops::Device& device, SpeculationOptions options, EngineStats& stats,
                        std::unique_ptr<spec::Drafter> block_drafter)
-    : device_(device), options_(std::move(options)), stats_(stats) {
+    : shortlists_(model.shortlists()), device_(device), options_(std::move(options)), stats_(stats) {
   if (model.has_mtp()) {
     auto mtp = std::make_unique<spec::MtpDrafter>(model, device);
     mtp_ = mtp.get();
@@ -117,6 +117,7 @@ void Speculator::prepare(Sequence& sequence) {
     draft_state.backlog = drafters_[kStepwise]->rows_behind(sequence.text(), *sequence.drafter_states[kStepwise]);
   draft_state.can_block = sequence.drafter_states[kBlock] != nullptr;
   draft_state.context = sequence.text().size();
+  draft_state.shortlist = shortlists_.choose(sequence.text().tokens, draft_state.written);
   draft_state.limit = std::min(spec::kMaxDepth, sequence.tokens_left() - 1);
   draft_state.always = sequence.request().speculation == SpeculationMode::Always;
   draft_state.sampled = sequence.text().draw.temperature > 0;
@@ -125,7 +126,7 @@ void Speculator::prepare(Sequence& sequence) {
 
 spec::Drafter::Job Speculator::job_of(Sequence& sequence, int source) {
   return {&sequence.text(), sequence.drafter_states[source].get(), &sequence.draft_state->sources[source].chain,
-          sequence.draft_state->limit};
+          sequence.draft_state->limit, sequence.draft_state->shortlist};
 }
 
 void Speculator::gather_jobs(std::span<Sequence* const> sequences, int source) {
@@ -238,12 +239,14 @@ void Speculator::watch_acceptance(const Sequence& sequence, int source, TokenId 
 void Speculator::settle(Sequence& sequence, const spec::Tree& verified, std::span<const TokenId> emitted) {
   planner_.judge(*sequence.draft_state, emitted);
   for (const int source : {kStepwise, kBlock}) watch_acceptance(sequence, source, emitted[0]);
+  const int source = sequence.draft_state->source;
+  const spec::Drafter::Job job = job_of(sequence, source);
+  if (job.chain->size > 0 && drafters_[source]->leaves_out(job, emitted.back())) sequence.tally.add_undraftable();
   ++stats_.rounds_by_depth[verified.size];
   if (verified.size == 0) {
     sequence.tally.add_plain(plain_cause(sequence));
     return;
   }
-  const int source = sequence.draft_state->source;
   const int accepted = static_cast<int>(emitted.size()) - 1;
   sequence.tally.add_drafted(source, verified, accepted);
   DraftCounts& counts = stats_.by_drafter[places_[source]].second;

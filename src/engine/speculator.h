@@ -59,6 +59,7 @@ class Speculator {
   std::span<const int> run_drafter(std::span<Sequence* const> sequences, std::span<const int> drafting, int source);
   void watch_acceptance(const Sequence& sequence, int source, TokenId emitted);
 
+  const Shortlists& shortlists_;
   ops::Device& device_;
   SpeculationOptions options_;
   EngineStats& stats_;

@@ -4,10 +4,10 @@
 
 #include <algorithm>
 #include <limits>
-#include <optional>
 #include <stdexcept>
 
 #include "model/arena.h"
+#include "model/checkpoint/draft_checkpoint.h"
 #include "model/checkpoint/tensor_table.h"
 #include "model/draft/block_model.h"
 #include "model/draft/draft_head.h"
@@ -21,8 +21,8 @@ namespace outrider {
 namespace {
 
 constexpr int kTargetProgram = 0;
-constexpr int kMtpProgram = 1;
-constexpr int kBlockProgram = 2;
+int mtp_program(int shortlist) { return 1 + 2 * shortlist; }
+int block_program(int shortlist) { return 2 + 2 * shortlist; }
 
 void require_within(std::string_view what, std::int64_t value, int lowest, int highest) {
   if (value < lowest || value > highest) {
@@ -51,6 +51,11 @@ void check_limits(const Checkpoint& checkpoint, const ModelOptions& options, con
   const ops::AttentionShape& shape = checkpoint.config().attention;
   require(shape.heads / shape.kv_heads, device.traits().max_query_group, "query heads for each KV head");
   require(options.token_count, device.traits().max_vocabulary, "tokens");
+}
+
+int shortest_shortlist(const ModelOptions& options) {
+  const auto share = static_cast<int>(options.shortlist_share * static_cast<float>(options.token_count));
+  return std::max(share, options.min_shortlist);
 }
 
 void add_layer(const LayerWeights& layer, bool is_target, const ops::Device& device, ModelSizes& sizes) {
@@ -93,13 +98,17 @@ struct Model::Parts {
         weights(load_weights(checkpoint, options, arena, host_arena)),
         forward(checkpoint.config(), weights, std::max(options.max_prefill_rows, options.max_tree_rows),
                 options.max_draws, arena),
-        head{.matrix = weights.head, .columns = options.token_count} {
-    if (options.draft != nullptr) block_model = std::make_unique<BlockModel>(weights, options, arena);
+        head{.matrix = weights.head, .columns = options.token_count},
+        shortlists(options.token_count, shortest_shortlist(options)) {
+    if (options.draft != nullptr) {
+      block_model = std::make_unique<BlockModel>(weights, options, arena);
+      block_head_tokens = options.draft->head_tokens();
+      std::ranges::sort(block_head_tokens);
+    }
     if (!options.mtp && (!block_model || block_model->own_head() != nullptr)) return;
-    const auto share = static_cast<int>(options.shortlist_share * static_cast<float>(options.token_count));
     TensorTable table(checkpoint);
     const StoredMatrices stored = arena.is_counting() ? table.shapes(Tensor::LmHead) : table.matrices(Tensor::LmHead);
-    draft_head.emplace(head, stored, std::max(share, options.min_shortlist), arena);
+    draft_heads = load_draft_heads(head, stored, shortlists, options.whole_draft_head, arena);
   }
 
   void check(const ops::Step& step) const {
@@ -109,7 +118,7 @@ struct Model::Parts {
     for (const ops::Row& row : step.rows) require_within("a token id", row.token, 0, weights.embedding.rows - 1);
   }
 
-  Checkpoint checkpoint;  // the draft head goes on reading it
+  Checkpoint checkpoint;
   ModelOptions options;
   ops::Buffer host_block;  // outlasts `block`, whose release waits for the device
   ops::Buffer block;
@@ -118,7 +127,9 @@ struct Model::Parts {
   Weights weights;
   Forward forward;
   Head head;
-  std::optional<DraftHead> draft_head;
+  Shortlists shortlists;
+  std::vector<Head> draft_heads;           // one for each shortlist
+  std::vector<TokenId> block_head_tokens;  // sorted; empty unless the block drafter has its own head
   std::unique_ptr<BlockModel> block_model;
   const Head* last_head = &head;
 };
@@ -165,20 +176,20 @@ ops::StepId Model::run(const ops::Step& step) {
   });
 }
 
-ops::StepId Model::run_mtp(const ops::Step& step) {
+ops::StepId Model::run_mtp(const ops::Step& step, int shortlist) {
   Parts& parts = *parts_;
-  if (!parts.weights.mtp || !parts.draft_head) throw std::invalid_argument("the MTP layer is not loaded");
+  if (!parts.weights.mtp) throw std::invalid_argument("the MTP layer is not loaded");
   const bool has_draws = !step.draws.empty();
   if (has_draws && std::ranges::count(step.sequences, 0, &ops::StepSequence::start) > 0) {
     throw std::invalid_argument("an MTP step with draws cannot start at position 0");
   }
   const MtpWeights& weights = *parts.weights.mtp;
-  parts.last_head = &parts.draft_head->head();
-  return parts.arena.device().run(bind(step), kMtpProgram,
+  parts.last_head = &parts.draft_heads.at(shortlist);
+  return parts.arena.device().run(bind(step), mtp_program(shortlist),
                                   [&] { parts.forward.mtp(weights, *parts.last_head, has_draws); });
 }
 
-ops::StepId Model::run_block(const ops::Step& step) {
+ops::StepId Model::run_block(const ops::Step& step, int shortlist) {
   Parts& parts = *parts_;
   if (!parts.block_model) throw std::invalid_argument("no block drafter is loaded");
   if (step.kind != ops::StepKind::Tree) throw std::invalid_argument("blocks are drafted in a tree step");
@@ -186,8 +197,9 @@ ops::StepId Model::run_block(const ops::Step& step) {
   for (const ops::StepSequence& block : step.sequences) {
     require_within("a block's row count", block.row_count, 1, draft.config().block_rows);
   }
-  parts.last_head = draft.own_head() == nullptr && parts.draft_head ? &parts.draft_head->head() : draft.own_head();
-  return parts.arena.device().run(bind(step), kBlockProgram,
+  if (draft.own_head() != nullptr) shortlist = 0;
+  parts.last_head = draft.own_head() != nullptr ? draft.own_head() : &parts.draft_heads.at(shortlist);
+  return parts.arena.device().run(bind(step), block_program(shortlist),
                                   [&] { draft.draft(*parts.last_head, parts.forward.logits()); });
 }
 
@@ -208,8 +220,11 @@ void Model::keep_paths(std::span<const AcceptedPath> paths) {
   parts_->arena.device().keep(op);
 }
 
-void Model::note_tokens(std::span<const TokenId> tokens) {
-  if (auto& draft_head = parts_->draft_head) draft_head->note_tokens(tokens);
+const Shortlists& Model::shortlists() const { return parts_->shortlists; }
+
+bool Model::block_head_has(TokenId token, int shortlist) const {
+  const std::vector<TokenId>& own = parts_->block_head_tokens;
+  return own.empty() ? shortlists().first_with(token) <= shortlist : std::ranges::binary_search(own, token);
 }
 
 std::vector<float> Model::logits(int draw) {

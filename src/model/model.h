@@ -7,6 +7,7 @@
 
 #include "model/checkpoint/checkpoint.h"
 #include "model/checkpoint/config.h"
+#include "model/draft/shortlist.h"
 #include "model/step_builder.h"
 #include "ops/device.h"
 #include "text/token.h"
@@ -22,9 +23,10 @@ struct ModelOptions {
   int max_draws = ops::kMaxStepRows;  // in a step of either kind
   int token_count = 0;                // the tokenizer's; later rows of the head are never drawn. 0 allows all
   bool mtp = true;                    // load the MTP layer if the checkpoint has one
-  float shortlist_share = 0.5F;       // of the vocabulary, that may be drafted; 1 turns the shortlist off
+  float shortlist_share = 0.4F;       // of the vocabulary, in the drafters' first shortlist; 1 turns shortlists off
   // A head of this many tokens is cheap anyway, and leaving any of so few out loses drafts.
   int min_shortlist = 32'768;
+  bool whole_draft_head = true;  // spends memory on faster drafts from the longer shortlists; see load_draft_heads()
   ops::CacheType cache_type = ops::CacheType::F16;
   std::span<const ops::TunedCodec> tuning;  // read only while loading
   const DraftCheckpoint* draft = nullptr;   // likewise; a block drafter to load with the model
@@ -49,7 +51,7 @@ struct ModelSizes {
 };
 
 // A checkpoint's weights on a device, and the forward pass. It must not outlive the device, but may outlive the
-// checkpoint. It uses the device's programs 0 to 2, so a device serves one model.
+// checkpoint. It uses the device's programs 0 to 6, so a device serves one model.
 class Model {
  public:
   // This is quick, since it allocates nothing and reads no matrix. It throws FileError for a model past the device's
@@ -86,18 +88,19 @@ class Model {
   // page depends only on the tokens in and before it; its draw predicts token t + 2, and its hidden_out feeds the
   // next draft. The row at position 0 has no state and is never attended to. A step without draws only fills the
   // cache and writes no hidden_out; one with draws must start at position 1 or later. State and replay are unused.
-  ops::StepId run_mtp(const ops::Step& step);
+  ops::StepId run_mtp(const ops::Step& step, int shortlist = 0);
 
   // The block drafter. Each sequence is a chain of the anchor and mask tokens that starts where the target's next step
   // will, with a draw on every row from DraftConfig::first_draw_row() on. State and replay are unused.
-  ops::StepId run_block(const ops::Step& step);
+  ops::StepId run_block(const ops::Step& step, int shortlist = 0);
 
   // After a tree step, moves what the accepted rows left in the KV cache and the hidden ring to their positions.
   void keep_paths(std::span<const AcceptedPath> paths);
 
-  // Lets drafters draft these tokens from now on, in place of those seen longest ago. Give it prompts and outputs.
-  // It changes no token of the target's, and costs next to nothing when no token is new.
-  void note_tokens(std::span<const TokenId> tokens);
+  // What run_mtp() and run_block() may draw from. The choice changes no token of the target's.
+  [[nodiscard]] const Shortlists& shortlists() const;
+  // Whether run_block() can draw the token. A block drafter with an LM head of its own ignores the shortlist.
+  [[nodiscard]] bool block_head_has(TokenId token, int shortlist) const;
 
   // The logits of one draw of the last step, by token id; minus infinity where the drafters' shortlist leaves a token
   // out.

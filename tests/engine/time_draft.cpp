@@ -1,5 +1,6 @@
 // time_draft MODEL DRAFT...: the time that each draft takes on the GPU for blocks of 8, from the host's side, and the
-// time of the model's own step with that draft loaded. A DRAFT of "none" gives the latter without one.
+// time of the model's own step with that draft loaded. A DRAFT of "none" gives the latter without one, and
+// the time of an MTP step with each shortlist.
 #include <fmt/core.h>
 
 #include <algorithm>
@@ -48,11 +49,27 @@ void time_blocks(Model& model, ops::Device& device, std::vector<spec::Text> text
              median_milliseconds(draft));
 }
 
+void time_mtp(Model& model, ops::Device& device, std::span<const spec::Text> texts) {
+  StepBuilder builder;
+  for (const spec::Text& text : texts) {
+    builder.add_sequence(text.memory, 512);
+    builder.add_row(1000 + builder.row_count());
+    builder.add_draw({.runners_up = true});
+  }
+  for (int shortlist = 0; shortlist < model.shortlists().count(); ++shortlist) {
+    fmt::print("  {:2} requests, {:6} tokens in the shortlist: an MTP step takes {:.3f} ms\n", texts.size(),
+               model.shortlists().size(shortlist), median_milliseconds([&] {
+                 model.run_mtp(builder.step(), shortlist);
+                 device.wait();
+               }));
+  }
+}
+
 void time_draft(const Checkpoint& checkpoint, const std::string& path) {
   std::optional<DraftCheckpoint> draft;
   if (path != "none") draft.emplace(path, checkpoint.config());
   const auto device = ops::open_cuda();
-  Model model(checkpoint, *device, {.max_prefill_rows = 256, .mtp = false, .draft = draft ? &*draft : nullptr});
+  Model model(checkpoint, *device, {.max_prefill_rows = 256, .mtp = !draft, .draft = draft ? &*draft : nullptr});
   std::vector<std::int32_t> pages(std::size_t{kRequests} * kPages);
   std::iota(pages.begin(), pages.end(), 0);
   const ops::Buffer cache = device->allocate(pages.size() * model.page_bytes());
@@ -73,6 +90,9 @@ void time_draft(const Checkpoint& checkpoint, const std::string& path) {
                model.run(builder.step());
                device->wait();
              }));
+  if (model.has_mtp()) {
+    for (const int requests : {1, kRequests}) time_mtp(model, *device, std::span(texts).first(requests));
+  }
   if (!draft) return;
   for (const int requests : {1, 4, 8, kRequests}) {
     for (const int context : {512, 4096})

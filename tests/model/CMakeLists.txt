@@ -4,8 +4,13 @@ target_link_libraries(outrider_test_models PUBLIC outrider_test_files)
 add_executable(write_test_models write_test_models.cpp)
 target_link_libraries(write_test_models PRIVATE outrider_test_models)
 
+add_executable(count_undraftable EXCLUDE_FROM_ALL count_undraftable.cpp)
+target_include_directories(count_undraftable PRIVATE ${PROJECT_SOURCE_DIR}/tests)
+target_link_libraries(count_undraftable PRIVATE outrider_model outrider_text)
+
 outrider_tests(model
   SOURCES block_draft_test.cpp
           published_layouts_test.cpp
           cache_type_test.cpp checkpoint_test.cpp logits_test.cpp draft_rounds_test.cpp model_test.cpp sequence.cpp
+          shortlist_test.cpp
   LINKS outrider_model outrider_test_models outrider_text)

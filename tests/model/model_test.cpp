@@ -10,7 +10,6 @@
 #include <random>
 #include <tuple>
 
-#include "model/draft/shortlist.h"
 #include "model/sequence.h"
 #include "model/test_models.h"
 
@@ -19,7 +18,6 @@ namespace {
 
 using testing::Contains;
 using testing::ElementsAre;
-using testing::IsEmpty;
 using testing::Not;
 
 constexpr const char* kPocket = "tests/data/pocket/pocket-Q4_K_M.gguf";
@@ -148,32 +146,34 @@ TEST_P(Loaded, NeverDrawsASpareRow) {
   EXPECT_THAT(sequence.drawn(), testing::Each(testing::Lt(20)));
 }
 
-TEST_P(Loaded, DraftsFromAShortlistThatLearns) {
-  for (const int width : {256, 160}) {  // the second cannot be Q4_K
-    SCOPED_TRACE(width);
+TEST_P(Loaded, DraftsFromEachShortlistInAnyOrder) {
+  struct Case {
+    int width;  // 160 cannot be Q4_K
+    bool whole_draft_head;
+    int middle_size;
+  };
+  for (const auto [width, whole_draft_head, middle_size] :
+       {Case{256, true, 576}, {256, false, 1000}, {160, true, 1000}}) {
+    SCOPED_TRACE(testing::Message() << width << " " << whole_draft_head);
     open_device(GetParam());
     const double tolerance = width == 256 ? 0.09 : 2e-3;
     ModelOptions options = kTestOptions;
-    options.shortlist_share = 0.4F;
     options.min_shortlist = 0;
+    options.whole_draft_head = whole_draft_head;
     Model model = load({.width = width, .vocabulary = 1000, .mtp = true}, options);
     const std::vector<float> head = decoded(Checkpoint(folder_.path()).tensors().at("lm_head.weight"));
     Sequence sequence(model, *device_);
     sequence.prompt(random_tokens(random_, 10));
     sequence.fill_mtp(ops::StepKind::Prefill, 0, 9);
-    const auto listed = [&] {
+    const auto listed = [&](int shortlist) {
+      sequence.use_shortlist(shortlist);
       return check_draft(model, sequence, sequence.draft(ops::StepKind::Tree, 9, 10).front(), head, tolerance);
     };
-    EXPECT_THAT(listed(), testing::AllOf(testing::SizeIs(400), Contains(0), Contains(999), Not(Contains(700))));
-    // The second batch lands in tiles that are not all neighbours.
-    Tokens seen(70);
-    std::iota(seen.begin(), seen.end(), 700);
-    model.note_tokens(seen);
-    EXPECT_THAT(listed(), testing::AllOf(testing::SizeIs(400), testing::IsSupersetOf(seen)));
-    seen.erase(seen.begin(), seen.begin() + 5);
-    for (TokenId token = 800; token < 831; ++token) seen.push_back(token);
-    model.note_tokens(seen);
-    EXPECT_THAT(listed(), testing::AllOf(testing::SizeIs(400), testing::IsSupersetOf(seen), Not(Contains(700))));
+    const Tokens first = listed(0);
+    EXPECT_THAT(first, testing::AllOf(testing::SizeIs(384), Contains(0), Contains(999), Not(Contains(500))));
+    EXPECT_THAT(listed(2), testing::SizeIs(1000));
+    EXPECT_THAT(listed(1), testing::AllOf(testing::SizeIs(middle_size), testing::IsSupersetOf(first), Contains(500)));
+    EXPECT_EQ(listed(0), first);
   }
 }
 
@@ -185,7 +185,6 @@ TEST_P(Loaded, DraftsFromEveryTokenWithoutAShortlist) {
   const std::vector<float> head = decoded(Checkpoint(folder_.path()).tensors().at("lm_head.weight"));
   Sequence sequence(model, *device_);
   sequence.prompt(random_tokens(random_, 2));
-  model.note_tokens(random_tokens(random_, 50));
   EXPECT_EQ(check_draft(model, sequence, sequence.draft(ops::StepKind::Tree, 1, 2).front(), head, 0.09).size(), 200);
 }
 
@@ -201,26 +200,6 @@ TEST_P(Loaded, RefusesStepsPastItsLimits) {
 }
 
 INSTANTIATE_TEST_SUITE_P(, Loaded, testing::Values("cpu", "cuda"), [](const auto& test) { return test.param; });
-
-TEST(Shortlist, HoldsTheLowestIdsAndTheAddedTokens) {
-  const Shortlist list(248'077, 99'230);
-  EXPECT_EQ(list.tokens().size(), 99'216);
-  const auto fixed = std::span(list.tokens()).first(list.first_learned());
-  for (const TokenId token : {0, 90'000, 248'044, 248'076}) EXPECT_EQ(std::ranges::count(fixed, token), 1);
-  EXPECT_EQ(list.tokens().size() - fixed.size(), 4096);
-}
-
-TEST(Shortlist, DropsTheTokenSeenLongestAgo) {
-  Shortlist list(1000, 400);
-  Tokens first(list.tokens().size() - list.first_learned());
-  std::iota(first.begin(), first.end(), 500);
-  EXPECT_EQ(list.note(first).size(), first.size());
-  EXPECT_THAT(list.note(Tokens{500, 3, -1, 1000}), IsEmpty());
-  const std::vector<int> changed = list.note(Tokens{900, 900});
-  ASSERT_EQ(changed.size(), 1);
-  EXPECT_EQ(list.tokens()[changed.front()], 900);
-  EXPECT_THAT(list.tokens(), testing::AllOf(Contains(500), Not(Contains(501)), Contains(502)));
-}
 
 }  // namespace
 }  // namespace outrider

@@ -101,12 +101,12 @@ ops::Step Sequence::mtp_chain(ops::StepKind kind, int begin, int end) {
 void Sequence::fill_mtp(ops::StepKind kind, int begin, int end) {
   ops::Step step = mtp_chain(kind, begin, end);
   step.draws.clear();
-  model_.run_mtp(step);
+  model_.run_mtp(step, shortlist_);
   wait();
 }
 
 Rows Sequence::draft(ops::StepKind kind, int begin, int end) {
-  model_.run_mtp(mtp_chain(kind, begin, end));
+  model_.run_mtp(mtp_chain(kind, begin, end), shortlist_);
   wait();
   Rows states(end - begin, std::vector<float>(model_.config().width));
   for (int position = begin; position < end; ++position) {
@@ -121,7 +121,7 @@ TokenId Sequence::draft_on(TokenId token, int position) {
   step.sequences.front().replay_count = 0;
   step.rows.front() = {
       .token = token, .hidden_in = mtp_hidden_.at(position - 1), .hidden_out = mtp_hidden_.at(position)};
-  model_.run_mtp(step);
+  model_.run_mtp(step, shortlist_);
   wait();
   return drawn_.front();
 }
@@ -138,7 +138,7 @@ std::vector<ops::Drawn> Sequence::block(TokenId anchor) {
   tokens.front() = anchor;
   ops::Step step = chain(ops::StepKind::Tree, tokens, static_cast<int>(kept_.size()));
   step.draws.erase(step.draws.begin(), step.draws.begin() + config.first_draw_row());
-  model_.run_block(step);
+  model_.run_block(step, shortlist_);
   const std::span<const ops::Drawn> drawn = device_.wait();
   return {drawn.begin(), drawn.end()};
 }

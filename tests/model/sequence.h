@@ -48,6 +48,9 @@ class Sequence {
   // A whole block from the block drafter, after the kept tokens and `anchor`.
   std::vector<ops::Drawn> block(TokenId anchor);
 
+  // The drafters draw from this shortlist from now on.
+  void use_shortlist(int shortlist) { shortlist_ = shortlist; }
+
   // The greedy tokens of the last step.
   [[nodiscard]] const Tokens& drawn() const { return drawn_; }
 
@@ -67,6 +70,7 @@ class Sequence {
   Tokens kept_;
   Tokens drawn_;
   int replay_count_ = 0;
+  int shortlist_ = 0;
 };
 
 // The root mean square of the difference, over that of `expected`.

@@ -15,7 +15,7 @@ def test_reasoning_text_and_usage(scripted, new_chat, tokens_per_update):
     assert (answer.reasoning, answer.text, answer.end) == ("Hm, 思考 🤔.", "Hello 世界 🦊!", "stop")
     assert (answer.prompt_tokens, answer.cached_tokens) == (len(scripted.request["tokens"]), 5)
     assert answer.output_tokens > 10
-    assert {"rounds", "drafted", "accepted"} <= answer.speculation.keys()
+    assert {"rounds", "drafted", "accepted", "undraftable"} <= answer.speculation.keys()
 
 
 def test_a_tool_loop_only_appends_to_the_tokens_the_model_wrote(scripted, new_chat):

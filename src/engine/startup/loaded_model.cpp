@@ -140,6 +140,7 @@ ModelOptions asked_model_options(const EngineOptions& options, const ModelConfig
                                                   pages_for(longest_context(options, config)) * ops::kPageTokens),
                      .token_count = std::min(options.token_count, config.vocabulary),
                      .mtp = config.has_mtp && (drafters == DrafterChoice::Auto || drafters == DrafterChoice::Mtp),
+                     .whole_draft_head = false,
                      .cache_type = options.cache_type == CacheChoice::Q8 ? ops::CacheType::Q8 : ops::CacheType::F16};
   size_trees(asked, 1);
   return asked;
@@ -190,6 +191,7 @@ LoadedModel::LoadedModel(const Checkpoint& checkpoint, const EngineOptions& opti
   measure(checkpoint, model_options);
   fit_weights(checkpoint, model_options, notes);
   fit_requests(checkpoint, model_options);
+  fit_draft_head(checkpoint, model_options, notes);
   if (loads) model_.emplace(checkpoint, *device_, model_options);
 }
 
@@ -263,6 +265,22 @@ void LoadedModel::fit_requests(const Checkpoint& checkpoint, ModelOptions& model
   size_trees(model_options, requests);
   if (model_options.max_tree_rows < ops::kMaxStepRows) facts_.most_requests = requests;
   facts_.weights = Model::sizes(checkpoint, *device_, model_options).loaded;
+}
+
+// The drafters' copy of the LM head gets all its rows only where the KV cache and the experts can spare the room.
+void LoadedModel::fit_draft_head(const Checkpoint& checkpoint, ModelOptions& model_options,
+                                 std::vector<std::string>& notes) {
+  constexpr std::size_t kSpareShare = 10;  // the rows may take one part in so many of the spare memory
+  model_options.whole_draft_head = true;
+  const std::size_t extra = Model::sizes(checkpoint, *device_, model_options).loaded - facts_.weights;
+  const std::size_t spare = less(available(), facts_.weights + facts_.scratch + least_memory(facts_, options_));
+  if (extra == 0 || (!model_options.offload && extra <= spare / kSpareShare)) {
+    facts_.weights += extra;
+    return;
+  }
+  model_options.whole_draft_head = false;
+  notes.push_back(fmt::format("to save {}, drafts in languages other than English use the model's own, slower LM head",
+                              format_bytes(extra)));
 }
 
 void LoadedModel::keep_experts(std::vector<std::string>& notes) {

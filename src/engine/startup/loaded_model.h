@@ -45,6 +45,7 @@ class LoadedModel {
   void fit_weights(const Checkpoint& checkpoint, ModelOptions& model_options, std::vector<std::string>& notes);
   [[nodiscard]] bool fit_prefill_rows(const Checkpoint& checkpoint, ModelOptions& model_options);
   void fit_requests(const Checkpoint& checkpoint, ModelOptions& model_options);
+  void fit_draft_head(const Checkpoint& checkpoint, ModelOptions& model_options, std::vector<std::string>& notes);
   [[nodiscard]] std::size_t taken() const;
   [[nodiscard]] std::size_t available() const;
 

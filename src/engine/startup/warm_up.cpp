@@ -70,13 +70,13 @@ class Rehearsal {
     build_trees(shape, 0, draw);
     return time([&] { model_.run(builder_.step()); });
   }
-  double draft(const spec::StepShape& shape) {
+  double draft(const spec::StepShape& shape, int shortlist = 0) {
     build_trees(shape, kLastRow, {.runners_up = true});
-    return time([&] { model_.run_mtp(builder_.step()); });
+    return time([&] { model_.run_mtp(builder_.step(), shortlist); });
   }
-  double draft_blocks(const spec::StepShape& shape) {
+  double draft_blocks(const spec::StepShape& shape, int shortlist = 0) {
     build_trees(shape, model_.block_draft()->first_draw_row(), {.runners_up = true});
-    return time([&] { model_.run_block(builder_.step()); });
+    return time([&] { model_.run_block(builder_.step(), shortlist); });
   }
   void flush(const spec::StepShape& shape) {
     build_trees(shape, ops::kMaxTreeRows, {});
@@ -144,8 +144,9 @@ void settle_scratch(Model& model, ops::Device& device, const RequestStateLayout&
   const int rows = model.options().max_tree_rows;
   const spec::StepShape largest{rows, rows / ops::kMaxTreeRows};
   rehearsal.verify(largest, {.temperature = 1, .top_p = 0.9F, .top_logprobs = ops::kMaxTopLogprobs});
-  if (model.has_mtp()) rehearsal.draft(largest);
-  if (model.block_draft() != nullptr) rehearsal.draft_blocks(block_shape(model, ops::kMaxStepSequences));
+  const int whole = model.shortlists().count() - 1;
+  if (model.has_mtp()) rehearsal.draft(largest, whole);
+  if (model.block_draft() != nullptr) rehearsal.draft_blocks(block_shape(model, ops::kMaxStepSequences), whole);
 }
 
 void warm_up(Model& model, ops::Device& device, const RequestStateLayout& layout, std::size_t room, int max_requests,
@@ -159,6 +160,8 @@ void warm_up(Model& model, ops::Device& device, const RequestStateLayout& layout
   if (!graphs) rehearsal.verify({1, 1});
 
   const double budget_seconds = graphs ? 2 : 0.5;
+  // Every reply opens with drafts from the whole vocabulary, so those graphs are captured too.
+  const int whole = graphs ? model.shortlists().count() - 1 : 0;
   const Stopwatch watch;
   for (const spec::StepShape& shape : usual_shapes(sequences)) {
     if (watch.seconds() > budget_seconds) break;
@@ -166,9 +169,11 @@ void warm_up(Model& model, ops::Device& device, const RequestStateLayout& layout
     if (model.block_draft() != nullptr && shape.rows == shape.requests) {
       const spec::StepShape blocks = block_shape(model, shape.requests);
       planner.block_costs().observe(blocks, best_seconds(device, [&] { return rehearsal.draft_blocks(blocks); }));
+      if (whole > 0) rehearsal.draft_blocks(blocks, whole);
     }
     if (!model.has_mtp()) continue;
     planner.draft_costs().observe(shape, best_seconds(device, [&] { return rehearsal.draft(shape); }));
+    if (whole > 0) rehearsal.draft(shape, whole);
     if (graphs && shape.rows >= ops::kMaxTreeRows) rehearsal.flush(shape);
   }
 }

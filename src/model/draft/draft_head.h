@@ -1,9 +1,5 @@
 #pragma once
 
-#include <cstddef>
-#include <cstdint>
-#include <memory>
-#include <span>
 #include <vector>
 
 #include "model/arena.h"
@@ -13,29 +9,13 @@
 
 namespace outrider {
 
-// The head that drafters share: a shortlist of the target's rows, in Q4_K where that is much smaller. The head is
-// most of what a draft reads, and a worse one can only lose drafts.
-class DraftHead {
- public:
-  // `stored` is the target's head in the checkpoint, which must stay mapped.
-  DraftHead(const Head& target, const StoredMatrices& stored, int shortlist_size, Arena& arena);
-
-  [[nodiscard]] const Head& head() const { return head_; }
-  void note_tokens(std::span<const TokenId> tokens);
-
- private:
-  // Writes the row of each slot to `rows`, which begins with the row of `first_slot`.
-  void convert(std::span<const int> slots, int first_slot, std::span<std::byte> rows) const;
-  void write(int first_slot, std::span<const std::byte> rows) const;
-
-  ops::Device& device_;
-  MatrixData stored_;
-  std::shared_ptr<std::byte[]> assembled_;  // what stored_ points into, if not the checkpoint
-  Shortlist shortlist_;
-  Head head_;
-  std::size_t row_bytes_ = 0;
-  std::int32_t* device_tokens_ = nullptr;
-  std::vector<std::byte> learned_rows_;  // kept so that a new token costs one row's conversion, not a tile's
-};
+// Gives the LM head that drafters use for each shortlist. The heads are the first rows of one copy of the target's,
+// which is in Q4_K where that is much smaller: a worse head can only lose drafts. Nothing is written after loading, so
+// a change of shortlist between steps is free.
+//
+// The copy has all rows if `whole_copy` allows that and Q4_K is used. Otherwise it has those of the first shortlist,
+// and the target's own head serves for the others.
+std::vector<Head> load_draft_heads(const Head& target, const StoredMatrices& stored, const Shortlists& shortlists,
+                                   bool whole_copy, Arena& arena);
 
 }  // namespace outrider

@@ -1,52 +1,44 @@
 #include "model/draft/shortlist.h"
 
 #include <algorithm>
-#include <numeric>
 
 namespace outrider {
 namespace {
 
-constexpr int kMaxLearned = 4096;
-constexpr int kMaxHighest = 256;
+// Every device stores a matrix in groups of rows that divide this, so such a number of first rows is a matrix too.
+constexpr int kRowMultiple = 64;
+constexpr int kMaxHighest = 512;
+// A prompt may only name the reply's language, so a reply's first tokens are drafted from the whole vocabulary.
+constexpr int kOpeningTokens = 8;
+// A shortlist must hold all of this many latest tokens. A text can thus leave a shortlist only once in such a stretch,
+// which is about the rate of misses at which the longer list pays for itself.
+constexpr int kRecentTokens = 48;
 
-int whole_tiles(int rows) { return std::max(1, rows / Shortlist::kTileRows) * Shortlist::kTileRows; }
+int round_down(int rows) { return std::max(1, rows / kRowMultiple) * kRowMultiple; }
 
 }  // namespace
 
-Shortlist::Shortlist(int token_count, int wanted_size) : slots_(token_count, -1) {
-  const int wanted = std::max(4 * kTileRows, whole_tiles(wanted_size));
-  const bool complete = std::max(wanted, wanted_size) >= token_count;
-  const int size = complete ? token_count : wanted;
-  const int highest = complete ? 0 : std::min(kMaxHighest, whole_tiles(size / 64));
-  first_learned_ = complete ? size : size - std::min(kMaxLearned, whole_tiles(size / 4));
-
-  // The learned slots begin with the lowest ids that found no fixed one.
-  tokens_.resize(size);
-  const auto learned = tokens_.begin() + first_learned_;
-  std::iota(tokens_.begin(), learned - highest, 0);
-  std::iota(learned - highest, learned, token_count - highest);
-  std::iota(learned, tokens_.end(), first_learned_ - highest);
-  for (int slot = 0; slot < size; ++slot) slots_[tokens_[slot]] = slot;
-  for (int slot = first_learned_; slot < size; ++slot) places_.push_back(by_age_.insert(by_age_.begin(), slot));
+Shortlists::Shortlists(int token_count, int shortest) {
+  for (const int size : {shortest, shortest + shortest / 2}) {
+    if (std::max(size, round_down(size)) < token_count) sizes_.push_back(round_down(size));
+  }
+  if (!sizes_.empty()) highest_ = std::min(kMaxHighest, sizes_[0] / 16);
+  sizes_.push_back(token_count);
 }
 
-std::vector<int> Shortlist::note(std::span<const TokenId> seen) {
-  std::vector<int> changed;
-  for (const TokenId token : seen) {
-    if (token < 0 || token >= std::ssize(slots_)) continue;
-    if (slots_[token] < 0) {
-      const int oldest = by_age_.front();
-      slots_[tokens_[oldest]] = -1;
-      slots_[token] = oldest;
-      tokens_[oldest] = token;
-      changed.push_back(oldest);
-    }
-    const int learned = slots_[token] - first_learned_;
-    if (learned >= 0) by_age_.splice(by_age_.end(), by_age_, places_[learned]);
+int Shortlists::first_with(TokenId token) const {
+  const int row = token + highest_;
+  if (row >= sizes_.back()) return 0;
+  return static_cast<int>(std::ranges::upper_bound(sizes_, row) - sizes_.begin());
+}
+
+int Shortlists::choose(std::span<const TokenId> text, int written) const {
+  if (count() == 1 || written < kOpeningTokens) return count() - 1;
+  TokenId farthest = 0;
+  for (const TokenId token : text.last(std::min<std::size_t>(text.size(), kRecentTokens))) {
+    if (token + highest_ < sizes_.back()) farthest = std::max(farthest, token);
   }
-  std::ranges::sort(changed);
-  changed.erase(std::ranges::unique(changed).begin(), changed.end());
-  return changed;
+  return first_with(farthest);
 }
 
 }  // namespace outrider

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <list>
 #include <span>
 #include <vector>
 
@@ -8,29 +7,30 @@
 
 namespace outrider {
 
-// Which token each row of the draft head stands for. Most slots are fixed: the lowest ids, since BPE numbers tokens by
-// frequency, and the highest few, where added tokens are. The last slots follow the text.
-class Shortlist {
+// The parts of the vocabulary that a drafter may score. Most of a draft step's time goes to its LM head, so it reads
+// only as many of the head's first rows as the text needs. The rows hold the highest few ids, where the added tokens
+// are, and then all others from id 0. A shortlist is a number of first rows, and the last one is the whole vocabulary.
+//
+// In Qwen's vocabulary the first shortlist serves English and code, the second Chinese, and the third every other
+// language. Nothing depends on that order but the speed: the choice follows the ids that a text really uses.
+class Shortlists {
  public:
-  static constexpr int kTileRows = 16;  // the fixed and the learned slots each come in whole tiles
+  // The first shortlist has about `shortest` tokens, or all if that would leave none out.
+  Shortlists(int token_count, int shortest);
 
-  // With a size that leaves nothing out, slot t holds token t for good.
-  Shortlist(int token_count, int wanted_size);
-
-  [[nodiscard]] const std::vector<TokenId>& tokens() const { return tokens_; }
-  [[nodiscard]] int first_learned() const { return first_learned_; }
-  [[nodiscard]] bool is_complete() const { return tokens_.size() == slots_.size(); }
-
-  // Admits the tokens in place of those seen longest ago, and gives the slots that changed, in order.
-  // Ids outside the vocabulary are passed over.
-  std::vector<int> note(std::span<const TokenId> seen);
+  [[nodiscard]] int count() const { return static_cast<int>(sizes_.size()); }
+  [[nodiscard]] int size(int shortlist) const { return sizes_[shortlist]; }
+  [[nodiscard]] TokenId token_at(int row) const {
+    return row < highest_ ? sizes_.back() - highest_ + row : row - highest_;
+  }
+  // The first shortlist that holds the token. A padding id, which is never drawn, counts as held by all.
+  [[nodiscard]] int first_with(TokenId token) const;
+  // The shortlist to draft from after this text, whose last `written` tokens are the reply so far.
+  [[nodiscard]] int choose(std::span<const TokenId> text, int written) const;
 
  private:
-  std::vector<TokenId> tokens_;  // by slot
-  std::vector<int> slots_;       // by token; -1 for none
-  int first_learned_ = 0;
-  std::list<int> by_age_;                         // the learned slots, oldest first
-  std::vector<std::list<int>::iterator> places_;  // of each learned slot in by_age_
+  std::vector<int> sizes_;
+  int highest_ = 0;  // the number of ids from the vocabulary's end that come first
 };
 
 }  // namespace outrider

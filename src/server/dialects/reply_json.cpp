@@ -64,11 +64,9 @@ std::vector<JoinedEvent> join_pieces(std::span<const ReplyEvent> events) {
 void add_diagnostics(Json& reply, const Outcome& outcome) {
   const Summary& summary = outcome.summary;
   const SpeculationReport& report = summary.speculation;
-  Json speculation = {{"rounds", report.rounds},
-                      {"drafted", report.total.drafted},
-                      {"accepted", report.total.accepted},
-                      {"by_position", Json::array()},
-                      {"by_drafter", Json::object()}};
+  Json speculation = {{"rounds", report.rounds},           {"drafted", report.total.drafted},
+                      {"accepted", report.total.accepted}, {"undraftable", report.undraftable},
+                      {"by_position", Json::array()},      {"by_drafter", Json::object()}};
   for (const DraftCounts& counts : report.by_position) speculation["by_position"].push_back(counts_json(counts));
   for (const auto& [drafter, counts] : report.by_drafter) speculation["by_drafter"][drafter] = counts_json(counts);
   if (!report.reason.empty()) speculation["reason"] = report.reason;

@@ -3,23 +3,10 @@
 #include "model/checkpoint/draft_config.h"
 
 namespace outrider::spec {
-namespace {
-
-struct Progress final : Drafter::State {
-  int noted = 0;  // tokens that the shortlist has been told of
-};
-
-}  // namespace
 
 std::string_view BlockDrafter::name() const { return model_.block_draft()->name(); }
 
-std::unique_ptr<Drafter::State> BlockDrafter::open(const Text& /*text*/) { return std::make_unique<Progress>(); }
-
-void BlockDrafter::note_tokens(const Job& job) {
-  int& noted = static_cast<Progress*>(job.state)->noted;
-  model_.note_tokens(std::span(job.text->tokens).subspan(noted));
-  noted = job.text->size();
-}
+std::unique_ptr<Drafter::State> BlockDrafter::open(const Text& /*text*/) { return std::make_unique<State>(); }
 
 void BlockDrafter::add_block(const Job& job) {
   const DraftConfig& config = *model_.block_draft();
@@ -34,11 +21,8 @@ void BlockDrafter::add_block(const Job& job) {
 
 void BlockDrafter::run_blocks(std::span<const Job> jobs) {
   builder_.start(ops::StepKind::Tree);
-  for (const Job& job : jobs) {
-    note_tokens(job);
-    add_block(job);
-  }
-  model_.run_block(builder_.step());
+  for (const Job& job : jobs) add_block(job);
+  model_.run_block(builder_.step(), shortlist_for(jobs));
   const ops::Drawn* drawn = device_.wait().data();
   for (std::size_t i = 0; i < jobs.size(); ++i) {
     for (int row = model_.block_draft()->first_draw_row(); row < builder_.step().sequences[i].row_count;
@@ -61,10 +45,6 @@ int BlockDrafter::extend(std::span<const Job> jobs) {
     jobs = jobs.subspan(count);
   }
   return all_rows;
-}
-
-void BlockDrafter::keep_up(std::span<const Job> jobs) {
-  for (const Job& job : jobs) note_tokens(job);
 }
 
 }  // namespace outrider::spec

@@ -14,10 +14,11 @@ class BlockDrafter final : public Drafter {
   [[nodiscard]] std::string_view name() const override;
   std::unique_ptr<State> open(const Text& text) override;
   int extend(std::span<const Job> jobs) override;
-  void keep_up(std::span<const Job> jobs) override;
+  [[nodiscard]] bool leaves_out(const Job& job, TokenId token) const override {
+    return !model_.block_head_has(token, job.shortlist);
+  }
 
  private:
-  void note_tokens(const Job& job);
   void add_block(const Job& job);
   void run_blocks(std::span<const Job> jobs);
 

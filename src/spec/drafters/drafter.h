@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -51,7 +52,8 @@ class Drafter {
     const Text* text;
     State* state;
     Chain* chain;
-    int limit;  // of the chain's size
+    int limit;          // of the chain's size
+    int shortlist = 0;  // the part of the vocabulary that the text needs; see Shortlists
   };
 
   Drafter() = default;
@@ -73,6 +75,13 @@ class Drafter {
   [[nodiscard]] virtual int rows_behind(const Text& /*text*/, const State& /*state*/) const { return 0; }
   // Before each verification, with all requests that it serves, drafting or not.
   virtual void keep_up(std::span<const Job> /*jobs*/) {}
+  // Whether the drafter's LM head leaves the token out for this job, so that it could not have been drafted.
+  [[nodiscard]] virtual bool leaves_out(const Job& /*job*/, TokenId /*token*/) const { return false; }
 };
+
+// A step has one LM head, so it takes the longest shortlist that any of its requests needs.
+inline int shortlist_for(std::span<const Drafter::Job> jobs) {
+  return std::ranges::max(jobs, {}, &Drafter::Job::shortlist).shortlist;
+}
 
 }  // namespace outrider::spec

@@ -57,7 +57,6 @@ void MtpDrafter::after_prefill(const Text& text, int start, int rows) {
 std::unique_ptr<Drafter::State> MtpDrafter::open(const Text& text) {
   auto progress = std::make_unique<Progress>();
   progress->cached = text.size() - 1;
-  model_.note_tokens(text.tokens);
   return progress;
 }
 
@@ -72,9 +71,7 @@ ops::Row& MtpDrafter::add_rows(const Text& text, int start, std::span<const Toke
 
 ops::Row& MtpDrafter::add_backlog(const Job& job, int count) {
   const int start = std::exchange(cached(job), cached(job) + count);
-  const auto tokens = std::span(job.text->tokens).subspan(start, count);
-  model_.note_tokens(tokens);
-  return add_rows(*job.text, start, tokens);
+  return add_rows(*job.text, start, std::span(job.text->tokens).subspan(start, count));
 }
 
 // Takes up to a tree's worth of rows off each backlog, leaving at least `keep`.
@@ -113,7 +110,7 @@ int MtpDrafter::start_step(std::span<const Job> jobs) {
     row.hidden_out = job.text->memory.hidden_at(last);
     builder_.add_draw(job.text->draft_draw_after(drafts));
   }
-  model_.run_mtp(builder_.step());
+  model_.run_mtp(builder_.step(), shortlist_for(jobs));
   return behind + static_cast<int>(jobs.size());
 }
 

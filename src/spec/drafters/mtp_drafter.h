@@ -21,6 +21,9 @@ class MtpDrafter final : public Drafter {
   int extend(std::span<const Job> jobs) override;
   [[nodiscard]] int rows_behind(const Text& text, const State& state) const override;
   void keep_up(std::span<const Job> jobs) override;
+  [[nodiscard]] bool leaves_out(const Job& job, TokenId token) const override {
+    return model_.shortlists().first_with(token) > job.shortlist;
+  }
 
   // The two halves of extend(). The device works between them.
   int start_step(std::span<const Job> jobs);

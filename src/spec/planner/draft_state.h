@@ -44,6 +44,7 @@ struct DraftState {
   // The caller's, for each round.
   int limit = 0;  // the most drafts it may verify; the planner may lower it to the depth that is wanted
   int context = 0;
+  int shortlist = 0;    // for its drafters
   int backlog = 0;      // rows that its first step would have to run besides the one that drafts
   bool always = false;  // verify a draft whether or not that pays
   bool sampled = false;
