@@ -1,6 +1,6 @@
 outrider_room(engine
   SOURCES
-    engine.cpp masks.cpp prefill.cpp round.cpp scheduler.cpp sequence.cpp speculation_tally.cpp speculator.cpp
+    engine.cpp masks.cpp prefill.cpp request_speculation.cpp round.cpp scheduler.cpp sequence.cpp speculator.cpp
     memory/page_pool.cpp memory/prefix_cache.cpp memory/residency.cpp
     startup/loaded_model.cpp startup/memory_plan.cpp startup/tuning_file.cpp startup/warm_up.cpp
   LINKS outrider_spec spdlog::spdlog nlohmann_json::nlohmann_json)

@@ -13,7 +13,6 @@
 #include "engine/startup/loaded_model.h"
 #include "engine/startup/warm_up.h"
 #include "ops/offload.h"
-#include "spec/drafters/block_drafter.h"
 
 namespace outrider {
 
@@ -23,7 +22,8 @@ class Engine::Worker {
   Worker(const std::filesystem::path& path, const EngineOptions& options)
       : loaded_(path, options, notes),
         masks_(loaded_.model(), loaded_.device()),
-        speculator_(loaded_.model(), loaded_.device(), options.speculation, stats_, block_drafter()),
+        speculator_(loaded_.model(), loaded_.device(), options.speculation, stats_,
+                    spec::load_drafters(loaded_.model(), loaded_.device())),
         plan_(warm_up_and_plan(loaded_.options())),
         residency_(loaded_.model(), loaded_.device(), plan_, loaded_.layout()),
         scheduler_(loaded_.model(), loaded_.device(), plan_, residency_, speculator_, masks_, stats_,
@@ -104,17 +104,12 @@ class Engine::Worker {
     bool unread = false;
   };
 
-  std::unique_ptr<spec::Drafter> block_drafter() {
-    if (loaded_.model().block_draft() == nullptr) return nullptr;
-    return std::make_unique<spec::BlockDrafter>(loaded_.model(), loaded_.device());
-  }
-
   MemoryPlan warm_up_and_plan(const EngineOptions& options) {
     settle_scratch(loaded_.model(), loaded_.device(), loaded_.layout());
     loaded_.keep_experts(notes);
     const MemoryFacts facts = loaded_.facts();
     warm_up(loaded_.model(), loaded_.device(), loaded_.layout(), facts.available,
-            std::min(options.requests_at_once(), facts.most_requests), speculator_.planner());
+            std::min(options.requests_at_once(), facts.most_requests), speculator_);
     return plan_memory(loaded_.facts(), options, notes);
   }
 

@@ -28,7 +28,7 @@ bool Round::admits(Member& member, const spec::Tree::Draft& draft) {
 void Round::choose_drafts(Member& member) {
   if (const auto& constraint = member.sequence->request().constraint)
     member.masks[0] = masks_.add_required(*constraint);
-  const spec::Tree planned = Speculator::drafts(*member.sequence);
+  const spec::Tree planned = member.sequence->speculation.drafts();
   int deepest = 0;
   for (const spec::Tree::Draft& draft : planned.drafts()) {
     if (draft.depth > deepest) continue;
@@ -79,7 +79,7 @@ void Round::commit(Member& member, const ops::StepSequence& part, std::span<cons
   if (path.back() >= path.size() && !sequence.ended()) branched_.push_back({sequence.text().memory, part.start, path});
   const auto emitted = std::span(sequence.text().tokens).last(path.size());
   stats_.generated_tokens += std::ssize(emitted);
-  speculator_.settle(sequence, member.tree, emitted);
+  speculator_.observe_tokens(sequence, member.tree, emitted);
   if (!sequence.request().constraint) return;
   try {
     const auto unseen = std::ranges::mismatch(emitted, std::span(member.walk).first(member.walked)).in1;
@@ -103,7 +103,7 @@ void Round::run(std::span<Sequence* const> sequences, const std::function<void()
   masks_.upload();
   const int graphs = device_.graphs();
   model_.run(builder_.step());
-  speculator_.digest();
+  speculator_.learn();
   meanwhile();
   const std::span<const ops::Drawn> drawn = device_.wait();
   branched_.clear();
@@ -112,7 +112,7 @@ void Round::run(std::span<Sequence* const> sequences, const std::function<void()
 
   const double seconds = watch.lap();
   const bool typical = device_.graphs() == graphs && members_.size() == sequences.size();
-  speculator_.finish(builder_.row_count(), typical ? std::optional(seconds) : std::nullopt);
+  speculator_.observe_verification(builder_.row_count(), typical ? std::optional(seconds) : std::nullopt);
   stats_.verify_seconds += seconds;
   ++stats_.rounds;
 }

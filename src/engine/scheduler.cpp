@@ -169,7 +169,7 @@ void Scheduler::retire() {
       if (failure_) sequence->fail(*failure_);
       if (!sequence->ended()) continue;
       residency_.release(sequence->memory);
-      sequence->summarise(speculator_.report(*sequence));
+      sequence->summarise(sequence->speculation.report());
       ended_.push_back(std::move(sequence));
       full_ = false;
     }

@@ -155,8 +155,8 @@ void Sequence::end(FinishReason reason, const std::string& error) {
   summary_.error = error;
 }
 
-void Sequence::summarise(SpeculationReport speculation) {
-  summary_.speculation = std::move(speculation);
+void Sequence::summarise(SpeculationReport report) {
+  summary_.speculation = std::move(report);
   summary_.cached_tokens = memory.cached_tokens();
   double& before_decoding = started_ ? summary_.prompt_seconds : summary_.queue_seconds;
   (prefill_left() == 0 ? summary_.decode_seconds : before_decoding) = phase_.lap();

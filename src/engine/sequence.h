@@ -11,11 +11,10 @@
 #include "engine/generator.h"
 #include "engine/memory/prefix_cache.h"
 #include "engine/memory/request_memory.h"
-#include "engine/speculation_tally.h"
+#include "engine/request_speculation.h"
 #include "engine/stopwatch.h"
 #include "ops/device.h"
 #include "spec/drafters/drafter.h"
-#include "spec/planner/draft_state.h"
 
 namespace outrider {
 
@@ -75,16 +74,14 @@ class Sequence {
   // Only the first call counts.
   void end(FinishReason reason, const std::string& error = {});
   void fail(const std::string& error) { end(FinishReason::Failed, error); }
-  void summarise(SpeculationReport speculation);
+  void summarise(SpeculationReport report);
   // Gives the listener what is new, if anything.
   void deliver();
 
   // Each of these has one writer: Residency, Prefill and Speculator.
   RequestMemory memory;
   PrefillProgress prefill;
-  std::optional<spec::DraftState> draft_state;  // from its first round
-  std::array<std::unique_ptr<spec::Drafter::State>, spec::kSources> drafter_states;
-  SpeculationTally tally;
+  RequestSpeculation speculation;
 
  private:
   bool check_finite(const ops::Drawn& drawn);

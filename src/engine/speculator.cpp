@@ -4,14 +4,24 @@
 #include <spdlog/spdlog.h>
 
 #include <algorithm>
-
-#include "spec/drafters/lookup_drafter.h"
+#include <utility>
 
 namespace outrider {
+namespace {
 
-using spec::kBlock;
-using spec::kInstant;
-using spec::kStepwise;
+using spec::DrafterKind;
+
+std::string_view option_of(DrafterChoice choice) {
+  return std::array{"auto", "off", "mtp", "lookup", "draft"}.at(static_cast<int>(choice));
+}
+
+std::vector<DrafterKind> kinds_of(std::span<const std::unique_ptr<spec::Drafter>> drafters) {
+  std::vector<DrafterKind> kinds(drafters.size());
+  std::ranges::transform(drafters, kinds.begin(), [](const auto& drafter) { return drafter->traits().kind; });
+  return kinds;
+}
+
+}  // namespace
 
 static_assert(kMaxDraftTokens == spec::kMaxDepth && kMaxDraftTokens < ops::kMaxTreeRows);
 static_assert(spec::kRunnersUp == ops::kRunnersUp);
@@ -44,219 +54,170 @@ void check_speculation(const SpeculationOptions& options, bool has_mtp, bool has
 }
 
 Speculator::Speculator(Model& model, ops::Device& device, SpeculationOptions options, EngineStats& stats,
-                       std::unique_ptr<spec::Drafter> block_drafter)
-    : shortlists_(model.shortlists()), device_(device), options_(std::move(options)), stats_(stats) {
-  if (model.has_mtp()) {
-    auto mtp = std::make_unique<spec::MtpDrafter>(model, device);
-    mtp_ = mtp.get();
-    drafters_[kStepwise] = std::move(mtp);
-  }
-  drafters_[kInstant] = std::make_unique<spec::LookupDrafter>();
-  drafters_[kBlock] = std::move(block_drafter);
-  for (int source = 0; source < spec::kSources; ++source) {
-    if (!drafters_[source]) continue;
-    names_[source] = drafters_[source]->name();
-    places_[source] = static_cast<int>(stats_.by_drafter.size());
-    stats_.by_drafter.emplace_back(names_[source], DraftCounts{});
+                       std::vector<std::unique_ptr<spec::Drafter>> drafters)
+    : shortlists_(model.shortlists()), device_(device), stats_(stats), planner_(kinds_of(drafters)) {
+  for (auto& drafter : drafters) {
+    const spec::Drafter::Traits traits = drafter->traits();
+    drafters_.push_back({.drafter = std::move(drafter), .traits = traits});
+    stats_.by_drafter.emplace_back(traits.name, DraftCounts{});
   }
   stats_.rounds_by_depth.resize(kMaxDraftTokens + 1);
+  set_options(std::move(options));
 }
 
-bool Speculator::uses(int source) const {
-  constexpr std::array<DrafterChoice, spec::kSources> kAlone{DrafterChoice::Mtp, DrafterChoice::Lookup,
-                                                             DrafterChoice::Draft};
-  if (!drafters_[source]) return false;
-  if (options_.drafters != DrafterChoice::Auto) return options_.drafters == kAlone[source];
-  if (!orders(1).fixed()) return true;
-  // With a fixed size nothing weighs one drafter against another, so the strongest that is loaded works alone.
-  return source == (drafters_[kBlock] ? kBlock : (drafters_[kStepwise] ? kStepwise : kInstant));
+void Speculator::set_options(SpeculationOptions options) {
+  options_ = std::move(options);
+  // With a fixed shape nothing weighs one drafter against another, so one of the strongest kind works alone.
+  const auto strongest = std::ranges::max_element(drafters_, {}, [](const Loaded& loaded) {
+    return std::pair(loaded.traits.kind == DrafterKind::Block, loaded.traits.kind == DrafterKind::Autoregressive);
+  });
+  for (Loaded& loaded : drafters_) {
+    const bool chosen = loaded.traits.option == option_of(options_.drafters);
+    loaded.in_use = options_.drafters == DrafterChoice::Auto ? !shape(1).fixed() || &loaded == &*strongest : chosen;
+  }
 }
 
 std::vector<std::string> Speculator::names_in_use() const {
   std::vector<std::string> names;
-  for (int source = 0; source < spec::kSources; ++source) {
-    if (uses(source)) names.push_back(names_[source]);
+  for (const Loaded& loaded : drafters_) {
+    if (loaded.in_use) names.emplace_back(loaded.traits.name);
   }
   return names;
 }
 
-spec::Orders Speculator::orders(int requests) const {
+spec::CostModel& Speculator::drafter_costs(DrafterChoice choice) {
+  const auto found = std::ranges::find(drafters_, option_of(choice), [](auto& loaded) { return loaded.traits.option; });
+  return planner_.drafter_costs(static_cast<int>(found - drafters_.begin()));
+}
+
+spec::DraftShape Speculator::shape(int requests) const {
   if (options_.drafters == DrafterChoice::Off) return {.depth = 0};
   if (options_.ladder.empty()) return {options_.draft_tokens, options_.tree_nodes};
   const auto rung = std::ranges::lower_bound(options_.ladder, requests, {}, &LadderRung::requests);
   return {rung == options_.ladder.end() ? 0 : rung->drafts, options_.tree_nodes};
 }
 
-void Speculator::before_prefill(std::span<ops::Row> rows) {
-  for (const auto& drafter : drafters_) {
-    if (drafter) drafter->before_prefill(rows);
-  }
-}
-
-void Speculator::after_prefill(const spec::Text& text, int start, int rows) {
-  for (const auto& drafter : drafters_) {
-    if (drafter) drafter->after_prefill(text, start, rows);
-  }
-}
-
 void Speculator::prepare(Sequence& sequence) {
-  const bool first_round = !sequence.draft_state;
-  if (first_round) sequence.draft_state = planner_.open();
-  spec::DraftState& draft_state = *sequence.draft_state;
-  for (int source = 0; source < spec::kSources; ++source) {
-    // A drafter that has missed a round cannot join again: the hidden states are gone.
-    if (!uses(source) || sequence.request().speculation == SpeculationMode::Never) {
-      sequence.drafter_states[source].reset();
-    } else if (first_round) {
-      sequence.drafter_states[source] = drafters_[source]->open(sequence.text());
+  RequestSpeculation& own = sequence.speculation;
+  const spec::Text& text = sequence.text();
+  const SpeculationMode mode = sequence.request().speculation;
+  if (!own.plan_) {
+    own.plan_ = planner_.open();
+    for (const Loaded& loaded : drafters_) {
+      own.states_.push_back(loaded.in_use && mode != SpeculationMode::Never ? loaded.drafter->open(text) : nullptr);
+      own.counts_.by_drafter.emplace_back(loaded.traits.name, DraftCounts{});
     }
-    draft_state.sources[source].chain.size = 0;
   }
-  draft_state.can_step = sequence.drafter_states[kStepwise] != nullptr;
-  if (draft_state.can_step)
-    draft_state.backlog = drafters_[kStepwise]->rows_behind(sequence.text(), *sequence.drafter_states[kStepwise]);
-  draft_state.can_block = sequence.drafter_states[kBlock] != nullptr;
-  draft_state.context = sequence.text().size();
-  draft_state.shortlist = shortlists_.choose(sequence.text().tokens, draft_state.written);
-  draft_state.limit = std::min(spec::kMaxDepth, sequence.tokens_left() - 1);
-  draft_state.always = sequence.request().speculation == SpeculationMode::Always;
-  draft_state.sampled = sequence.text().draw.temperature > 0;
-  draft_states_.push_back(&draft_state);
-}
-
-spec::Drafter::Job Speculator::job_of(Sequence& sequence, int source) {
-  return {&sequence.text(), sequence.drafter_states[source].get(), &sequence.draft_state->sources[source].chain,
-          sequence.draft_state->limit, sequence.draft_state->shortlist};
-}
-
-void Speculator::gather_jobs(std::span<Sequence* const> sequences, int source) {
-  jobs_.clear();
-  for (Sequence* sequence : sequences) {
-    if (sequence->drafter_states[source]) jobs_.push_back(job_of(*sequence, source));
+  // A drafter that has missed a round cannot join again, since the hidden states that it needs are gone.
+  for (std::size_t drafter = 0; drafter < drafters_.size(); ++drafter) {
+    if (!drafters_[drafter].in_use) own.states_[drafter].reset();
   }
+  own.shortlist_ = shortlists_.choose(text.tokens, own.plan_->written);
+  requests_.push_back({.state = &*own.plan_,
+                       .max_drafts = std::min(spec::kMaxDepth, sequence.tokens_left() - 1),
+                       .context = text.size(),
+                       .always = mode == SpeculationMode::Always,
+                       .sampled = text.draw.temperature > 0});
 }
 
-// A run's price includes the planning that it brings after it, which is known only from the run before.
-template <typename Run>
-std::span<const int> Speculator::time_drafter(int source, Run run) {
-  Stopwatch watch;
-  const int recordings = device_.graphs();
-  const int rows = run();
-  const double seconds = watch.lap() + planning_seconds_[source];
-  planner_.drafted(rows, device_.graphs() == recordings ? std::optional(seconds) : std::nullopt);
-  const std::span<const int> next = planner_.next_drafters();
-  planning_seconds_[source] = watch.lap();
-  return next;
+spec::Drafter::Job Speculator::job_of(Sequence& sequence, int drafter) {
+  RequestSpeculation& own = sequence.speculation;
+  return {&sequence.text(), own.states_[drafter].get(), &own.plan_->proposals[drafter].chain, own.plan_->max_depth,
+          own.shortlist_};
 }
 
-std::span<const int> Speculator::run_drafter(std::span<Sequence* const> sequences, std::span<const int> drafting,
-                                             int source) {
-  jobs_.clear();
-  for (const int index : drafting) jobs_.push_back(job_of(*sequences[index], source));
-  return time_drafter(source, [&] { return drafters_[source]->extend(jobs_); });
+std::optional<int> Speculator::backlog(int drafter, int request) const {
+  const auto& state = sequences_[request]->speculation.states_[drafter];
+  return state ? std::optional(drafters_[drafter].drafter->backlog(sequences_[request]->text(), *state)) : std::nullopt;
 }
 
-void Speculator::begin_plan(std::span<Sequence* const> sequences) {
-  gather_jobs(sequences, kInstant);
-  drafters_[kInstant]->extend(jobs_);
-  planner_.begin(draft_states_, orders_);
+void Speculator::start(int drafter, std::span<const int> requests) {
+  Loaded& loaded = drafters_[drafter];
+  loaded.jobs.clear();
+  for (const int request : requests) loaded.jobs.push_back(job_of(*sequences_[request], drafter));
+  if (loaded.traits.kind == DrafterKind::ModelFree) return loaded.drafter->launch(loaded.jobs);
+  *planning_seconds_ += planning_watch_.lap();
+  step_watch_ = planning_watch_;
+  graphs_before_step_ = device_.graphs();
+  loaded.drafter->launch(loaded.jobs);
+  planning_watch_.lap();
 }
 
-std::span<const int> Speculator::plan_then_draft(std::span<Sequence* const> sequences) {
-  const Stopwatch watch;
-  begin_plan(sequences);
-  if (const auto passing = planner_.block_drafters(); !passing.empty()) return run_drafter(sequences, passing, kBlock);
-  const std::span<const int> stepping = planner_.next_drafters();
-  opening_seconds_ = watch.seconds();
-  return stepping;
-}
-
-std::span<const int> Speculator::plan_while_drafting(std::span<Sequence* const> sequences) {
-  return time_drafter(kStepwise, [&] {
-    const int rows = mtp_->start_step(early_jobs_);
-    const Stopwatch watch;
-    begin_plan(sequences);
-    planner_.step_all();
-    opening_seconds_ = watch.seconds();
-    mtp_->finish_step(early_jobs_);
-    return rows;
-  });
-}
-
-// A step for all is started unplanned where what it wastes is less than the planning that it hides.
-bool Speculator::gather_early_jobs(std::span<Sequence* const> sequences) {
-  early_jobs_.clear();
-  if (!device_.traits().asynchronous || orders_.fixed() || uses(kBlock) || planner_.verify_costs().empty() ||
-      planner_.needless_step_seconds() >= opening_seconds_) {
-    return false;
-  }
-  for (Sequence* sequence : sequences) {
-    if (sequence->draft_state->can_step && sequence->draft_state->limit > 0)
-      early_jobs_.push_back(job_of(*sequence, kStepwise));
-  }
-  return !early_jobs_.empty();
+spec::DraftRunner::Measured Speculator::finish(int drafter) {
+  Loaded& loaded = drafters_[drafter];
+  if (loaded.traits.kind == DrafterKind::ModelFree) return {loaded.drafter->extend(loaded.jobs)};
+  *planning_seconds_ += planning_watch_.lap();
+  const int rows = loaded.drafter->extend(loaded.jobs);
+  const double seconds = step_watch_.lap() + std::exchange(loaded.planning_seconds, 0);
+  planning_watch_ = step_watch_;
+  planning_seconds_ = &loaded.planning_seconds;
+  // A step that captured a CUDA graph was slower than later ones will be.
+  return {rows, device_.graphs() == graphs_before_step_ ? std::optional(seconds) : std::nullopt};
 }
 
 void Speculator::plan(std::span<Sequence* const> sequences) {
-  draft_states_.clear();
+  sequences_ = sequences;
+  requests_.clear();
   for (Sequence* sequence : sequences) prepare(*sequence);
-  orders_ = orders(static_cast<int>(sequences.size()));
-  std::span<const int> drafting =
-      gather_early_jobs(sequences) ? plan_while_drafting(sequences) : plan_then_draft(sequences);
-  while (!drafting.empty()) drafting = run_drafter(sequences, drafting, kStepwise);
+  const double hideable_seconds = device_.traits().asynchronous ? std::exchange(opening_seconds_, 0) : 0;
+  planning_seconds_ = &opening_seconds_;
+  planning_watch_.lap();
+  planner_.draft(requests_, *this, shape(static_cast<int>(sequences.size())), hideable_seconds);
+  *planning_seconds_ += planning_watch_.lap();
   planner_.choose();
 
-  for (int source = 0; source < spec::kSources; ++source) {
-    gather_jobs(sequences, source);
-    if (!jobs_.empty()) drafters_[source]->keep_up(jobs_);
+  for (int drafter = 0; drafter < std::ssize(drafters_); ++drafter) {
+    std::vector<spec::Drafter::Job>& jobs = drafters_[drafter].jobs;
+    jobs.clear();
+    for (Sequence* sequence : sequences) {
+      if (sequence->speculation.states_[drafter]) jobs.push_back(job_of(*sequence, drafter));
+    }
+    if (!jobs.empty()) drafters_[drafter].drafter->keep_up(jobs);
   }
 }
 
-PlainCause Speculator::plain_cause(const Sequence& sequence) const {
-  const spec::DraftState& draft_state = *sequence.draft_state;
-  if (sequence.request().speculation == SpeculationMode::Never) return PlainCause::Never;
-  if (!draft_state.can_step && !draft_state.can_block && !sequence.drafter_states[kInstant]) return PlainCause::Off;
-  if (draft_state.count > 0)
-    return sequence.stops_at(drafts(sequence).all[0].token) ? PlainCause::Ending : PlainCause::Refused;
-  if (draft_state.limit == 0) return orders_.depth == 0 ? PlainCause::Ladder : PlainCause::Ending;
-  return draft_state.can_step || draft_state.can_block || draft_state.sources[kInstant].chain.size > 0
-             ? PlainCause::NotPaying
-             : PlainCause::NoMatch;
-}
-
-void Speculator::watch_acceptance(const Sequence& sequence, int source, TokenId emitted) {
-  constexpr int kEnough = 48;
-  const spec::Chain& chain = sequence.draft_state->sources[source].chain;
-  if (chain.size == 0 || sequence.request().constraint) return;
-  DraftCounts& counts = first_drafts_[source];
-  counts.accepted += chain.tokens[0] == emitted ? 1 : 0;
-  if (++counts.drafted == kEnough && counts.accepted <= 2) {
-    spdlog::warn("the {} drafter was right {} times in {}; its weights may not belong to this model", names_[source],
-                 counts.accepted, kEnough);
-  }
-}
-
-void Speculator::settle(Sequence& sequence, const spec::Tree& verified, std::span<const TokenId> emitted) {
-  planner_.judge(*sequence.draft_state, emitted);
-  for (const int source : {kStepwise, kBlock}) watch_acceptance(sequence, source, emitted[0]);
-  const int source = sequence.draft_state->source;
-  const spec::Drafter::Job job = job_of(sequence, source);
-  if (job.chain->size > 0 && drafters_[source]->leaves_out(job, emitted.back())) sequence.tally.add_undraftable();
-  ++stats_.rounds_by_depth[verified.size];
-  if (verified.size == 0) {
-    sequence.tally.add_plain(plain_cause(sequence));
-    return;
-  }
-  const int accepted = static_cast<int>(emitted.size()) - 1;
-  sequence.tally.add_drafted(source, verified, accepted);
-  DraftCounts& counts = stats_.by_drafter[places_[source]].second;
-  counts.drafted += verified.size;
-  counts.accepted += accepted;
-}
-
-void Speculator::digest() {
-  planner_.digest();
+void Speculator::learn() {
+  planner_.learn();
   stats_.calibration = planner_.deciles();
+}
+
+RequestSpeculation::Cause Speculator::plain_cause(const Sequence& sequence) const {
+  using enum RequestSpeculation::Cause;
+  const spec::DraftState& plan = *sequence.speculation.plan_;
+  if (sequence.request().speculation == SpeculationMode::Never) return Never;
+  if (std::ranges::none_of(plan.proposals, &spec::Proposal::available)) return Off;
+  if (plan.count > 0) return sequence.stops_at(plan.tree().all[0].token) ? Ending : Refused;
+  if (plan.max_depth == 0) return shape(static_cast<int>(requests_.size())).depth == 0 ? Ladder : Ending;
+  const auto could_draft = [](const spec::Proposal& p) {
+    return p.kind == DrafterKind::ModelFree ? p.chain.size > 0 : p.available;
+  };
+  return std::ranges::any_of(plan.proposals, could_draft) ? NotPaying : NoMatch;
+}
+
+void Speculator::observe_tokens(Sequence& sequence, const spec::Tree& verified, std::span<const TokenId> emitted) {
+  constexpr int kRoundsToJudge = 48;
+  RequestSpeculation& own = sequence.speculation;
+  spec::DraftState& plan = *own.plan_;
+  planner_.observe_tokens(plan, emitted);
+  for (int drafter = 0; Loaded& loaded : drafters_) {
+    const spec::Chain& chain = plan.proposals[drafter++].chain;
+    if (chain.size == 0 || loaded.traits.kind == DrafterKind::ModelFree || sequence.request().constraint) continue;
+    loaded.first_drafts.accepted += chain.tokens[0] == emitted[0] ? 1 : 0;
+    if (++loaded.first_drafts.drafted == kRoundsToJudge && loaded.first_drafts.accepted <= 2) {
+      spdlog::warn("the {} drafter was right {} times in {}; its weights may not belong to this model",
+                   loaded.traits.name, loaded.first_drafts.accepted, kRoundsToJudge);
+    }
+  }
+  const spec::Drafter::Job job = job_of(sequence, plan.drafter);
+  if (job.chain->size > 0 && drafters_[plan.drafter].drafter->leaves_out(job, emitted.back()))
+    ++own.counts_.undraftable;
+  ++own.counts_.rounds;
+  ++stats_.rounds_by_depth[verified.size];
+  if (verified.size == 0) ++own.plain_rounds_[plain_cause(sequence)];
+  const int accepted = static_cast<int>(emitted.size()) - 1;
+  own.count_drafts(verified, accepted);
+  stats_.by_drafter[plan.drafter].second.drafted += verified.size;
+  stats_.by_drafter[plan.drafter].second.accepted += accepted;
 }
 
 }  // namespace outrider

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <array>
 #include <memory>
 #include <optional>
 #include <span>
@@ -9,8 +8,7 @@
 
 #include "engine/options.h"
 #include "engine/sequence.h"
-#include "model/model.h"
-#include "spec/drafters/mtp_drafter.h"
+#include "spec/drafters/drafter.h"
 #include "spec/planner/planner.h"
 
 namespace outrider {
@@ -18,63 +16,67 @@ namespace outrider {
 // Throws std::invalid_argument if the options contradict each other or ask for a drafter that is missing.
 void check_speculation(const SpeculationOptions& options, bool has_mtp, bool has_block_drafter = false);
 
-// Runs the drafters as the planner and the options say, and counts the results.
-class Speculator {
+// Joins the planner to the engine: it runs and times the drafters as the planner asks, and counts the results.
+class Speculator final : private spec::DraftRunner {
  public:
   Speculator(Model& model, ops::Device& device, SpeculationOptions options, EngineStats& stats,
-             std::unique_ptr<spec::Drafter> block_drafter = nullptr);
+             std::vector<std::unique_ptr<spec::Drafter>> drafters);
 
-  void set_options(SpeculationOptions options) { options_ = std::move(options); }
+  void set_options(SpeculationOptions options);
   [[nodiscard]] std::vector<std::string> names_in_use() const;
-  [[nodiscard]] SpeculationReport report(const Sequence& sequence) const { return sequence.tally.report(names_); }
-  spec::Planner& planner() { return planner_; }
+  // Warm-up fills these. The drafter must be loaded.
+  spec::CostModel& verify_costs() { return planner_.verify_costs(); }
+  spec::CostModel& drafter_costs(DrafterChoice choice);
 
-  // Every loaded drafter reads every prompt, since a cached prefix may go to any later request.
-  void before_prefill(std::span<ops::Row> rows);
-  void after_prefill(const spec::Text& text, int start, int rows);
+  // Every loaded drafter follows every prefill, since a cached prefix may go to any later request.
+  void before_prefill(std::span<ops::Row> rows) {
+    for (const Loaded& loaded : drafters_) loaded.drafter->before_prefill(rows);
+  }
+  void after_prefill(const spec::Text& text, int start, int rows) {
+    for (const Loaded& loaded : drafters_) loaded.drafter->after_prefill(text, start, rows);
+  }
 
-  // After this, drafts() gives what each of the sequences should verify.
+  // A round calls these in the order that spec::Planner describes. The first leaves each sequence its drafts.
   void plan(std::span<Sequence* const> sequences);
-  static spec::Tree drafts(const Sequence& sequence) { return sequence.draft_state->tree(); }
-  // Work that can wait until the verification is under way.
-  void digest();
-  // Of the planned drafts, `verified` were run; the text has grown by `emitted`.
-  void settle(Sequence& sequence, const spec::Tree& verified, std::span<const TokenId> emitted);
-  void finish(int rows, std::optional<double> seconds) { planner_.verified(rows, seconds); }
+  void learn();
+  // `verified` is the part of the sequence's drafts that was run, and its text has grown by `emitted`.
+  void observe_tokens(Sequence& sequence, const spec::Tree& verified, std::span<const TokenId> emitted);
+  void observe_verification(int rows, std::optional<double> seconds) { planner_.observe_verification(rows, seconds); }
 
  private:
-  [[nodiscard]] bool uses(int source) const;
-  [[nodiscard]] spec::Orders orders(int requests) const;
-  [[nodiscard]] PlainCause plain_cause(const Sequence& sequence) const;
+  struct Loaded {
+    std::unique_ptr<spec::Drafter> drafter;
+    spec::Drafter::Traits traits;
+    bool in_use = false;
+    std::vector<spec::Drafter::Job> jobs;  // of its latest call
+    double planning_seconds = 0;           // that followed its latest step
+    DraftCounts first_drafts;              // verified or not
+  };
+
+  [[nodiscard]] std::optional<int> backlog(int drafter, int request) const override;
+  void start(int drafter, std::span<const int> requests) override;
+  Measured finish(int drafter) override;
+
+  [[nodiscard]] spec::DraftShape shape(int requests) const;
+  [[nodiscard]] RequestSpeculation::Cause plain_cause(const Sequence& sequence) const;
   void prepare(Sequence& sequence);
-  static spec::Drafter::Job job_of(Sequence& sequence, int source);
-  void gather_jobs(std::span<Sequence* const> sequences, int source);
-  bool gather_early_jobs(std::span<Sequence* const> sequences);
-  void begin_plan(std::span<Sequence* const> sequences);
-  // Each gives those who take the next stepwise step.
-  std::span<const int> plan_then_draft(std::span<Sequence* const> sequences);
-  std::span<const int> plan_while_drafting(std::span<Sequence* const> sequences);
-  template <typename Run>
-  std::span<const int> time_drafter(int source, Run run);
-  std::span<const int> run_drafter(std::span<Sequence* const> sequences, std::span<const int> drafting, int source);
-  void watch_acceptance(const Sequence& sequence, int source, TokenId emitted);
+  static spec::Drafter::Job job_of(Sequence& sequence, int drafter);
 
   const Shortlists& shortlists_;
   ops::Device& device_;
   SpeculationOptions options_;
   EngineStats& stats_;
-  std::array<std::unique_ptr<spec::Drafter>, spec::kSources> drafters_;
-  spec::MtpDrafter* mtp_ = nullptr;  // the stepwise one
-  std::array<std::string, spec::kSources> names_;
-  std::array<int, spec::kSources> places_{};  // in EngineStats::by_drafter
   spec::Planner planner_;
-  spec::Orders orders_;
-  std::array<double, spec::kSources> planning_seconds_{};
-  double opening_seconds_ = 0;  // of the planning before a round's first step
-  std::vector<spec::DraftState*> draft_states_;
-  std::vector<spec::Drafter::Job> jobs_;
-  std::vector<spec::Drafter::Job> early_jobs_;
-  std::array<DraftCounts, spec::kSources> first_drafts_{};  // verified or not
+  std::vector<Loaded> drafters_;
+  std::span<Sequence* const> sequences_;  // of the round
+  std::vector<spec::RoundRequest> requests_;
+
+  // A step's time includes the host's planning after it, which is known only from the drafter's step before.
+  Stopwatch planning_watch_;
+  double opening_seconds_ = 0;                    // of the planning before a round's first step
+  double* planning_seconds_ = &opening_seconds_;  // where the planning now under way is counted
+  Stopwatch step_watch_;
+  int graphs_before_step_ = 0;
 };
 
 }  // namespace outrider

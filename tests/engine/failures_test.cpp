@@ -66,7 +66,7 @@ TEST(LostDevice, FailsEveryRequestWhileAPassingErrorDoesNot) {
   const MemoryPlan plan{.context_tokens = 128, .max_requests = 1, .cache_tokens = 128};
   EngineStats stats;
   Masks masks(model, device);
-  Speculator speculator(model, device, {DrafterChoice::Off}, stats);
+  Speculator speculator(model, device, {DrafterChoice::Off}, stats, spec::load_drafters(model, device));
   Residency residency(model, device, plan, layout);
   Scheduler scheduler(model, device, plan, residency, speculator, masks, stats, [](const EngineStats&, int) {});
   const auto errors_of_two = [&](int errors) {

@@ -230,8 +230,7 @@ class Teaser final : public spec::Drafter {
   Teaser(Model& model, ops::Device& device, std::vector<Knowledge>& by_seed)
       : model_(model), device_(device), by_seed_(by_seed) {}
 
-  [[nodiscard]] std::string_view name() const override { return "teaser"; }
-  std::unique_ptr<State> open(const spec::Text& /*text*/) override { return std::make_unique<State>(); }
+  [[nodiscard]] Traits traits() const override { return {"teaser", "draft", spec::DrafterKind::Block}; }
   int extend(std::span<const Job> jobs) override {
     for (const Job& job : jobs) {
       Knowledge& known = by_seed_.at(job.text->draw.seed);
@@ -267,7 +266,7 @@ class Teaser final : public spec::Drafter {
   std::mt19937 random_{1};
 };
 
-// The engine's parts without its thread, so that they can be given a Teaser. All requests start together.
+// The engine's parts without its thread, so that they can be given Teasers. All requests start together.
 std::vector<Reply> generate_teased(std::vector<Teaser::Knowledge>& known, const EngineOptions& options,
                                    const SpeculationOptions& speculation, const std::vector<Request>& requests) {
   std::vector<std::string> notes;
@@ -275,8 +274,10 @@ std::vector<Reply> generate_teased(std::vector<Teaser::Knowledge>& known, const 
   LoadedModel loaded(kPocket, options, notes);
   Model& model = loaded.model();
   Masks masks(model, loaded.device());
-  Speculator speculator(model, loaded.device(), speculation, stats,
-                        std::make_unique<Teaser>(model, loaded.device(), known));
+  // With MTP and lookup, these make four drafters.
+  std::vector<std::unique_ptr<spec::Drafter>> drafters = spec::load_drafters(model, loaded.device());
+  for (int i = 0; i < 2; ++i) drafters.push_back(std::make_unique<Teaser>(model, loaded.device(), known));
+  Speculator speculator(model, loaded.device(), speculation, stats, std::move(drafters));
   const MemoryPlan plan = plan_memory(loaded.facts(), options, notes);
   Residency residency(model, loaded.device(), plan, loaded.layout());
   Scheduler scheduler(model, loaded.device(), plan, residency, speculator, masks, stats,

@@ -10,7 +10,7 @@
 #include "engine/stopwatch.h"
 #include "model/checkpoint/draft_checkpoint.h"
 #include "ops/cuda/open.h"
-#include "spec/drafters/block_drafter.h"
+#include "spec/drafters/drafter.h"
 
 namespace outrider {
 namespace {
@@ -30,18 +30,18 @@ double median_milliseconds(const std::function<void()>& run) {
 }
 
 void time_blocks(Model& model, ops::Device& device, std::vector<spec::Text> texts, int context) {
-  spec::BlockDrafter drafter(model, device);
+  const std::unique_ptr<spec::Drafter> drafter = spec::load_block_drafter(&model, &device);
   std::vector<spec::Chain> chains(texts.size());
   std::vector<std::unique_ptr<spec::Drafter::State>> states;
   std::vector<spec::Drafter::Job> jobs;
   for (std::size_t i = 0; i < texts.size(); ++i) {
     texts[i].tokens.assign(context, static_cast<TokenId>(1000 + i));
-    states.push_back(drafter.open(texts[i]));
+    states.push_back(drafter->open(texts[i]));
     jobs.push_back({&texts[i], states[i].get(), &chains[i], 8 - model.block_draft()->first_draw_row()});
   }
   const auto draft = [&] {
     for (spec::Chain& chain : chains) chain.size = 0;
-    drafter.extend(jobs);
+    drafter->extend(jobs);
   };
   const double greedy = median_milliseconds(draft);
   for (spec::Text& text : texts) text.draw = {.temperature = 0.7F, .top_k = 20, .top_p = 0.95F};

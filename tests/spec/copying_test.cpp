@@ -1,4 +1,4 @@
-// The planner with an instant drafter alone. Here a chance belongs to a place in the text, and not to a round.
+// The planner with a model-free drafter alone. Here a chance belongs to a place in the text, and not to a round.
 #include <gtest/gtest.h>
 
 #include <algorithm>
@@ -9,7 +9,7 @@
 #include <random>
 #include <vector>
 
-#include "spec/planner/planner.h"
+#include "spec/scripted_drafters.h"
 
 namespace outrider::spec {
 namespace {
@@ -51,33 +51,34 @@ struct Copying {
   }
 
   [[nodiscard]] double planned_goodput(int first, int end) const {
-    Planner planner;
+    Planner planner(std::array{DrafterKind::ModelFree});
     // As at start-up.
     for (const int rows : {1, 2, 4, 8, 16}) planner.verify_costs().observe({rows, 1}, 1 + row_seconds * (rows - 1));
     std::mt19937 random;
     std::vector<DraftState> draft_states(requests, planner.open());
-    std::vector<DraftState*> batch;
-    batch.reserve(requests);
-    for (DraftState& draft_state : draft_states) batch.push_back(&draft_state);
+    std::vector<Chain> chains(requests);
+    ScriptedDrafters drafters;
+    drafters.extend = [&](int, int request, Chain& chain) { chain = chains[request]; };
     double tokens = 0;
     double seconds = 0;
     for (int round = 0; round < end; ++round) {
       if (round == first) tokens = seconds = 0;
-      for (DraftState& draft_state : draft_states) {
-        if (draft_state.context == length) draft_state = planner.open();
-        draft(draft_state, random);
+      drafters.requests.clear();
+      for (int i = 0; i < requests; ++i) {
+        if (draft_states[i].written == length) draft_states[i] = planner.open();
+        const int position = draft_states[i].written;
+        chains[i] = draft(position, random);
+        drafters.requests.push_back({&draft_states[i], most_drafts(position), position});
       }
-      planner.begin(batch);
-      planner.next_drafters();
-      planner.choose();
-      planner.digest();
+      drafters.plan(planner);
+      planner.learn();
       int drafts = 0;
       for (DraftState& draft_state : draft_states) {
         drafts += draft_state.count;
         tokens += verify(planner, draft_state);
       }
       const double round_seconds = requests + row_seconds * drafts;
-      planner.verified(requests + drafts, round_seconds);
+      planner.observe_verification(requests + drafts, round_seconds);
       seconds += round_seconds;
     }
     return tokens / seconds;
@@ -89,20 +90,19 @@ struct Copying {
     return share;
   }
 
-  void draft(DraftState& draft_state, std::mt19937& random) const {
-    Chain& chain = draft_state.sources[kInstant].chain;
-    draft_state.limit = most_drafts(draft_state.context);
-    for (chain.size = 0; chain.size < draft_state.limit;) {
-      const auto [confidence, chance] = place(draft_state.context + chain.size);
+  [[nodiscard]] Chain draft(int position, std::mt19937& random) const {
+    Chain chain;
+    while (chain.size < most_drafts(position)) {
+      const auto [confidence, chance] = place(position + chain.size);
       chain.push(std::bernoulli_distribution(chance)(random) ? kRight : kWrong, static_cast<float>(confidence));
     }
+    return chain;
   }
 
   static int verify(Planner& planner, DraftState& draft_state) {
-    const auto drafts = std::span(draft_state.sources[kInstant].chain.tokens).first(draft_state.count);
+    const auto drafts = std::span(draft_state.proposals[0].chain.tokens).first(draft_state.count);
     const int emitted = 1 + static_cast<int>(std::ranges::find(drafts, kWrong) - drafts.begin());
-    planner.judge(draft_state, std::vector(emitted, kRight));
-    draft_state.context += emitted;
+    planner.observe_tokens(draft_state, std::vector(emitted, kRight));
     return emitted;
   }
 };

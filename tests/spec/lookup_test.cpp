@@ -3,7 +3,7 @@
 
 #include <numeric>
 
-#include "spec/drafters/lookup_drafter.h"
+#include "spec/drafters/drafter.h"
 
 namespace outrider::spec {
 namespace {
@@ -14,14 +14,14 @@ class Lookup : public testing::Test {
  protected:
   std::vector<TokenId> after(const std::vector<TokenId>& more, int limit = 4) {
     text_.tokens.insert(text_.tokens.end(), more.begin(), more.end());
-    if (!state_) state_ = drafter_.open(text_);
+    if (!state_) state_ = drafter_->open(text_);
     chain_ = {};
     const Drafter::Job job{&text_, state_.get(), &chain_, limit};
-    drafter_.extend({&job, 1});
+    drafter_->extend({&job, 1});
     return {chain_.tokens.begin(), chain_.tokens.begin() + chain_.size};
   }
 
-  LookupDrafter drafter_;
+  std::unique_ptr<Drafter> drafter_ = load_lookup_drafter(nullptr, nullptr);
   Text text_;
   std::unique_ptr<Drafter::State> state_;
   Chain chain_;

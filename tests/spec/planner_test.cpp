@@ -7,6 +7,7 @@
 #include <string>
 
 #include "ops/device.h"
+#include "spec/scripted_drafters.h"
 #include "spec/simulation.h"
 
 namespace outrider::simulation {
@@ -53,7 +54,7 @@ double gain_over_fixed(const World& world, int first, int end) {
 }
 
 void expect_calibrated(const World& world) {
-  spec::Planner planner;
+  spec::Planner planner = make_planner(world);
   planned_goodput(world, 0, 6000, planner);
   for (const spec::Decile& decile : planner.deciles()) {
     ASSERT_GT(decile.drafts, 300);
@@ -64,7 +65,7 @@ void expect_calibrated(const World& world) {
 double gain_over_chains(const World& world) {
   return mean_over_seeds(world, [&](const World& w) {
     World chains = w;
-    chains.orders.nodes = 0;
+    chains.shape.nodes = 0;
     return planned_goodput(w, 100, 300) / planned_goodput(chains, 100, 300);
   });
 }
@@ -166,7 +167,7 @@ TEST(Trees, LoseNothingWhereRowsAreDear) {
 TEST(Trees, OfAFixedSizeGrowAsDeepAsTheTextAllows) {
   for (const double acceptance : {0.5, 0.9}) {
     World world{.verify_seconds = linear(0), .draft_seconds = 0.01, .acceptance = {acceptance}, .runner_up = 0.5};
-    world.orders.nodes = spec::kMaxDepth;
+    world.shape.nodes = spec::kMaxDepth;
     EXPECT_GE(share_of_best(world), 0.97) << acceptance;
   }
 }
@@ -176,8 +177,8 @@ TEST(Trees, LearnWhatABlockIsWorthBeneathARunnerUp) {
     const World world{.verify_seconds = linear(0.02),
                       .overconfidence = 1,
                       .runner_up = 0.5,
-                      .stepwise = false,
-                      .block = {.acceptance = even_and_odd(0.65, 0), .astray = astray}};
+                      .autoregressive = false,
+                      .block = {.acceptance = even_and_odd(0.65, 0), .after_runner_up = astray}};
     EXPECT_GE(share_of_best(world, 300, 500), 0.97) << astray;
     EXPECT_GE(gain_over_chains(world), 1.1) << astray;
     expect_calibrated(world);
@@ -222,17 +223,48 @@ TEST(BlockDrafter, CostsLittleWhereItNeverPays) {
   }
 }
 
-TEST(Ranking, KeepsTheLikeliestPathsAndLaysTheBestChainOutFirst) {
+// Two drafters are autoregressive and two give blocks. One is right 9 times in 10 and the others 4, and at round 300
+// the next one takes its place.
+TEST(FourDrafters, TheBestIsFoundAndFollowed) {
+  using enum spec::DrafterKind;
+  for (const int requests : {1, 6}) {
+    for (const int first_best : {1, 2, 3}) {
+      const auto acceptance = [=](int drafter) {
+        return [=](int round) { return drafter == (round < 300 ? first_best : first_best % 3 + 1) ? 0.9 : 0.4; };
+      };
+      const World four{.verify_seconds = linear(0.02),
+                       .requests = always(requests),
+                       .acceptance = {0.6},
+                       .block = {.acceptance = [=](int, int round) { return acceptance(1)(round); }},
+                       .rivals = {{Autoregressive, acceptance(2)}, {Block, acceptance(3)}}};
+      // The yardstick is a policy that knows all, and has only the best of the four.
+      const auto share = [&](int best, int first, int end) {
+        return mean_over_seeds(four, [&](const World& world) {
+          World alone = world;
+          alone.acceptance = {0.9};
+          alone.autoregressive = best == 2;
+          alone.block.acceptance = even_and_odd(0.9, 0.9);
+          if (alone.autoregressive) alone.block = {};
+          return planned_goodput(world, first, end) / best_goodput(alone, first, end);
+        });
+      };
+      EXPECT_GE(share(first_best, 100, 300), 0.95) << requests << " requests, drafter " << first_best;
+      EXPECT_GE(share(first_best % 3 + 1, 700, 900), 0.95) << requests << " requests, after drafter " << first_best;
+    }
+  }
+}
+
+TEST(BestPaths, KeepsTheLikeliestPathsAndLaysTheBestChainOutFirst) {
   spec::Chain chain;
   chain.push(10, 0, {{{11}, {12}}});
   chain.push(20, 0, {{{21}}});
   chain.push(30, 0);
-  spec::Ranking ranking;
-  ranking.clear(6);
+  spec::BestPaths paths;
+  paths.clear(6);
   const std::vector<std::vector<float>> chances{{0.5F, 0.4F, 0.05F}, {0.6F, 0.3F}, {0.9F}};
-  for (int depth = 0; depth < 3; ++depth) ranking.add_position(depth, chances[depth], chances[depth], {});
+  for (int depth = 0; depth < 3; ++depth) paths.add_position(depth, chances[depth], chances[depth], {});
   const auto laid_out = [&](int count) {
-    const spec::Tree tree = ranking.lay_out(chain, count);
+    const spec::Tree tree = paths.lay_out(chain, count);
     std::string text;
     for (const auto [token, depth] : tree.drafts()) text += std::string(depth, '>') + std::to_string(token) + ' ';
     return text;
@@ -240,51 +272,62 @@ TEST(Ranking, KeepsTheLikeliestPathsAndLaysTheBestChainOutFirst) {
   EXPECT_EQ(laid_out(0), "");
   EXPECT_EQ(laid_out(3), "10 >20 11 ");
   EXPECT_EQ(laid_out(6), "10 >20 >>30 11 >20 >>30 ");
-  EXPECT_FLOAT_EQ(ranking.bar(), 0.4F * 0.6F * 0.9F);
+  EXPECT_FLOAT_EQ(paths.cutoff(), 0.4F * 0.6F * 0.9F);
 }
 
 class PlannerRound : public testing::Test {
  protected:
+  static constexpr int kMtp = 0;
+  static constexpr int kLookup = 1;
+  struct Guess {
+    TokenId token = 1;
+    float confidence = 0;  // 0 proposes nothing
+  };
+
   void SetUp() override {
-    draft_state_.can_step = true;
-    draft_state_.limit = spec::kMaxDepth;
+    drafters_.requests = {{.state = states_.data()}};
+    drafters_.backlog_of = [this](int drafter, int request) { return drafter == kMtp ? backlogs_[request] : 0; };
+    drafters_.measure = [](int drafter, int) {
+      return drafter == kMtp ? spec::DraftRunner::Measured{1, 0.1} : spec::DraftRunner::Measured{};
+    };
+    drafters_.extend = [this](int drafter, int request, spec::Chain& chain) {
+      if (drafter == kMtp) return chain.push(mtp_.token, mtp_.confidence);
+      const Guess& guess = lookups_[request];
+      while (guess.confidence > 0 && chain.size < spec::kMaxDepth) chain.push(guess.token, guess.confidence);
+    };
   }
 
-  void price_rows(double per_row, double per_step_row = 0) {
-    for (const int rows : {1, 2, 4, 8, 16}) planner_.draft_costs().observe({rows, 1}, 0.1 + per_step_row * (rows - 1));
+  void set_costs(double per_row, double per_step_row = 0) {
+    for (const int rows : {1, 2, 4, 8, 16}) {
+      planner_.drafter_costs(kMtp).observe({rows, 1}, 0.1 + per_step_row * (rows - 1));
+    }
     for (int rows = 1; rows <= 16; ++rows) planner_.verify_costs().observe({rows, 1}, 1 + per_row * (rows - 1));
   }
 
-  void plan(TokenId stepwise_token, float confidence) {
-    planner_.begin(batch_);
-    while (!planner_.next_drafters().empty()) {
-      draft_state_.sources[spec::kStepwise].chain.push(stepwise_token, confidence);
-      planner_.drafted(1, 0.1);
-    }
-    planner_.choose();
-  }
-
-  spec::Planner planner_;
-  spec::DraftState draft_state_ = planner_.open();
-  std::array<spec::DraftState*, 1> batch_{&draft_state_};
+  spec::Planner planner_{std::array{spec::DrafterKind::Autoregressive, spec::DrafterKind::ModelFree}};
+  std::array<spec::DraftState, 2> states_{planner_.open(), planner_.open()};
+  spec::ScriptedDrafters drafters_;
+  Guess mtp_{1, 0.9F};
+  std::array<Guess, 2> lookups_{};
+  std::array<int, 2> backlogs_{};
 };
 
 TEST_F(PlannerRound, AlwaysVerifiesADraftThatCannotPay) {
-  price_rows(2);
-  draft_state_.always = true;
-  plan(1, 0.01F);
-  EXPECT_EQ(draft_state_.count, 1);
+  set_costs(2);
+  drafters_.requests[0].always = true;
+  mtp_.confidence = 0.01F;
+  drafters_.plan(planner_);
+  EXPECT_EQ(states_[0].count, 1);
 }
 
-TEST_F(PlannerRound, CountsTheBacklogInThePriceOfAStep) {
-  price_rows(0.1, 0.3);
+TEST_F(PlannerRound, CountsTheBacklogInTheCostOfAStep) {
+  set_costs(0.1, 0.3);
   const auto rounds_with_steps = [&](int backlog) {
-    draft_state_.backlog = backlog;
+    backlogs_[0] = backlog;
     int rounds = 0;
     for (int i = 0; i < 20; ++i) {
-      draft_state_.sources[spec::kStepwise].chain.size = 0;
-      plan(1, 0.9F);
-      rounds += draft_state_.steps() > 0 ? 1 : 0;
+      drafters_.plan(planner_);
+      rounds += states_[0].proposals[kMtp].chain.size > 0 ? 1 : 0;
     }
     return rounds;
   };
@@ -292,56 +335,49 @@ TEST_F(PlannerRound, CountsTheBacklogInThePriceOfAStep) {
   EXPECT_LE(rounds_with_steps(14), 2);
 }
 
-TEST_F(PlannerRound, KnowsWhatStepsForAllWouldWaste) {
-  price_rows(0.05);
-  const auto waste_after_rounds = [&](float lookup_confidence) {
-    for (int round = 0; round < 100; ++round) {
-      for (spec::RatedChain& rated : draft_state_.sources) rated.chain.size = 0;
-      for (int i = 0; i < spec::kMaxDepth; ++i) draft_state_.sources[spec::kInstant].chain.push(1, lookup_confidence);
-      planner_.begin(batch_);
-      planner_.step_all();
-      draft_state_.sources[spec::kStepwise].chain.push(1, 0.9F);
-      planner_.drafted(1, 0.1);
-      EXPECT_EQ(draft_state_.sources[spec::kStepwise].ranking.nodes().size(), 1);
-    }
-    return planner_.needless_step_seconds();
+TEST_F(PlannerRound, StartsAStepBeforePlanningOnlyWhereThatWastesLessThanItHides) {
+  set_costs(0.05);
+  const auto starts_early = [&](float lookup_confidence, double hideable_seconds) {
+    lookups_[0].confidence = lookup_confidence;
+    for (int round = 0; round < 100; ++round) drafters_.plan(planner_, {}, hideable_seconds);
+    return drafters_.started.front().first == kMtp;
   };
-  EXPECT_NEAR(waste_after_rounds(0.999F), 0.1, 0.01);
-  EXPECT_NEAR(waste_after_rounds(0.05F), 0, 0.01);
+  EXPECT_FALSE(starts_early(0.999F, 0.09));
+  EXPECT_TRUE(starts_early(0.999F, 0.11));
+  EXPECT_GE(states_[0].proposals[kMtp].paths.nodes().size(), 1);
+  EXPECT_TRUE(starts_early(0.05F, 0.01));
+  EXPECT_FALSE(starts_early(0.05F, 0));
 }
 
 TEST_F(PlannerRound, LetsABacklogThatMayFillUpRideAlongWithAStep) {
-  price_rows(0.02);
-  spec::DraftState copying = draft_state_;
-  const std::array both{&draft_state_, &copying};
-  const auto steppers = [&](int backlog) {
-    copying.steps_taken = 10;
-    copying.backlog = backlog;
-    copying.limit = 6;
-    copying.sources[spec::kInstant].chain.size = 0;
-    for (int i = 0; i < copying.limit; ++i) copying.sources[spec::kInstant].chain.push(1, 0.999F);
-    planner_.begin(both);
-    return planner_.next_drafters().size();
+  set_costs(0.02);
+  drafters_.requests.push_back({.state = &states_[1], .max_drafts = 6});
+  states_[1].proposals[kMtp].steps = 10;
+  lookups_[1].confidence = 0.999F;
+  const auto in_first_step = [&](int backlog) {
+    backlogs_[1] = backlog;
+    drafters_.plan(planner_);
+    return drafters_.started.at(1).second;
   };
-  EXPECT_EQ(steppers(2), 1);
-  EXPECT_EQ(steppers(10), 2);
+  EXPECT_EQ(in_first_step(2), 1);
+  EXPECT_EQ(in_first_step(10), 2);
 }
 
 TEST_F(PlannerRound, PrefersALongSureLookupToSteps) {
-  price_rows(0.05);
-  for (int i = 0; i < spec::kMaxDepth; ++i) draft_state_.sources[spec::kInstant].chain.push(1, 0.99F);
-  plan(1, 0.9F);
-  EXPECT_EQ(draft_state_.source, spec::kInstant);
-  EXPECT_EQ(draft_state_.count, spec::kMaxDepth);
-  EXPECT_LE(draft_state_.sources[spec::kStepwise].chain.size, 2);
+  set_costs(0.05);
+  lookups_[0] = {1, 0.99F};
+  drafters_.plan(planner_);
+  EXPECT_EQ(states_[0].drafter, kLookup);
+  EXPECT_EQ(states_[0].count, spec::kMaxDepth);
+  EXPECT_LE(states_[0].proposals[kMtp].chain.size, 2);
 }
 
 TEST_F(PlannerRound, PrefersStepsToALookupThatTheyContradict) {
-  price_rows(0.05);
-  for (int i = 0; i < spec::kMaxDepth; ++i) draft_state_.sources[spec::kInstant].chain.push(2, 0.6F);
-  plan(1, 0.9F);
-  EXPECT_EQ(draft_state_.source, spec::kStepwise);
-  EXPECT_GE(draft_state_.count, 3);
+  set_costs(0.05);
+  lookups_[0] = {2, 0.6F};
+  drafters_.plan(planner_);
+  EXPECT_EQ(states_[0].drafter, kMtp);
+  EXPECT_GE(states_[0].count, 3);
 }
 
 }  // namespace

@@ -5,14 +5,20 @@
 #include <random>
 
 #include "ops/sample.h"
+#include "spec/scripted_drafters.h"
 
 namespace outrider::simulation {
 namespace {
 
-using spec::kBlock;
+using spec::DrafterKind;
 using spec::kCandidates;
 using spec::kMaxDepth;
-using spec::kStepwise;
+
+// The planner always has these three drafters, and the world's rivals after them. The model-free one never drafts.
+constexpr int kAutoregressive = 0;
+constexpr int kBlock = 2;
+constexpr int kFirstRival = 3;
+constexpr int kTarget = -1;
 
 // The right token is always this one, unless a path has gone astray for good.
 constexpr TokenId kRight = 1;
@@ -23,25 +29,27 @@ struct Scene {
   int round;
   int request;
 
-  [[nodiscard]] double uniform(int source, int depth, int purpose) const {
+  [[nodiscard]] double uniform(int drafter, int depth, int purpose) const {
     const std::uint64_t key = (((world.seed * 100003ULL + round) * 64 + request) * 16 + depth) * 2 + purpose;
-    const std::uint64_t bits = ops::mix_bits(ops::mix_bits(key) + source);
+    const std::uint64_t bits =
+        ops::mix_bits(ops::mix_bits(key) + (drafter == kTarget ? 3 : drafter + drafter / kFirstRival));
     return (static_cast<double>(bits >> 11) + 0.5) * 0x1p-53;
   }
 
-  [[nodiscard]] std::array<double, kCandidates> chances(int source, int depth) const {
-    const double mean =
-        source == kBlock ? world.block.acceptance(request, round) : world.acceptance[request % world.acceptance.size()];
-    std::array<double, kCandidates> all{std::pow(uniform(source, depth, 0), 1 / mean - 1)};
+  [[nodiscard]] std::array<double, kCandidates> chances(int drafter, int depth) const {
+    const double mean = drafter >= kFirstRival ? world.rivals[drafter - kFirstRival].acceptance(round)
+                        : drafter == kBlock    ? world.block.acceptance(request, round)
+                                               : world.acceptance[request % world.acceptance.size()];
+    std::array<double, kCandidates> all{std::pow(uniform(drafter, depth, 0), 1 / mean - 1)};
     double left = 1 - all[0];
     for (int i = 1; i < kCandidates; ++i) left -= all[i] = left * world.runner_up;
     return all;
   }
 
-  void draft(int source, spec::Chain& chain) const {
-    const std::array<double, kCandidates> all = chances(source, chain.size);
+  void draft(int drafter, spec::Chain& chain) const {
+    const std::array<double, kCandidates> all = chances(drafter, chain.size);
     const double best = all[0] / (all[0] + (1 - all[0]) * std::exp(-world.overconfidence));
-    double luck = uniform(source, chain.size, 1);
+    double luck = uniform(drafter, chain.size, 1);
     const auto token = [&](int choice) {
       const bool right = luck >= 0 && luck < all[choice];
       luck -= all[choice];
@@ -59,7 +67,7 @@ struct Scene {
     if (depth == world.block.depth) return;
     const std::array<double, kCandidates> all = chances(kBlock, depth);
     for (int i = 0; i < kCandidates; ++i) {
-      const double child = survival * all[i] * (astray ? world.block.astray : 1);
+      const double child = survival * all[i] * (astray ? world.block.after_runner_up : 1);
       if (child < 0.02) continue;
       survivals.push_back(child);
       list_paths(depth + 1, child, astray || i > 0, survivals);
@@ -73,10 +81,10 @@ struct Scene {
       bool astray = false;
       bool accepted = true;
     };
-    const spec::Chain& chain = draft_state.sources[draft_state.source].chain;
+    const spec::Chain& chain = draft_state.proposals[draft_state.drafter].chain;
     const spec::Tree tree = draft_state.tree();
     const auto right_after = [&](const Path& path, int depth) {
-      return path.astray && uniform(spec::kSources, depth, 0) > world.block.astray ? 0 : kRight;
+      return path.astray && uniform(kTarget, depth, 0) > world.block.after_runner_up ? 0 : kRight;
     };
     std::array<Path, kMaxDepth + 1> paths;
     double expected = 1;
@@ -85,7 +93,8 @@ struct Scene {
       int choice = 0;
       while (token != (choice == 0 ? chain.tokens[depth] : chain.runners_up[depth].at(choice - 1).token)) ++choice;
       const Path& parent = paths[depth];
-      const double chance = chances(draft_state.source, depth)[choice] * (parent.astray ? world.block.astray : 1);
+      const double chance =
+          chances(draft_state.drafter, depth)[choice] * (parent.astray ? world.block.after_runner_up : 1);
       const Path& path = paths[depth + 1] = {parent.survival * chance, parent.astray || choice > 0,
                                              parent.accepted && token == right_after(parent, depth)};
       expected += path.survival;
@@ -134,7 +143,7 @@ Truths find_truths(const World& world, int first, int end, int depth) {
     for (int request = 0; request < world.requests(round); ++request) {
       const Scene scene{world, round, request};
       Truth& truth = truths[round].emplace_back();
-      for (int i = 0; i < depth; ++i) truth.steps[i] = scene.chances(kStepwise, i);
+      for (int i = 0; i < depth; ++i) truth.steps[i] = scene.chances(kAutoregressive, i);
       if (world.block.acceptance) scene.list_paths(0, 1, false, truth.block);
       keep_best(truth.block);
     }
@@ -186,6 +195,12 @@ double policy_goodput(const World& world, const Truths& truths, const Policy& po
 
 }  // namespace
 
+spec::Planner make_planner(const World& world) {
+  std::vector kinds{DrafterKind::Autoregressive, DrafterKind::ModelFree, DrafterKind::Block};
+  for (const Rival& rival : world.rivals) kinds.push_back(rival.kind);
+  return spec::Planner(kinds);
+}
+
 double fixed_goodput(const World& world, int first, int end, int depth) {
   return policy_goodput(world, find_truths(world, first, end, depth), {.depth = depth});
 }
@@ -197,7 +212,7 @@ double best_goodput(const World& world, int first, int end) {
   for (int pass = 0; pass < 2; ++pass) {
     if (world.block.acceptance) best = std::max(best, policy_goodput(world, truths, {0, 0, best, kAllPass}));
     const int splits = world.block.acceptance && world.requests(first) > 1 ? kAllPass : 1;
-    for (int passing = 0; world.stepwise && passing < splits; ++passing) {
+    for (int passing = 0; world.autoregressive && passing < splits; ++passing) {
       for (const int depth : {1, 2, 3, 4, 5, 7, 10, 15}) {
         for (const double stop : {0.02, 0.08, 0.15, 0.25, 0.4, 0.55, 0.7, 0.85}) {
           best = std::max(best, policy_goodput(world, truths, {depth, stop, best, passing}));
@@ -217,52 +232,45 @@ double planned_goodput(const World& world, int first, int end, spec::Planner& pl
     return seconds * stretch * std::exp(std::normal_distribution(0.0, world.noise)(random));
   };
   std::vector<spec::DraftState> draft_states;
-  std::vector<spec::DraftState*> batch;
-  for (int round = 0; round < end; ++round) {
+  int round = 0;
+  const auto is_block = [&](int drafter) { return draft_states[0].proposals[drafter].kind == DrafterKind::Block; };
+  spec::ScriptedDrafters drafters;
+  drafters.backlog_of = [&](int drafter, int /*request*/) {
+    const bool available = drafter >= kFirstRival || (drafter == kAutoregressive && world.autoregressive) ||
+                           (drafter == kBlock && world.block.acceptance);
+    return available ? std::optional(0) : std::nullopt;
+  };
+  drafters.extend = [&](int drafter, int request, spec::Chain& chain) {
+    const int size = is_block(drafter) ? world.block.depth : chain.size + 1;
+    while (chain.size < size) Scene{world, round, request}.draft(drafter, chain);
+  };
+  drafters.measure = [&](int drafter, int count) -> spec::DraftRunner::Measured {
+    if (is_block(drafter)) return {count * (world.block.depth + 1), spend(pass_seconds(world, count))};
+    return {count, spend(step_seconds(world, count))};
+  };
+  for (; round < end; ++round) {
     if (round == first) totals = {};
     const int requests = world.requests(round);
     draft_states.resize(requests, planner.open());
-    batch.clear();
-    for (spec::DraftState& draft_state : draft_states) {
-      draft_state.limit = kMaxDepth;
-      draft_state.context = 200 + round % 1000;
-      draft_state.can_step = world.stepwise;
-      draft_state.can_block = static_cast<bool>(world.block.acceptance);
-      for (spec::RatedChain& rated : draft_state.sources) rated.chain.size = 0;
-      batch.push_back(&draft_state);
-    }
-    planner.begin(batch, world.orders);
-    if (const auto passing = planner.block_drafters(); !passing.empty()) {
-      for (const int request : passing) {
-        spec::Chain& chain = draft_states[request].sources[kBlock].chain;
-        while (chain.size < world.block.depth) Scene{world, round, request}.draft(kBlock, chain);
-      }
-      const int count = static_cast<int>(passing.size());
-      planner.drafted(count * (world.block.depth + 1), spend(pass_seconds(world, count)));
-    }
-    for (auto drafting = planner.next_drafters(); !drafting.empty(); drafting = planner.next_drafters()) {
-      for (const int request : drafting)
-        Scene{world, round, request}.draft(kStepwise, draft_states[request].sources[kStepwise].chain);
-      const int count = static_cast<int>(drafting.size());
-      planner.drafted(count, spend(step_seconds(world, count)));
-    }
-    planner.choose();
-    planner.digest();
+    drafters.requests.clear();
+    for (spec::DraftState& state : draft_states) drafters.requests.push_back({&state, kMaxDepth, 200 + round % 1000});
+    drafters.plan(planner, world.shape);
+    planner.learn();
 
     int rows = 0;
     for (int request = 0; request < requests; ++request) {
       const auto [expected, emitted] = Scene{world, round, request}.verify(draft_states[request]);
       rows += 1 + draft_states[request].count;
       totals.tokens += expected;
-      planner.judge(draft_states[request], emitted);
+      planner.observe_tokens(draft_states[request], emitted);
     }
-    planner.verified(rows, spend(world.verify_seconds(rows, round)));
+    planner.observe_verification(rows, spend(world.verify_seconds(rows, round)));
   }
   return totals.tokens / totals.seconds;
 }
 
 double planned_goodput(const World& world, int first, int end) {
-  spec::Planner planner;
+  spec::Planner planner = make_planner(world);
   return planned_goodput(world, first, end, planner);
 }
 

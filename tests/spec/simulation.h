@@ -13,7 +13,13 @@ struct BlockDrafter {
   double seconds_per_request = 0.02;
   int depth = 15;
   std::function<double(int request, int round)> acceptance;  // without it, there is no block drafter
-  double astray = 1;  // the share of their chance that its positions keep after a runner-up
+  double after_runner_up = 1;  // the share of their chance that its positions keep after a runner-up
+};
+
+// A further drafter, of which best_goodput() knows nothing. It costs as much as the world's own one of its kind.
+struct Rival {
+  spec::DrafterKind kind;
+  std::function<double(int round)> acceptance;
 };
 
 struct World {
@@ -26,11 +32,14 @@ struct World {
   double noise = 0.02;                  // of a measured time
   double interruptions = 0;             // the share of steps that take three times as long
   double runner_up = 0;                 // the share that each takes of the chance left by better candidates
-  bool stepwise = true;
+  bool autoregressive = true;
   BlockDrafter block;
-  spec::Orders orders;
+  std::vector<Rival> rivals;
+  spec::DraftShape shape;
   int seed = 1;
 };
+
+spec::Planner make_planner(const World& world);
 
 // Goodputs are true expected tokens a second, from round `first` to before round `end`.
 // The planner starts at round 0 knowing nothing.

@@ -150,7 +150,7 @@ void settle_scratch(Model& model, ops::Device& device, const RequestStateLayout&
 }
 
 void warm_up(Model& model, ops::Device& device, const RequestStateLayout& layout, std::size_t room, int max_requests,
-             spec::Planner& planner) {
+             Speculator& speculator) {
   const bool graphs = device.traits().records_graphs;
   const int sequences = graphs ? static_cast<int>(std::clamp<std::size_t>(room / kRoomDivisor / layout.bytes, 1,
                                                                           std::min(max_requests, kMostSequences)))
@@ -165,14 +165,18 @@ void warm_up(Model& model, ops::Device& device, const RequestStateLayout& layout
   const Stopwatch watch;
   for (const spec::StepShape& shape : usual_shapes(sequences)) {
     if (watch.seconds() > budget_seconds) break;
-    planner.verify_costs().observe(shape, best_seconds(device, [&] { return rehearsal.verify(shape); }));
+    speculator.verify_costs().observe(shape, best_seconds(device, [&] { return rehearsal.verify(shape); }));
     if (model.block_draft() != nullptr && shape.rows == shape.requests) {
       const spec::StepShape blocks = block_shape(model, shape.requests);
-      planner.block_costs().observe(blocks, best_seconds(device, [&] { return rehearsal.draft_blocks(blocks); }));
+      speculator.drafter_costs(DrafterChoice::Draft).observe(blocks, best_seconds(device, [&] {
+                                                               return rehearsal.draft_blocks(blocks);
+                                                             }));
       if (whole > 0) rehearsal.draft_blocks(blocks, whole);
     }
     if (!model.has_mtp()) continue;
-    planner.draft_costs().observe(shape, best_seconds(device, [&] { return rehearsal.draft(shape); }));
+    speculator.drafter_costs(DrafterChoice::Mtp).observe(shape, best_seconds(device, [&] {
+                                                           return rehearsal.draft(shape);
+                                                         }));
     if (whole > 0) rehearsal.draft(shape, whole);
     if (graphs && shape.rows >= ops::kMaxTreeRows) rehearsal.flush(shape);
   }

@@ -3,8 +3,8 @@
 #include <cstddef>
 
 #include "engine/memory/request_memory.h"
+#include "engine/speculator.h"
 #include "model/model.h"
-#include "spec/planner/planner.h"
 
 namespace outrider {
 
@@ -14,6 +14,6 @@ void settle_scratch(Model& model, ops::Device& device, const RequestStateLayout&
 // Runs made-up steps in at most about `room` bytes, which it gives back. The planner gets its first costs, and the
 // common steps get their CUDA graphs.
 void warm_up(Model& model, ops::Device& device, const RequestStateLayout& layout, std::size_t room, int max_requests,
-             spec::Planner& planner);
+             Speculator& speculator);
 
 }  // namespace outrider

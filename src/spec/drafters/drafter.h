@@ -1,13 +1,12 @@
 #pragma once
 
 #include <algorithm>
-#include <cstddef>
-#include <cstdint>
 #include <memory>
 #include <span>
 #include <string_view>
 #include <vector>
 
+#include "model/model.h"
 #include "model/step_builder.h"
 #include "spec/planner/chain.h"
 
@@ -15,12 +14,12 @@ namespace outrider::spec {
 
 // What a drafter may know of a request. The handles may change between rounds.
 struct Text {
-  std::vector<TokenId> tokens;  // once decoding, the model has consumed all but the last
-  ops::Draw draw;               // how its tokens are chosen
+  std::vector<TokenId> tokens;  // during decoding, the target has run all but the last
+  ops::Draw draw;               // its sampling settings
   SequenceHandles memory;
 
   [[nodiscard]] int size() const { return static_cast<int>(tokens.size()); }
-  // For the token that follows the text and these drafts.
+  // Gives the draw of the token that follows the text and these drafts.
   [[nodiscard]] ops::Draw draw_after(std::span<const TokenId> drafts) const {
     ops::Draw next = draw;
     next.position = size() + static_cast<int>(drafts.size());
@@ -42,38 +41,43 @@ inline void push_drawn(Chain& chain, const ops::Drawn& drawn) {
   chain.push(drawn.token, drawn.confidence, others);
 }
 
+// A source of draft tokens. It need not be exact or deterministic, since the target verifies whatever it proposes.
 class Drafter {
  public:
-  // What it keeps of one request.
+  struct Traits {
+    std::string_view name;    // in replies and metrics
+    std::string_view option;  // the value of --spec that picks it alone
+    DrafterKind kind;
+  };
+  // A drafter derives from this whatever it keeps for one request.
   struct State {
     virtual ~State() = default;
   };
+  // One request's part in a call. The chain starts each round empty.
   struct Job {
     const Text* text;
     State* state;
     Chain* chain;
-    int limit;          // of the chain's size
+    int limit;          // the longest chain that is wanted
     int shortlist = 0;  // the part of the vocabulary that the text needs; see Shortlists
   };
 
-  Drafter() = default;
-  Drafter(const Drafter&) = delete;
-  Drafter& operator=(const Drafter&) = delete;
   virtual ~Drafter() = default;
 
-  [[nodiscard]] virtual std::string_view name() const = 0;
+  [[nodiscard]] virtual Traits traits() const = 0;
+  // Extends each chain, by one position if it is autoregressive and else by all that it can. Gives the rows it ran.
+  virtual int extend(std::span<const Job> jobs) = 0;
+  // This precedes each extend(). It may put the step on the device, so that planning can run beside it.
+  virtual void launch(std::span<const Job> /*jobs*/) {}
 
   // These surround each prefill step of the target. The first may ask for its rows' hidden states.
   virtual void before_prefill(std::span<ops::Row> /*rows*/) {}
   virtual void after_prefill(const Text& /*text*/, int /*start*/, int /*rows*/) {}
-  // When the prompt has been read and has given the first token.
-  virtual std::unique_ptr<State> open(const Text& text) = 0;
-  // Lengthens each chain, which starts a round empty, and returns the rows that it ran for that. A stepwise drafter
-  // adds one position a call. The others are called at most once a round, and add what they have, up to the limit.
-  virtual int extend(std::span<const Job> jobs) = 0;
-  // The rows that the round's first extend() would run for this request only to catch up.
-  [[nodiscard]] virtual int rows_behind(const Text& /*text*/, const State& /*state*/) const { return 0; }
-  // Before each verification, with all requests that it serves, drafting or not.
+  // This comes before a request's first round, when prefill has given it one token.
+  virtual std::unique_ptr<State> open(const Text& /*text*/) { return std::make_unique<State>(); }
+  // Gives the rows that the round's first step would run for this request only to catch up with its text.
+  [[nodiscard]] virtual int backlog(const Text& /*text*/, const State& /*state*/) const { return 0; }
+  // This comes before each verification, with all the drafter's requests, whether or not they drafted.
   virtual void keep_up(std::span<const Job> /*jobs*/) {}
   // Whether the drafter's LM head leaves the token out for this job, so that it could not have been drafted.
   [[nodiscard]] virtual bool leaves_out(const Job& /*job*/, TokenId /*token*/) const { return false; }
@@ -82,6 +86,20 @@ class Drafter {
 // A step has one LM head, so it takes the longest shortlist that any of its requests needs.
 inline int shortlist_for(std::span<const Drafter::Job> jobs) {
   return std::ranges::max(jobs, {}, &Drafter::Job::shortlist).shortlist;
+}
+
+// To add a drafter, define such a function in a new file of this folder, and name it in the list below. It gives null
+// if the model lacks what the drafter needs. Neither pointer is null, unless the drafter ignores both.
+using DrafterLoader = std::unique_ptr<Drafter>(Model* model, ops::Device* device);
+#define OUTRIDER_DRAFTERS load_mtp_drafter, load_lookup_drafter, load_block_drafter
+DrafterLoader OUTRIDER_DRAFTERS;
+
+inline std::vector<std::unique_ptr<Drafter>> load_drafters(Model& model, ops::Device& device) {
+  std::vector<std::unique_ptr<Drafter>> drafters;
+  for (DrafterLoader* load : {OUTRIDER_DRAFTERS}) {
+    if (auto drafter = load(&model, &device)) drafters.push_back(std::move(drafter));
+  }
+  return drafters;
 }
 
 }  // namespace outrider::spec

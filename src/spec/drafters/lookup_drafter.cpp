@@ -1,5 +1,4 @@
-#include "spec/drafters/lookup_drafter.h"
-
+// N-gram lookup: it proposes what followed the longest earlier match of the text's end.
 #include <algorithm>
 #include <array>
 #include <bit>
@@ -7,28 +6,31 @@
 #include <utility>
 #include <vector>
 
+#include "spec/drafters/drafter.h"
+
 namespace outrider::spec {
 namespace {
 
 constexpr int kShortestMatch = 2;
 constexpr int kLongestMatch = 64;
-constexpr int kCandidates = 8;  // of each order; the long order finds what many recent short matches would hide
+constexpr int kMatchesTried = 8;  // of each order
+// The lengths of the indexed n-grams. The long one finds what many recent short matches would hide.
 constexpr std::array kOrders{5, kShortestMatch};
 
-// An earlier place that the text's last `length` tokens also come before.
+// The text's last `length` tokens also occur just before this earlier place.
 struct Match {
   int place = 0;
   int length = 0;
 };
 
-// A first guess for the planner to calibrate, even at a lone match of four tokens. Other matches vote by their lengths.
+// This first guess, which the planner calibrates, is 50% for a lone match of four tokens. Others vote by their lengths.
 float confidence(int longest, int agreeing, int dissenting) {
   const float strength = static_cast<float>(longest * agreeing) / static_cast<float>(4 * (longest + dissenting));
   const float odds = strength * std::sqrt(strength);
   return odds / (1 + odds);
 }
 
-// Drafts what followed the first match. Another one votes for as long as it has been followed by the same.
+// Drafts what followed the first match. Each other match votes until its own continuation differs.
 void follow(std::span<const TokenId> tokens, std::vector<Match>& matches, int limit, Chain& chain) {
   const auto next = [&](const Match& match) {
     const std::size_t place = match.place + chain.size;
@@ -45,7 +47,7 @@ void follow(std::span<const TokenId> tokens, std::vector<Match>& matches, int li
   }
 }
 
-// Places in the text, chained by the hash of the tokens before them. Place 0 ends a chain.
+// A hash table from n-grams to the places that follow them, latest first, in linked lists that place 0 ends.
 class Index final : public Drafter::State {
  public:
   void add_new(std::span<const TokenId> tokens) {
@@ -62,7 +64,7 @@ class Index final : public Drafter::State {
     indexed_ = static_cast<int>(tokens.size());
   }
 
-  // The longest comes first. Ties go to the passage that was being copied, and then to the latest.
+  // The longest match comes first. Ties go to the passage that was being copied, and then to the latest.
   std::vector<Match>& find(std::span<const TokenId> tokens) {
     const int size = static_cast<int>(tokens.size());
     matches_.clear();
@@ -80,7 +82,7 @@ class Index final : public Drafter::State {
     for (std::size_t order = 0; order < kOrders.size(); ++order) {
       if (size < kOrders[order] || longest() == kLongestMatch) continue;
       int place = latest(order, tokens);
-      for (int i = 0; i < kCandidates && place > 0; ++i, place = earlier_[order][place]) consider(place);
+      for (int i = 0; i < kMatchesTried && place > 0; ++i, place = earlier_[order][place]) consider(place);
     }
     if (longest() >= kOrders[0]) distance_ = size - matches_[0].place;
     return matches_;
@@ -97,26 +99,34 @@ class Index final : public Drafter::State {
   std::array<std::vector<int>, kOrders.size()> earlier_;
   std::vector<Match> matches_;
   int indexed_ = 0;
-  int distance_ = 0;  // back to the last long match
+  int distance_ = 0;  // from the text's end back to the last long match
+};
+
+class LookupDrafter final : public Drafter {
+ public:
+  [[nodiscard]] Traits traits() const override { return {"lookup", "lookup", DrafterKind::ModelFree}; }
+
+  int extend(std::span<const Job> jobs) override {
+    for (const Job& job : jobs) {
+      auto& index = static_cast<Index&>(*job.state);
+      index.add_new(job.text->tokens);
+      std::vector<Match>& matches = index.find(job.text->tokens);
+      if (!matches.empty()) follow(job.text->tokens, matches, job.limit, *job.chain);
+    }
+    return 0;
+  }
+
+  std::unique_ptr<State> open(const Text& text) override {
+    auto index = std::make_unique<Index>();
+    index->add_new(text.tokens);
+    return index;
+  }
 };
 
 }  // namespace
 
-std::unique_ptr<Drafter::State> LookupDrafter::open(const Text& text) {
-  auto index = std::make_unique<Index>();
-  index->add_new(text.tokens);
-  return index;
-}
-
-int LookupDrafter::extend(std::span<const Job> jobs) {
-  for (const Job& job : jobs) {
-    auto& index = static_cast<Index&>(*job.state);
-    const std::vector<TokenId>& tokens = job.text->tokens;
-    index.add_new(tokens);
-    std::vector<Match>& matches = index.find(tokens);
-    if (!matches.empty()) follow(tokens, matches, job.limit, *job.chain);
-  }
-  return 0;
+std::unique_ptr<Drafter> load_lookup_drafter(Model* /*model*/, ops::Device* /*device*/) {
+  return std::make_unique<LookupDrafter>();
 }
 
 }  // namespace outrider::spec

@@ -6,7 +6,7 @@
 namespace outrider::spec {
 namespace {
 
-// The first feature is the drafter's log-odds. The last ones bend that line at evenly spaced knots.
+// The plain features are listed in Features. After them comes a linear spline over the drafter's log-odds.
 constexpr int kPlainFeatures = 10;
 constexpr int kKnots = 7;
 constexpr double kFirstKnot = -2;
@@ -14,8 +14,8 @@ constexpr double kKnotSpacing = 1.25;
 constexpr std::array<double, kPlainFeatures> kPriorWeights{1, 0, 0, 0, 0, 0, 2, -2.5, 0, 0};
 constexpr std::array<double, kPlainFeatures> kPriorVariances{0.06, 0.5, 0.15, 0.03, 0.15, 0.03, 1, 1, 0.5, 0.06};
 constexpr double kKnotVariance = 0.15;
-constexpr double kForgetting = 1e-4;  // the share of the prior's doubt that returns with each draft
-constexpr double kLeaningDrift = 0.002;
+constexpr double kForgetting = 1e-4;  // each draft adds this share of the prior's variance as process noise
+constexpr double kBiasProcessNoise = 0.002;
 
 // Only two neighbouring knots count for any one draft.
 struct Features {
@@ -23,10 +23,10 @@ struct Features {
     const double odds = evidence.odds;
     const double later = evidence.later ? 1 : 0;
     const double sampled = evidence.sampled ? 1 : 0;
-    const double agreement = std::max(0.0F, evidence.rival);
-    const double dissent = std::max(0.0F, -evidence.rival);
-    const double youth = evidence.youth;
-    plain = {odds, 1, later, later * odds, sampled, sampled * odds, agreement, dissent, youth, youth * odds};
+    const double agreement = std::max(0.0F, evidence.agreement);
+    const double dissent = std::max(0.0F, -evidence.agreement);
+    const double earliness = evidence.earliness;
+    plain = {odds, 1, later, later * odds, sampled, sampled * odds, agreement, dissent, earliness, earliness * odds};
     const double place = std::clamp((odds - kFirstKnot) * (1 / kKnotSpacing), 0.0, kKnots - 1.0);
     const int below = std::min(static_cast<int>(place), kKnots - 2);
     knot = kPlainFeatures + below;
@@ -58,16 +58,16 @@ struct Features {
 
 float logistic(double odds) { return 1 / (1 + std::exp(static_cast<float>(-odds))); }
 
-void add_prior_doubt(LinearFilter& filter, double share) {
+void add_prior_variance(KalmanFilter& filter, double share) {
   for (int i = 0; i < kPlainFeatures + kKnots; ++i) {
-    filter.loosen(i, share * (i < kPlainFeatures ? kPriorVariances[i] : kKnotVariance));
+    filter.add_noise(i, share * (i < kPlainFeatures ? kPriorVariances[i] : kKnotVariance));
   }
 }
 
-// An outcome as a noisy measurement of the error in the log-odds. The noise has a ceiling, so that doubt cannot pile
-// up where the outcome is all but certain.
-struct Surprise {
-  Surprise(double expected, bool accepted)
+// Linearises an outcome into a noisy measurement of the error in the log-odds. The noise has a ceiling, so that the
+// filter's variance cannot pile up where the outcome is all but certain.
+struct Innovation {
+  Innovation(double expected, bool accepted)
       : noise(1 / std::max(expected * (1 - expected), 0.01)), error(((accepted ? 1 : 0) - expected) * noise) {}
 
   double noise;
@@ -83,28 +83,28 @@ float log_odds(float confidence) {
 
 Calibrator::Calibrator() : filter_(kPlainFeatures + kKnots) {
   std::ranges::copy(kPriorWeights, filter_.weights().begin());
-  add_prior_doubt(filter_, 1);
+  add_prior_variance(filter_, 1);
 }
 
-float Calibrator::chance(const Evidence& evidence, const Leaning& leaning) const {
-  return logistic(Features(evidence).weigh(filter_.weights()) + leaning.shift);
+float Calibrator::chance(const Evidence& evidence, const RequestBias& bias) const {
+  return logistic(Features(evidence).weigh(filter_.weights()) + bias.value);
 }
 
-void Calibrator::learn(const Evidence& evidence, bool accepted, const Leaning& leaning) {
+void Calibrator::learn(const Evidence& evidence, bool accepted, const RequestBias& bias) {
   const Features x(evidence);
-  const Surprise surprise(logistic(x.weigh(filter_.weights()) + leaning.shift), accepted);
-  filter_.correct(surprise.error, filter_.aim(x.all()) + leaning.variance + surprise.noise);
-  add_prior_doubt(filter_, kForgetting);
+  const Innovation innovation(logistic(x.weigh(filter_.weights()) + bias.value), accepted);
+  filter_.update(innovation.error, filter_.prepare_update(x.all()) + bias.variance + innovation.noise);
+  add_prior_variance(filter_, kForgetting);
 }
 
-void Leaning::learn(float chance, bool accepted) {
-  const Surprise surprise(chance, accepted);
-  const double gain = variance / (variance + surprise.noise);
-  shift += gain * surprise.error;
-  variance += kLeaningDrift - gain * variance;
+void RequestBias::learn(float chance, bool accepted) {
+  const Innovation innovation(chance, accepted);
+  const double gain = variance / (variance + innovation.noise);
+  value += gain * innovation.error;
+  variance += kBiasProcessNoise - gain * variance;
 }
 
-void Outlook::add(std::span<const float> chances, float weight, float memory) {
+void AcceptanceHistogram::add(std::span<const float> chances, float weight, float memory) {
   constexpr std::array<float, kBins - 1> kEdges{0.08F, 0.17F, 0.28F, 0.4F, 0.55F, 0.75F, 0.92F};
   seen_ = std::min(seen_ + weight, memory);
   const float share = weight / seen_;

@@ -15,10 +15,10 @@ constexpr int kPerRowContext = 3;
 constexpr int kFirstRise = 4;
 
 constexpr double kContextUnit = 32768;
-constexpr double kLeastCost = 0.02;  // in units
-constexpr double kSurprise = 3;      // standard deviations
-constexpr int kSlowStreak = 4;       // so many slow steps in a row are a change, not an interruption
-constexpr int kDriftEvery = 4;       // steps
+constexpr double kLeastCost = 0.02;    // relative to the first step seen
+constexpr double kOutlier = 3;         // standard deviations
+constexpr int kSlowStreak = 4;         // so many slow steps in a row are a change, not an interruption
+constexpr int kProcessNoiseEvery = 4;  // steps
 
 constexpr double square(double x) { return x * x; }
 
@@ -48,26 +48,26 @@ CostModel::CostModel(Grain grain)
   set_prior();
 }
 
-// Rows are taken to be free until seen otherwise, so that wide steps get tried. Their price changes smoothly with the
+// The prior takes rows to be free, so that large steps get tried. The cost of a row changes smoothly with the
 // logarithm of their count, apart from jumps, which are likeliest after a multiple of 4.
 void CostModel::set_prior() {
   filter_.weights()[kFixed] = 1;
-  filter_.loosen(kFixed, 1);
-  filter_.loosen(kPerRequest, square(0.05));
-  filter_.loosen(kPerContext, 1);
-  filter_.loosen(kPerRowContext, square(0.3));
+  filter_.add_noise(kFixed, 1);
+  filter_.add_noise(kPerRequest, square(0.05));
+  filter_.add_noise(kPerContext, 1);
+  filter_.add_noise(kPerRowContext, square(0.3));
   const int rises = static_cast<int>(knots_.size()) - 1;
-  const auto loosen_slope = [&](double centre, double reach, double deviation) {
+  const auto add_slope_noise = [&](double centre, double reach, double deviation) {
     for (int i = 0; i < rises; ++i) {
       const double nearness = std::exp(-square((std::log2(knots_[i]) - centre) / reach));
       direction_[kFirstRise + i] = nearness * (knots_[i + 1] - knots_[i]) / std::pow(knots_[i], 0.25);
     }
-    filter_.loosen(direction_, square(deviation));
+    filter_.add_noise(direction_, square(deviation));
   };
-  loosen_slope(0, 100, 0.3);
-  for (int centre = 0; centre <= 8; ++centre) loosen_slope(centre, 1.5, 0.06);
+  add_slope_noise(0, 100, 0.3);
+  for (int centre = 0; centre <= 8; ++centre) add_slope_noise(centre, 1.5, 0.06);
   for (int i = 0; i < rises; ++i) {
-    filter_.loosen(kFirstRise + i, knots_[i] % 4 == 0 ? square(0.05) * knots_[i] : square(0.04));
+    filter_.add_noise(kFirstRise + i, knots_[i] % 4 == 0 ? square(0.05) * knots_[i] : square(0.04));
   }
 }
 
@@ -79,46 +79,47 @@ void CostModel::set_features(const StepShape& shape) {
   }
 }
 
-// Clocks and neighbours change the pace of everything; routing changes the price of rows; any one rise may wander.
-void CostModel::drift(double steps) {
+// Clock rates and other programs scale all weights, expert routing scales those of rows, and each may wander alone.
+void CostModel::add_process_noise(double steps) {
   const std::span<const double> weights = filter_.weights();
-  filter_.loosen(weights, steps * square(0.01));
+  filter_.add_noise(weights, steps * square(0.01));
   std::ranges::copy(weights, direction_.begin());
   std::fill_n(direction_.begin(), kFirstRise, 0.0);
-  filter_.loosen(direction_, steps * square(0.01));
+  filter_.add_noise(direction_, steps * square(0.01));
   double height = std::abs(weights[kFixed]);
-  if (filter_.doubt(kPerRequest) < square(0.02 * height)) filter_.loosen(kPerRequest, steps * square(0.0001 * height));
+  if (filter_.variance(kPerRequest) < square(0.02 * height))
+    filter_.add_noise(kPerRequest, steps * square(0.0001 * height));
   for (int i = kFirstRise; i < static_cast<int>(weights.size()); ++i) {
     height += weights[i];
-    // Unbounded, the doubt about rows that are never run would let a single measurement bend the curve at will.
-    if (filter_.doubt(i) > square(0.02 * height)) continue;
-    filter_.loosen(i, steps * (square(0.005 * weights[i]) + square(0.001 * height)));
+    // Row counts that never run would gather so much variance that one measurement could bend the curve there.
+    if (filter_.variance(i) > square(0.02 * height)) continue;
+    filter_.add_noise(i, steps * (square(0.005 * weights[i]) + square(0.001 * height)));
   }
 }
 
 void CostModel::observe(const StepShape& shape, double seconds) {
   if (seconds <= 0) return;
   if (empty()) unit_ = seconds;
-  if (++undrifted_ == kDriftEvery) drift(std::exchange(undrifted_, 0));
+  if (++steps_without_noise_ == kProcessNoiseEvery) add_process_noise(std::exchange(steps_without_noise_, 0));
   set_features(shape);
   const double measured = seconds / unit_;
   const double predicted = filter_.predict(features_);
   const double error = measured - predicted;
   const double size = std::max({predicted, std::min(measured, 1.0), kLeastCost});
   const double noise = noise_ * square(size);
-  double variance = filter_.aim(features_) + noise;
+  double variance = filter_.prepare_update(features_) + noise;
   const double deviations = error / std::sqrt(variance);
-  noise_ = std::max(square(0.005), noise_ * (0.95 + 0.05 * std::min(square(deviations), square(kSurprise))));
+  noise_ = std::max(square(0.005), noise_ * (0.95 + 0.05 * std::min(square(deviations), square(kOutlier))));
 
   // An interruption can make one step slow, but nothing makes one fast by accident.
-  slow_streak_ = deviations > kSurprise ? slow_streak_ + 1 : 0;
-  if (deviations < -kSurprise || slow_streak_ >= kSlowStreak) {
-    drift(std::min(square(error / size / 0.01), 2500.0));
-    variance = filter_.aim(features_) + noise;
-  } else if (deviations > kSurprise) {
-    variance *= deviations / kSurprise;
+  slow_streak_ = deviations > kOutlier ? slow_streak_ + 1 : 0;
+  if (deviations < -kOutlier || slow_streak_ >= kSlowStreak) {
+    add_process_noise(std::min(square(error / size / 0.01), 2500.0));
+    variance = filter_.prepare_update(features_) + noise;
+  } else if (deviations > kOutlier) {
+    variance *= deviations / kOutlier;
   }
-  filter_.correct(error, variance);
+  filter_.update(error, variance);
 }
 
 double CostModel::seconds(const StepShape& shape) const {

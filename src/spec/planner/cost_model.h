@@ -4,11 +4,11 @@
 #include <span>
 #include <vector>
 
-#include "spec/planner/linear_filter.h"
+#include "spec/planner/kalman_filter.h"
 
 namespace outrider::spec {
 
-inline constexpr int kMaxRows = 256;
+inline constexpr int kMaxRows = 256;  // in one step
 
 struct StepShape {
   int rows = 0;
@@ -16,7 +16,7 @@ struct StepShape {
   std::int64_t context = 0;  // tokens, of all its requests together
 };
 
-// Learns how long a step takes: a curve over its rows, plus terms for its requests and their context.
+// Learns how long a step takes, as a piecewise linear curve over its rows plus terms for its requests and context.
 class CostModel {
  public:
   // A fine curve can jump after any row up to 16, and after whole tiles of rows beyond. A coarse one is quicker.
@@ -27,22 +27,22 @@ class CostModel {
   [[nodiscard]] bool empty() const { return unit_ == 0; }
   void observe(const StepShape& shape, double seconds);
   [[nodiscard]] double seconds(const StepShape& shape) const;
-  // Sets by_rows[r] for r from shape.rows on. It never falls as r rises.
+  // Sets by_rows[r] to the seconds of a step of r rows, from shape.rows on. The values never fall as r rises.
   void tabulate(const StepShape& shape, std::span<double> by_rows) const;
 
  private:
   void set_prior();
   void set_features(const StepShape& shape);
-  void drift(double steps);
+  void add_process_noise(double steps);
 
   std::vector<int> knots_;  // row counts; a weight is the rise from one to the next
-  LinearFilter filter_;
+  KalmanFilter filter_;
   std::vector<double> features_;
   std::vector<double> direction_;
   double unit_ = 0;  // the seconds of the first step seen, in which the weights are counted
-  double noise_;     // variance of a measurement, as a share of its square
+  double noise_;     // the variance of a measurement, relative to its square
   int slow_streak_ = 0;
-  int undrifted_ = 0;
+  int steps_without_noise_ = 0;
 };
 
 }  // namespace outrider::spec

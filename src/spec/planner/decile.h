@@ -4,7 +4,7 @@
 
 namespace outrider::spec {
 
-// Drafts whose predicted chance fell in one tenth of the range.
+// Counts the drafts whose predicted chance of acceptance fell in one tenth of the range from 0 to 1.
 struct Decile {
   std::int64_t drafts = 0;
   double predicted = 0;  // the sum of their chances

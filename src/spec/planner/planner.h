@@ -1,75 +1,99 @@
-// Decides, each round, who drafts and which drafts are verified. It knows no model and no device: only
-// confidences, outcomes and measured seconds.
+// The planner decides, each round, which drafters run for which requests, and which of their drafts are verified. It
+// knows no model and no device: only the drafters' kinds, their confidences, the outcomes, and measured seconds.
+//
+// It converts time to tokens at the recent rate of output, and every choice maximises expected tokens less that cost.
+// This maximises the rate in the long run, which taking the best ratio in each round does not.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <optional>
 #include <span>
 #include <vector>
 
-#include "spec/planner/cost_model.h"
-#include "spec/planner/draft_state.h"
+#include "spec/planner/acceptance_model.h"
 #include "spec/planner/forecast.h"
-#include "spec/planner/rater.h"
 
 namespace outrider::spec {
 
-// What the user has settled for every request, as far as it can be had. With either, the planner only learns.
-struct Orders {
+// The shape of draft that the user has set. If it is fixed, every available drafter runs and the planner only learns.
+struct DraftShape {
   std::optional<int> depth;  // alone, it asks for a chain
-  std::optional<int> nodes;  // of the likeliest tree; 0 settles only that there are no branches
+  std::optional<int> nodes;  // of the likeliest tree; 0 only forbids branches
 
   [[nodiscard]] bool fixed() const { return depth || nodes > 0; }
 };
 
-// A round is: begin(); if block_drafters() names any, fill their block chains and call drafted(); while next_drafters()
-// names any, extend their stepwise chains by a token and call drafted(); choose(); start verifying; digest(); judge()
-// for each request; verified().
-//
-// Time is priced in tokens at the recent rate of output, and every choice maximises expected tokens less priced time.
-// That maximises the rate in the long run, which the best ratio of each round alone does not.
+struct RoundRequest {
+  DraftState* state = nullptr;
+  int max_drafts = kMaxDepth;
+  int context = 0;       // in tokens
+  bool always = false;   // it verifies a draft whether or not that pays
+  bool sampled = false;  // it is not greedy
+};
+
+// How the planner runs drafters. A drafter is an index into the planner's kinds, and a request one into the round's.
+class DraftRunner {
+ public:
+  struct Measured {
+    int rows = 0;
+    std::optional<double> seconds;  // none if the step was not typical, or the drafter is model-free
+  };
+
+  virtual ~DraftRunner() = default;
+  // The rows that the drafter must run to catch up with the request, or nothing if it cannot draft for it.
+  [[nodiscard]] virtual std::optional<int> backlog(int drafter, int request) const = 0;
+  // Together these take one step, and only model-free drafters run between them. The second extends the drafter's chain
+  // in each request's state, up to its max_depth.
+  virtual void start(int drafter, std::span<const int> requests) = 0;
+  virtual Measured finish(int drafter) = 0;
+};
+
 class Planner {
  public:
-  Planner() = default;
+  explicit Planner(std::span<const DrafterKind> kinds);
   Planner(const Planner&) = delete;
   Planner& operator=(const Planner&) = delete;
 
   [[nodiscard]] DraftState open() const;
 
-  // Each instant chain is complete and the others are empty. The span must last until verified().
-  void begin(std::span<DraftState* const> draft_states, const Orders& orders = {});
-  // Indices into the draft states.
-  std::span<const int> block_drafters();
-  std::span<const int> next_drafters();
-  // Replaces block_drafters() and the first next_drafters(), for a caller that has already started a step for all who
-  // can take one. The round must have no fixed orders.
-  void step_all();
-  // What such a step would have wasted, as a mean over recent rounds.
-  [[nodiscard]] double needless_step_seconds() const { return needless_step_seconds_; }
-  // No seconds are given for a step that was not typical of its kind.
-  void drafted(int rows, std::optional<double> seconds);
+  // A round calls these five in order. `hideable_seconds` is how long planning took before the last round's first step,
+  // if a step can run beside the host. The planner may then start that step first.
+  void draft(std::span<const RoundRequest> requests, DraftRunner& runner, const DraftShape& shape = {},
+             double hideable_seconds = 0);
+  // After this, each state's tree() is what to verify.
   void choose();
-  // Does the learning that can wait until the device is busy.
-  void digest();
-  // Any draft that the new tokens confirm or refute is learned from, whether or not it was verified.
-  void judge(DraftState& draft_state, std::span<const TokenId> emitted) { rater_.judge(draft_state, emitted); }
-  void verified(int rows, std::optional<double> seconds);
+  // This does the learning that can wait, so it belongs after the start of the verification step.
+  void learn();
+  // This is for each request. Every draft that its new tokens confirm or refute counts, verified or not.
+  void observe_tokens(DraftState& request, std::span<const TokenId> emitted) { acceptance_.observe(request, emitted); }
+  void observe_verification(int rows, std::optional<double> seconds);
 
-  // For steps timed outside a round.
+  // Warm-up gives these their first timings. A drafter without any is timed when it first runs.
   CostModel& verify_costs() { return verify_costs_; }
-  CostModel& draft_costs() { return draft_costs_; }
-  CostModel& block_costs() { return block_costs_; }
-  [[nodiscard]] const std::array<Decile, 10>& deciles() const { return rater_.deciles(); }
+  CostModel& drafter_costs(int drafter) { return drafters_[drafter].costs; }
+  [[nodiscard]] const std::array<Decile, 10>& deciles() const { return acceptance_.deciles(); }
 
  private:
-  // A probe departs from the best plan, to keep in view the costs and drafts that this plan would never show.
+  // A probe departs from the best plan, to measure the costs and drafts that this plan would never show.
   enum class Probe : std::uint8_t { None, Deeper, Shallower };
 
+  // What is known of a drafter across requests.
+  struct DrafterRecord {
+    DrafterKind kind;
+    CostModel costs{CostModel::Grain::Coarse};
+    std::array<AcceptanceHistogram, 2> histograms;  // a new request starts from these
+    int rows_each = 1;                              // of a request in one step
+    int first_steps = 0;                            // a block drafter's, counted until its cost is known
+    double trial_seconds = 0;                       // a block drafter's budget for steps not expected to pay
+  };
   // The gain over plain decoding is the ratio of two moving averages. Rounds with another number of requests count
   // for less, and are forgotten sooner.
   struct Speedup {
-    [[nodiscard]] double likeness(int round_requests) const;
+    [[nodiscard]] double likeness(int round_requests) const {
+      return static_cast<double>(std::min(requests, round_requests)) / std::max(requests, round_requests);
+    }
     [[nodiscard]] double expected(int round_requests) const;
     void add(int round_requests, double round_tokens, double round_plain_rounds);
 
@@ -84,58 +108,59 @@ class Planner {
     double seconds;
   };
   struct Node {
-    float worth;  // in average tokens
+    float value;  // in tokens
     float survival;
-    int owner;
+    int request;
+  };
+  // What lasts for one round. Costs are in tokens.
+  struct Round {
+    DraftRunner* runner = nullptr;
+    DraftShape shape;
+    MinSurvival least;
+    std::int64_t context = 0;
+    std::span<const double> verify_costs;  // by the number of drafts
+    double draft_cost = 0;                 // of the planned steps so far
+    Probe probe = Probe::None;
+    double probe_cost = 0;
+    double probe_seconds = 0;           // that a deeper probe's verification is expected to take
+    bool tries_autoregressive = false;  // for the requests that took a block
   };
 
-  [[nodiscard]] int request_count() const { return static_cast<int>(draft_states_.size()); }
-  [[nodiscard]] RunPrice pass_price() const;
-  void apply_orders(DraftState& draft_state) const;
-  void set_prices();
+  [[nodiscard]] int request_count() const { return static_cast<int>(requests_.size()); }
+  [[nodiscard]] int available_count(int drafter) const;
+  [[nodiscard]] StepCost step_cost(int drafter) const;
+  void begin(std::span<const RoundRequest> requests, DraftRunner& runner, const DraftShape& shape);
+  void set_costs();
   template <typename Wanted>
-  void enlist(Wanted wanted);
-  void add_trials();
-  void plan_step();
-  void take_in_pass(DraftState& draft_state);
-  void take_in_step(DraftState& draft_state);
-  void note(const Timing& timing);
+  bool enlist(int drafter, Wanted wanted);
+  double run(int drafter, bool started = false);
+  void record_step(DraftState& request, int drafter);
+  void draft_all(DrafterKind kind);
+  void draft_block(int drafter);
+  void draft_autoregressive(bool started);
+  void explore_autoregressive(int drafter);
   void choose_rows();
   int depart_for_probe(std::span<const double> gains, std::span<const double> costs, int best);
+  void observe(const Timing& timing);
 
+  std::vector<DrafterRecord> drafters_;
+  // Every step has a fixed cost, so a round plans with only the best drafter of each kind. The others run as trials.
+  int autoregressive_ = -1;
+  int block_ = -1;
   CostModel verify_costs_{CostModel::Grain::Fine};
-  CostModel draft_costs_{CostModel::Grain::Coarse};
-  CostModel block_costs_{CostModel::Grain::Coarse};
-  Rater rater_;
+  AcceptanceModel acceptance_;
   Forecast forecast_;
-  std::array<Outlook, 2> outlooks_;
-  Outlook block_outlook_;
-  std::vector<Timing> undigested_;
+  std::vector<Timing> timings_;  // that wait for learn()
   Speedup recent_;
-  double probe_debt_ = 0;    // seconds lost to probes and not yet earned back
-  int probes_ = 0;           // the place in their cycle
-  double trial_credit_ = 0;  // seconds that may go to running a drafter that is not expected to pay
-  int passes_ = 0;           // counted until the block drafter is known
-  int pass_rows_ = 1;        // of a request
-  double needless_step_seconds_ = 0;
-
-  // Of the round.
-  std::span<DraftState* const> draft_states_;
-  Orders orders_;
-  Floors floors_;
-  std::int64_t context_ = 0;
   double token_rate_ = 0;
+  double probe_debt_ = 0;   // seconds lost to probes and not yet made up
+  int probes_ = 0;          // the place in their cycle
+  double early_waste_ = 0;  // the seconds that an unplanned first step for all would have wasted in recent rounds
+
+  Round round_;
+  std::vector<DraftState*> requests_;
+  std::vector<int> chosen_;  // the requests of the next step
   std::array<double, kMaxRows + 1> cost_table_{};
-  std::span<const double> row_costs_;  // in tokens, by the number of drafts
-  double draft_cost_ = 0;              // of the drafting so far
-  double probe_cost_ = 0;
-  double probe_seconds_ = 0;  // expected of a deeper probe's verification
-  Probe probe_ = Probe::None;
-  bool stepped_ = false;
-  bool trying_steps_ = false;  // for requests that use the block drafter
-  bool extra_steps_ = false;   // those that pay are over, and the rest are a probe or a trial
-  int drafting_ = kStepwise;   // the source that `drafters_` were named for
-  std::vector<int> drafters_;
   std::vector<Node> nodes_;
 };
 

@@ -10,7 +10,7 @@ namespace outrider::spec {
 
 inline constexpr int kCandidates = 1 + kRunnersUp;  // at one position
 
-// Drafts in depth-first order: each follows the latest one that is one less deep.
+// A draft tree in depth-first order: a draft's parent is the latest one before it that is one less deep.
 struct Tree {
   struct Draft {
     TokenId token = 0;
@@ -24,41 +24,42 @@ struct Tree {
   void push(const Draft& draft) { all[size++] = draft; }
 };
 
-// Survivals below these are not worth keeping.
-struct Floors {
+// A draft's survival is the probability that it and all its ancestors are accepted. Drafts below these are dropped.
+struct MinSurvival {
   float best = 0;
   float runner_up = 0;
 };
 
-// The likeliest paths through a chain's candidates, best first, so that any first few of them are a tree.
-class Ranking {
+// The likeliest paths through a chain's candidates. They are sorted by survival, so any first few form a tree.
+class BestPaths {
  public:
   struct Node {
     float survival;
     int depth;
     std::uint32_t choices;  // two bits for each position up to its own: 0 is the best token, and then the runners-up
   };
-  // Of each candidate at a position, given the path before it. Empty if the position cannot follow that path.
+  // Each candidate's chance at a position, given the path before it. It is empty if nothing may follow that path.
   using Chances = std::span<const float>;
 
   void clear(int capacity) {
     size_ = 0;
     capacity_ = capacity;
   }
-  // Positions come in order. A path is astray once it has taken a runner-up.
-  void add_position(int depth, Chances after_best, Chances astray, const Floors& floors);
+  // Positions must come in order. `after_runner_up` applies to the paths that have left the chain of best tokens.
+  void add_position(int depth, Chances after_best, Chances after_runner_up, const MinSurvival& least);
 
   [[nodiscard]] std::span<const Node> nodes() const { return std::span(nodes_).first(size_); }
-  // The survival that a further node must beat.
-  [[nodiscard]] float bar() const { return size_ > 0 && size_ == capacity_ ? nodes_[size_ - 1].survival : -1; }
-  // The survival of the likeliest node just before this depth, or -1.
-  [[nodiscard]] float reach(int depth) const;
-  [[nodiscard]] float surplus(float price) const;
-  // The first `count` nodes. Likelier children come first, so the path most often accepted is already in place.
+  // The survival that a new node must beat, or -1 while there is room.
+  [[nodiscard]] float cutoff() const { return size_ > 0 && size_ == capacity_ ? nodes_[size_ - 1].survival : -1; }
+  // The survival of the likeliest parent for a node at this depth, or -1 if there is none.
+  [[nodiscard]] float best_parent(int depth) const;
+  // The expected tokens of the nodes that are worth a row, less the cost of their rows.
+  [[nodiscard]] float net_gain(float row_cost) const;
+  // Gives the first `count` nodes as a tree. Likelier children come first, so the usual path's KV cache need not move.
   [[nodiscard]] Tree lay_out(const Chain& chain, int count) const;
 
  private:
-  void add_children(Node parent, Chances chances, const Floors& floors);
+  void add_children(Node parent, Chances chances, const MinSurvival& least);
 
   int size_ = 0;
   int capacity_ = kMaxDepth;

@@ -1,4 +1,4 @@
-#include "spec/planner/linear_filter.h"
+#include "spec/planner/kalman_filter.h"
 
 #include <algorithm>
 #include <numeric>
@@ -13,27 +13,27 @@ void add_scaled(double* to, const double* from, double factor, std::size_t count
 
 }  // namespace
 
-double LinearFilter::predict(std::span<const double> features) const {
+double KalmanFilter::predict(std::span<const double> features) const {
   return std::inner_product(features.begin(), features.end(), weights_.begin(), 0.0);
 }
 
-void LinearFilter::loosen(std::span<const double> direction, double variance) {
+void KalmanFilter::add_noise(std::span<const double> direction, double variance) {
   const std::size_t size = weights_.size();
   for (std::size_t i = 0; i < size; ++i) {
     add_scaled(&covariance_[i * size], direction.data(), variance * direction[i], size);
   }
 }
 
-double LinearFilter::aim(std::span<const double> features) {
+double KalmanFilter::prepare_update(std::span<const double> features) {
   const std::size_t size = weights_.size();
   std::ranges::fill(gain_, 0.0);
   for (std::size_t i = 0; i < size; ++i) add_scaled(gain_.data(), &covariance_[i * size], features[i], size);
   return std::max(0.0, std::inner_product(features.begin(), features.end(), gain_.begin(), 0.0));
 }
 
-void LinearFilter::correct(double error, double variance) {
-  add_scaled(weights_.data(), gain_.data(), error / variance, weights_.size());
-  loosen(gain_, -1 / variance);
+void KalmanFilter::update(double innovation, double variance) {
+  add_scaled(weights_.data(), gain_.data(), innovation / variance, weights_.size());
+  add_noise(gain_, -1 / variance);
 }
 
 }  // namespace outrider::spec
