@@ -155,6 +155,47 @@ FileTensor quantise(FileTensors& tensors, const std::string& name, const std::st
   return encoded_tensor(WeightType::F32, shape, values);
 }
 
+// The same for 4-bit integers with zero points: GPTQ's first version in groups of 128 with FP16 scales, or
+// compressed-tensors in groups of 32 with BF16 scales. Each stores the transpose of the other's three tensors.
+FileTensor quantise_to_integers(FileTensors& tensors, const std::string& name, bool is_gptq, std::mt19937& random) {
+  const std::vector<std::int64_t> shape = tensors.extract(name).mapped().shape;
+  const std::int64_t rows = shape[0];
+  const std::int64_t columns = shape[1];
+  const std::int64_t group = is_gptq ? 128 : 32;
+  const std::int64_t groups = (columns + group - 1) / group;
+  const std::int64_t row_words = (rows + 7) / 8;
+  const auto oriented = [&](std::int64_t down, std::int64_t across) {
+    return is_gptq ? std::vector{across, down} : std::vector{down, across};
+  };
+  std::vector<std::uint32_t> codes(rows * columns / 8);
+  std::vector<std::uint32_t> zeros(row_words * groups);
+  std::vector<float> scales(rows * groups);
+  std::vector<float> values;
+  for (std::int64_t row = 0; row < rows; ++row) {
+    for (std::int64_t g = 0; g < groups; ++g) {
+      const float scale = std::ldexp(static_cast<float>(128 + random() % 128), -14);
+      const int zero = 7 + static_cast<int>(random() % 2);
+      scales[is_gptq ? g * rows + row : row * groups + g] = scale;
+      zeros[is_gptq ? g * row_words + row / 8 : row / 8 * groups + g] |= (zero - (is_gptq ? 1U : 0U)) << (row % 8 * 4);
+      for (std::int64_t column = g * group; column < std::min(columns, (g + 1) * group); ++column) {
+        const std::uint32_t code = random() % 16;
+        codes[is_gptq ? column / 8 * rows + row : (row * columns + column) / 8] |= code << (column % 8 * 4);
+        values.push_back(scale * static_cast<float>(static_cast<int>(code) - zero));
+      }
+    }
+  }
+  const auto bytes_of = [](const auto& list) {
+    return std::string(reinterpret_cast<const char*>(list.data()), std::span(list).size_bytes());
+  };
+  const std::string stem = name.substr(0, name.rfind("weight"));
+  tensors[stem + (is_gptq ? "qweight" : "weight_packed")] = {"I32", oriented(rows, columns / 8), bytes_of(codes)};
+  tensors[stem + (is_gptq ? "qzeros" : "weight_zero_point")] = {"I32", oriented(row_words, groups), bytes_of(zeros)};
+  tensors[stem + (is_gptq ? "scales" : "weight_scale")] =
+      encoded_tensor(is_gptq ? WeightType::F16 : WeightType::BF16, oriented(rows, groups), scales);
+  if (!is_gptq) tensors[stem + "weight_shape"] = {"I64", {2}, bytes_of(shape)};
+  return encoded_tensor(WeightType::F32, shape, values);
+}
+
 // Quantised folders hold each expert apart.
 void unstack_experts(FolderModel& folder) {
   for (const auto& [name, stack] : FileTensors(folder.tensors)) {
@@ -212,6 +253,29 @@ TEST_P(QuantisedFolder, RunsLikeTheFloatsThatItStandsFor) {
     fmt::print("{} with {}: the worst of {} rows is off by {:.2e}\n", feed_forward, others, expected.size(), worst);
     // NVFP4 experts take 8-bit inputs.
     EXPECT_LT(worst, feed_forward == std::string("nvfp4") ? 0.01 : kGpuTolerance);
+  }
+}
+
+TEST_P(QuantisedFolder, IntegersRunLikeTheFloatsThatTheyStandFor) {
+  for (const auto& [method, experts] : {std::pair<std::string, int>{"gptq", 2}, {"compressed-tensors", 0}}) {
+    FolderModel plain = as_folder({.heads = 2, .kv_heads = 1, .value_heads = 2, .experts = experts, .mtp = true});
+    unstack_experts(plain);
+    FolderModel quantised = plain;
+    quantised.outer_settings["quantization_config"] = fmt::format(R"({{"quant_method": "{}"}})", method);
+    std::mt19937 random(1);
+    for (auto& [name, tensor] : plain.tensors) {
+      const bool is_linear = name.find("_proj") != std::string::npos || name == "lm_head.weight";
+      if (is_linear || (method != "gptq" && name.ends_with("embed_tokens.weight"))) {
+        tensor = quantise_to_integers(quantised.tensors, name, method == "gptq", random);
+      }
+    }
+    const Rows expected = logits_and_mtp_states(plain);
+    const Rows actual = logits_and_mtp_states(quantised);
+    double worst = 0;
+    for (std::size_t i = 0; i < expected.size(); ++i) worst = std::max(worst, relative_error(actual[i], expected[i]));
+    fmt::print("{}: the worst of {} rows is off by {:.2e}\n", method, expected.size(), worst);
+    // Quantised routed experts take 8-bit inputs.
+    EXPECT_LT(worst, experts > 0 ? 0.015 : kGpuTolerance);
   }
 }
 

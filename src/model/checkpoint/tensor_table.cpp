@@ -156,10 +156,10 @@ bool widen(const StoredMatrices& from, const StoredTensor& stored_factors, std::
 }
 
 std::string supported_types(bool is_gguf) {
-  if (!is_gguf) return "F32, F16, BF16, and NVFP4, FP8 or MXFP8 matrices with their scales";
+  if (!is_gguf) return "F32, F16, BF16, and NVFP4, FP8, MXFP8 or packed integer matrices with their scales";
   std::vector<std::string_view> names;
   for (const WeightType type : kWeightTypes) {
-    if (type <= WeightType::NVFP4) names.push_back(type_name(type));
+    if (type <= WeightType::NVFP4 || type == WeightType::FP8) names.push_back(type_name(type));
   }
   return fmt::format("{}", fmt::join(names, ", "));
 }
