@@ -15,6 +15,7 @@ START_SECONDS = 120
 
 def pytest_addoption(parser):
     parser.addoption("--build-dir", type=Path, default=ROOT / "build", help="the folder that holds `outrider`")
+    parser.addoption("--require-gpu", action="store_true", help="fail the tests that would skip for want of a GPU")
 
 
 @dataclass
@@ -61,6 +62,17 @@ def pocket_folder(build_dir, tmp_path_factory):
     parent = tmp_path_factory.mktemp("models")
     subprocess.run([build_dir / "write_test_models", parent, "pocket"], cwd=ROOT, check=True)
     return parent / "pocket"
+
+
+@pytest.fixture(scope="session")
+def gpu(request, outrider, pocket_gguf):
+    """Skips the test if there is no driver or the build has no CUDA. Any other trouble with the GPU fails it."""
+    command = [outrider, "run", pocket_gguf, "--device", "cuda", "--ctx", "64", "-n", "1"]
+    probe = subprocess.run(command, input="Hi", capture_output=True, text=True, check=False)
+    absent = re.search(r"(no NVIDIA driver|this build has no CUDA support).*", probe.stderr)
+    if absent and not request.config.getoption("--require-gpu"):
+        pytest.skip(absent.group())
+    assert probe.returncode == 0, probe.stderr
 
 
 @pytest.fixture(scope="module")

@@ -1,7 +1,6 @@
 """The trained hybrid with an MTP layer, through the official OpenAI client, on both devices."""
 
 import json
-import subprocess
 from pathlib import Path
 
 import openai
@@ -13,13 +12,9 @@ FOLDER_CASES = json.loads((ROOT / "tests/data/pocket/folder_cases.json").read_te
 
 
 @pytest.fixture(scope="module", params=["cpu", "cuda"])
-def connect(request, outrider, serve, pocket_gguf):
+def connect(request, serve):
     if request.param == "cuda":
-        probe = [outrider, "run", pocket_gguf, "--ctx", "64", "-n", "1"]
-        said = subprocess.run(probe, input="Hi", capture_output=True, text=True, check=True).stderr
-        for line in said.splitlines():
-            if line.startswith("running on the CPU"):
-                pytest.skip(line)
+        request.getfixturevalue("gpu")
 
     def connect(model, *flags):
         server = serve(model, "--device", request.param, "--ctx", "1024", "--max-requests", "2", *flags)

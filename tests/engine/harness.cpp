@@ -5,8 +5,8 @@
 #include <nlohmann/json.hpp>
 #include <random>
 
+#include "gpu.h"
 #include "model/checkpoint/checkpoint.h"
-#include "ops/cuda/open.h"
 
 namespace outrider::harness {
 
@@ -108,12 +108,7 @@ std::vector<Reply> generate_together(Engine& engine, const std::vector<Request>&
 }
 
 void OnDevice::SetUp() {
-  if (GetParam() != DeviceChoice::Cuda) return;
-  try {
-    ops::open_cuda();
-  } catch (const std::runtime_error& error) {
-    GTEST_SKIP() << error.what();
-  }
+  if (GetParam() == DeviceChoice::Cuda) open_gpu_or_skip();
 }
 
 // The pocket model is too small to gain from threads, and tests run side by side.

@@ -3,9 +3,9 @@
 #include <cmath>
 #include <numeric>
 
+#include "gpu.h"
 #include "model/checkpoint/draft_config.h"
 #include "ops/cpu/open.h"
-#include "ops/cuda/open.h"
 
 namespace outrider {
 namespace {
@@ -16,15 +16,7 @@ constexpr std::size_t kMaxTokens = kPages.size() * ops::kPageTokens;
 }  // namespace
 
 void DeviceTest::open_device(const std::string& name) {
-  if (name == "cpu") {
-    device_ = ops::open_cpu({.threads = 2});
-    return;
-  }
-  try {
-    device_ = ops::open_cuda();
-  } catch (const std::runtime_error& error) {
-    GTEST_SKIP() << error.what();
-  }
+  device_ = name == "cpu" ? ops::open_cpu({.threads = 2}) : open_gpu_or_skip();
 }
 
 Sequence::Sequence(Model& model, ops::Device& device)

@@ -1,22 +1,15 @@
 #include "ops/workbench.h"
 
 #include <algorithm>
-#include <set>
 #include <stdexcept>
 
+#include "gpu.h"
 #include "ops/cpu/open.h"
-#include "ops/cuda/open.h"
 
 namespace outrider::ops {
 namespace {
 
-std::set<std::string>& opened_before() {
-  static std::set<std::string> names;
-  return names;
-}
-
-std::unique_ptr<Device> open_named(const std::string& name) {
-  if (name.starts_with("cuda")) return open_cuda({.portable = name == "cuda_portable", .always_wide = true});
+std::unique_ptr<Device> open_named_cpu(const std::string& name) {
   const InstructionSet instructions = name == "cpu_vnni"     ? InstructionSet::Avx512Vnni
                                       : name == "cpu_avx512" ? InstructionSet::Avx512
                                       : name == "cpu_avx2"   ? InstructionSet::Avx2
@@ -124,14 +117,17 @@ void Findings::add(const std::string& where, const std::string& problem) {
 }
 
 void DeviceTest::SetUp() {
-  try {
-    bench_ = std::make_unique<Workbench>(open_named(GetParam()));
-  } catch (const std::runtime_error& error) {
-    // A fault can leave a GPU unusable for the rest of the process, and that must not pass for an absent one.
-    if (opened_before().contains(GetParam())) throw;
-    GTEST_SKIP() << GetParam() << ": " << error.what();
+  std::unique_ptr<Device> device;
+  if (GetParam().starts_with("cuda")) {
+    device = open_gpu_or_skip({.portable = GetParam() == "cuda_portable", .always_wide = true});
+  } else {
+    try {
+      device = open_named_cpu(GetParam());
+    } catch (const std::runtime_error& lacks_instructions) {
+      GTEST_SKIP() << lacks_instructions.what();
+    }
   }
-  opened_before().insert(GetParam());
+  if (device) bench_ = std::make_unique<Workbench>(std::move(device));
 }
 
 }  // namespace outrider::ops

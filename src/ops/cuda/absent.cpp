@@ -1,12 +1,11 @@
 #include <memory>
-#include <stdexcept>
 
 #include "ops/cuda/open.h"
 
 namespace outrider::ops {
 
 std::unique_ptr<Device> open_cuda(const CudaOptions& /*options*/) {
-  throw std::runtime_error("this build has no CUDA support; install the CUDA toolkit and build again");
+  throw NoGpuDriver("this build has no CUDA support; install the CUDA toolkit and build again");
 }
 
 std::string describe_cuda(const CudaOptions& options) { return open_cuda(options)->name(); }

@@ -52,8 +52,12 @@ std::size_t context_bytes(const cudaDeviceProp& properties) {
 
 cudaDeviceProp select_card(int index) {
   const cudaError_t status = cudaSetDevice(index);
-  if (status == cudaErrorInsufficientDriver) {
-    throw std::runtime_error(fmt::format("no NVIDIA driver for CUDA {} is installed", CUDART_VERSION / 1000));
+  if (status == cudaErrorInsufficientDriver || status == cudaErrorStubLibrary) {
+    const int needed = CUDART_VERSION / 1000;
+    if (int version = 0; cudaDriverGetVersion(&version) == cudaSuccess && version > 0) {
+      throw std::runtime_error(fmt::format("the NVIDIA driver is too old for CUDA {}", needed));
+    }
+    throw NoGpuDriver(fmt::format("no NVIDIA driver for CUDA {} is installed", needed));
   }
   check(status);
   cudaDeviceProp properties{};

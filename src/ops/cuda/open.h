@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <stdexcept>
 #include <string>
 
 #include "ops/device.h"
@@ -15,7 +16,13 @@ struct CudaOptions {
   int sm_count = 0;  // plans launches as if the card had this many SMs, unless 0; tests show that it changes no bit
 };
 
-// Throws std::runtime_error with the reason if this build or machine has no usable GPU.
+// The machine has no NVIDIA driver at all, or the build has no CUDA.
+class NoGpuDriver : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+// Throws NoGpuDriver, or another std::runtime_error that says why the GPU cannot be used.
 std::unique_ptr<Device> open_cuda(const CudaOptions& options = {});
 // The card's kind and its driver, in one line. It throws likewise.
 std::string describe_cuda(const CudaOptions& options = {});
