@@ -1,5 +1,7 @@
+# The plans need no CUDA, so every build tests them.
+set(plans matmul/large_m_plan.cpp matmul/small_m_plan.cpp)
 if(NOT OUTRIDER_CUDA)
-  outrider_room(ops_cuda SOURCES absent.cpp)
+  outrider_room(ops_cuda SOURCES absent.cpp ${plans})
   return()
 endif()
 
@@ -11,8 +13,7 @@ outrider_room(ops_cuda
     drafting/block_attention.cu drafting/draft_rows.cu drafting/select.cu
     embed/rows.cu
     experts/down.cu experts/gate_up.cu experts/prefill.cu experts/tree.cu
-    matmul/gemm.cpp matmul/large_m.cu matmul/large_m_plan.cpp matmul/prefill_gemm.cu matmul/small_m.cu
-    matmul/small_m_plan.cpp
+    matmul/gemm.cpp matmul/large_m.cu matmul/prefill_gemm.cu matmul/small_m.cu ${plans}
     offload/cache_plan.cu offload/expert_cache.cpp offload/expert_fetch.cu
     runtime/built_features.cu runtime/context.cpp runtime/graph.cpp runtime/step_data.cpp
     sample/sample.cu

@@ -129,7 +129,7 @@ __global__ void __launch_bounds__(kStreamWarps* kWarp / (Lean ? 1 : 2), 2)
 
 Foresight plan_foresight(const Context& context, const ExpertArguments& a) {
   const Card& card = context.card;
-  Foresight foresight{.next = context.next_weights(), .pace = card.cycles_per_kilobyte};
+  Foresight foresight{.next = context.lookahead.next_weights(), .pace = card.cycles_per_kilobyte};
   if (const int tiles = foresight.next[0].tiles + foresight.next[1].tiles; tiles > 0 && card.overlaps_kernels) {
     int bytes = card.cache_bytes / 5 / tiles;
     for (const Tiles& weights : foresight.next)

@@ -9,6 +9,7 @@
 #include "ops/cuda/experts/routing.cuh"
 #include "ops/cuda/matmul/fp16_mma.cuh"
 #include "ops/cuda/primitives/residual.cuh"
+#include "ops/cuda/runtime/context.h"
 #include "ops/offload/cpu_job.h"
 
 namespace outrider::ops::cuda {

@@ -9,7 +9,8 @@ namespace {
 
 NextWeights next_weights(Context& context, const TreeProducts& work) {
   const auto& own = work.products;
-  const MainWeights next = context.weights_after({own[0].weights, work.count > 1 ? own[1].weights : own[0].up});
+  context.lookahead.note_launch({own[0].weights, work.count > 1 ? own[1].weights : own[0].up});
+  const MainWeights next = context.lookahead.next_weights();
   const int bytes = context.card.cache_bytes / 6 / std::max(1, next[0].tiles + next[1].tiles);
   return {next, bytes >= next[0].chunk_size ? bytes / 16 * 16 : 0};
 }
@@ -18,8 +19,8 @@ NextWeights next_weights(Context& context, const TreeProducts& work) {
 
 void launch_products(Context& context, const TreeProducts& work) {
   const NextWeights next = next_weights(context, work);
-  if (suits_wide(context.card, work)) return launch_wide(context, plan_wide(context, work));
-  launch_narrow(context, plan_narrow(context, work, next));
+  if (suits_wide(context.card, work)) return launch_wide(context, plan_wide(context.card, work));
+  launch_narrow(context, plan_narrow(context.card, work, next));
 }
 
 void project_tree(Context& context, const Project& op, int rows) {

@@ -3,6 +3,7 @@
 
 #include "ops/cuda/matmul/gemm.h"
 #include "ops/cuda/primitives/residual.cuh"
+#include "ops/cuda/runtime/context.h"
 
 namespace outrider::ops::cuda {
 

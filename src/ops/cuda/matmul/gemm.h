@@ -7,12 +7,13 @@
 #include <cstdint>
 #include <span>
 
-#include "ops/cuda/runtime/context.h"
 #include "ops/project.h"
 #include "ops/sum_order.h"
+#include "ops/tiles/layout.h"
 
 namespace outrider::ops::cuda {
 
+class Context;
 struct QuantSlab;
 
 enum class Output : std::uint8_t { Floats, Gated, Residual, NewResidual };

@@ -324,14 +324,22 @@ auto kernel_for(const Card& card, int groups) {
 }  // namespace
 
 void launch_wide(Context& context, const LargeMPlan& plan) {
-  const LargeMArguments& a = plan.arguments;
+  LargeMArguments a = plan.arguments;
+  a.staged = context.scratch_operand(Scratch::StagedRows, a.row_blocks * a.block_rows, a.work.in.width).data;
+  a.scales = context.scratch<float>(Scratch::RowScales, kMaxStepRows);
+  const bool has_parts = std::ranges::any_of(a.shares, [](const WideShare& share) { return share.order.parts > 1; });
+  if (has_parts || writes_residual(a.work.products[0])) {
+    // Outgrown scratch is never given back, so the first GEMM already takes room for any usual one.
+    const int columns = std::max(a.part_stride, 3 * context.card.multiprocessors * kGroupWarps * kTileRows);
+    a.part_sums = context.scratch<float>(Scratch::SplitValues, static_cast<std::size_t>(a.work.rows) * columns);
+  }
   // The last blocks find the rows' scales.
   const dim3 staging(a.row_blocks * a.block_rows, ceil_div(operand_stride(a.work.in.width) / 32, kStagingThreads) + 1);
   context.launch(stage_rows_kernel, {staging, kStagingThreads, 0, Footprint::Slight}, a);
   const int groups = a.block_rows / kGroupRows;
   context.launch(
       has_generic_type(a.work) ? kernel_for<true>(context.card, groups) : kernel_for<false>(context.card, groups),
-      plan.grid, a);
+      {dim3(plan.blocks), plan.threads, plan.shared_bytes}, a);
   if (a.part_sums == nullptr) return;
   int widest = 0;
   for (const Product& product : a.work.all()) widest = std::max(widest, product.weights.rows);

@@ -54,11 +54,13 @@ struct LargeMArguments {
 
 struct LargeMPlan {
   LargeMArguments arguments;
-  Grid grid;
+  int blocks;
+  int threads;
+  int shared_bytes;
 };
 
 bool suits_wide(const Card& card, const TreeProducts& work);
-LargeMPlan plan_wide(Context& context, const TreeProducts& work);
+LargeMPlan plan_wide(const Card& card, const TreeProducts& work);
 void launch_wide(Context& context, const LargeMPlan& plan);
 
 }  // namespace outrider::ops::cuda

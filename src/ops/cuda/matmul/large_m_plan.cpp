@@ -104,18 +104,6 @@ BlockShape choose_shape(const Card& card, const TreeProducts& work, const SumOrd
   return best;
 }
 
-void take_scratch(Context& context, LargeMArguments& a) {
-  const TreeProducts& work = a.work;
-  const std::size_t rows = static_cast<std::size_t>(a.row_blocks) * a.block_rows;
-  a.staged = context.scratch_operand(Scratch::StagedRows, rows, work.in.width).data;
-  a.scales = context.scratch<float>(Scratch::RowScales, kMaxStepRows);
-  const int parts = std::ranges::max(a.shares, {}, [](const WideShare& s) { return s.order.parts; }).order.parts;
-  if (parts == 1 && !writes_residual(work.products[0])) return;
-  // Room for any product from the first on, since outgrown scratch is never given back.
-  const int columns = std::max(a.part_stride, 3 * context.card.multiprocessors * kGroupWarps * kTileRows);
-  a.part_sums = context.scratch<float>(Scratch::SplitValues, static_cast<std::size_t>(work.rows) * columns);
-}
-
 }  // namespace
 
 bool suits_wide(const Card& card, const TreeProducts& work) {
@@ -128,8 +116,7 @@ bool suits_wide(const Card& card, const TreeProducts& work) {
          std::int64_t{tiles_of(work)} * kTileRows * work.in.width * repeats >= kLeastSaving * card.multiprocessors;
 }
 
-LargeMPlan plan_wide(Context& context, const TreeProducts& work) {
-  const Card& card = context.card;
+LargeMPlan plan_wide(const Card& card, const TreeProducts& work) {
   const SumOrders orders = orders_of(work);
   const BlockShape shape = choose_shape(card, work, orders);
   const int stage = shape.stage_bytes(card);
@@ -154,11 +141,10 @@ LargeMPlan plan_wide(Context& context, const TreeProducts& work) {
     a.part_stride += orders[i].parts * tiles_of(product) * kTileRows;
     bytes = std::max(bytes, rings_offset + warps * a.shares[i].ring.bytes);
   }
-  take_scratch(context, a);
   blocks *= a.row_blocks;
   // Otherwise two blocks may share a multiprocessor while another has none.
   if (blocks <= card.multiprocessors) bytes = std::max(bytes, card.shared_bytes / 2 + (1 << 10));
-  return {a, {dim3(blocks), shape.warps() * kWarp, bytes}};
+  return {a, blocks, shape.warps() * kWarp, bytes};
 }
 
 }  // namespace outrider::ops::cuda

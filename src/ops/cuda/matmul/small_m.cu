@@ -274,8 +274,10 @@ __global__ void __launch_bounds__(kThreads, Lean ? 2 : 1) narrow_kernel(const __
 }  // namespace
 
 void launch_narrow(Context& context, const SmallMPlan& plan) {
-  const auto& [arguments, grid] = plan;
-  if (grid.footprint == Footprint::Half) return context.launch(narrow_kernel<1, true>, grid, arguments);
+  const SmallMArguments& arguments = plan.arguments;
+  const Grid grid{context.full_grid(plan.blocks), kThreads, arguments.ring.offset + kStreamWarps * arguments.ring.bytes,
+                  plan.lean ? Footprint::Half : Footprint::Any};
+  if (plan.lean) return context.launch(narrow_kernel<1, true>, grid, arguments);
   const bool two_groups = arguments.block_rows > kGroupRows;
   if (has_generic_type(arguments.work)) {
     return context.launch(two_groups ? narrow_kernel<2, false, true> : narrow_kernel<1, false, true>, grid, arguments);

@@ -5,6 +5,7 @@
 
 #include "ops/cuda/matmul/gemm.h"
 #include "ops/cuda/primitives/ring_layout.h"
+#include "ops/cuda/runtime/lookahead.h"
 
 namespace outrider::ops::cuda {
 
@@ -47,10 +48,11 @@ struct SmallMArguments {
 
 struct SmallMPlan {
   SmallMArguments arguments;
-  Grid grid;  // its footprint is a half for the lean schedule
+  int blocks;
+  bool lean;
 };
 
-SmallMPlan plan_narrow(const Context& context, const TreeProducts& work, const NextWeights& next);
+SmallMPlan plan_narrow(const Card& card, const TreeProducts& work, const NextWeights& next);
 void launch_narrow(Context& context, const SmallMPlan& plan);
 
 }  // namespace outrider::ops::cuda

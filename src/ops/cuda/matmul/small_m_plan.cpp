@@ -96,8 +96,7 @@ int share_tiles(std::span<const Product> products, int free_blocks, int partial_
 
 }  // namespace
 
-SmallMPlan plan_narrow(const Context& context, const TreeProducts& work, const NextWeights& next) {
-  const Card& card = context.card;
+SmallMPlan plan_narrow(const Card& card, const TreeProducts& work, const NextWeights& next) {
   const std::span products = work.all();
   const int block_rows = choose_block_rows(card, products, work.rows);
   const bool lean = block_rows <= kGroupRows && !has_generic_type(work) && suits_lean(card, products);
@@ -122,9 +121,7 @@ SmallMPlan plan_narrow(const Context& context, const TreeProducts& work, const N
   if (lean && card.overlaps_kernels && bytes_of(products) > kLeastPacedBytes * card.multiprocessors) {
     a.ring.pace = card.cycles_per_kilobyte * products[0].weights.chunk_size / 1024;
   }
-  return {a,
-          {context.full_grid(a.product_blocks + rounding_blocks), kStreamWarps * kWarp,
-           a.ring.offset + kStreamWarps * a.ring.bytes, lean ? Footprint::Half : Footprint::Any}};
+  return {a, a.product_blocks + rounding_blocks, lean};
 }
 
 }  // namespace outrider::ops::cuda

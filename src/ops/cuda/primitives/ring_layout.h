@@ -4,7 +4,8 @@
 #include <algorithm>
 #include <stdexcept>
 
-#include "ops/cuda/runtime/context.h"
+#include "ops/cuda/runtime/card.h"
+#include "ops/tiles/layout.h"
 
 namespace outrider::ops::cuda {
 

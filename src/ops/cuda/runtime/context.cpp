@@ -2,37 +2,6 @@
 
 namespace outrider::ops::cuda {
 
-std::byte* Context::scratch_bytes(Scratch use, std::size_t bytes) {
-  auto& [memory, capacity] = scratch_[use];
-  if (bytes > capacity) {
-    memory = buffers_.emplace_back(allocate_zeroed(bytes)).get();
-    capacity = bytes;
-  }
-  return memory;
-}
-
-void Context::rehearse(const std::function<void()>& launches) {
-  upcoming_.clear();
-  rehearsing_ = true;
-  try {
-    launches();
-  } catch (...) {
-    rehearsing_ = false;
-    upcoming_.clear();
-    throw;
-  }
-  rehearsing_ = false;
-}
-
-MainWeights Context::weights_after(const MainWeights& own) {
-  if (rehearsing_) {
-    upcoming_.push_back(own);
-    return {};
-  }
-  if (!upcoming_.empty()) upcoming_.pop_front();
-  return next_weights();
-}
-
 // Returns the kernel's static shared memory.
 int Context::prepare(const void* kernel) {
   if (const auto known = static_shared_bytes_.find(kernel); known != static_shared_bytes_.end()) return known->second;
@@ -57,7 +26,7 @@ int Context::spread(const Grid& grid, int static_bytes) {
 }
 
 void Context::launch_untyped(const void* kernel, const Grid& grid, void* arguments) {
-  if (rehearsing_) return;
+  if (lookahead.rehearsing()) return;
   const int shared_bytes = spread(grid, prepare(kernel));
   cudaLaunchAttribute overlap{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
   overlap.val.programmaticStreamSerializationAllowed = 1;

@@ -3,7 +3,7 @@
 namespace outrider::ops::cuda {
 
 Graph::Graph(Context& context, const std::function<void()>& launches) {
-  context.rehearse(launches);
+  context.lookahead.rehearse(launches);
   check(cudaStreamBeginCapture(context.stream, cudaStreamCaptureModeRelaxed));
   cudaGraph_t captured = nullptr;
   try {

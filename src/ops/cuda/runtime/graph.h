@@ -10,7 +10,7 @@ namespace outrider::ops::cuda {
 // The launches of a step as a CUDA graph.
 class Graph {
  public:
-  // Calls `launches` twice; see Context::rehearse().
+  // Calls `launches` twice; see Lookahead::rehearse().
   Graph(Context& context, const std::function<void()>& launches);
 
   void play(cudaStream_t stream) const;

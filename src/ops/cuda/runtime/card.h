@@ -1,0 +1,21 @@
+// What the launch plans know of a GPU. None of it may change a bit of a result (see ops/sum_order.h).
+#pragma once
+
+namespace outrider::ops::cuda {
+
+struct Card {
+  int multiprocessors = 0;
+  int set_aside = 0;  // further SMs, which run the prefetch kernel of offloaded experts
+  int cache_bytes = 0;
+  int shared_bytes = 0;           // the most shared memory that one block may have
+  int cycles_per_kilobyte = 0;    // SMs that load no faster than this leave DRAM room to answer other loads quickly
+  bool overlaps_kernels = false;  // programmatic dependent launch: a kernel may start before the previous one ends
+  bool has_warpgroups = false;
+  bool has_bulk_copies = false;
+  bool always_wide = false;  // see CudaOptions
+
+  // This is a little under half of an SM's shared memory; Context::spread() says why.
+  [[nodiscard]] int half_shared_bytes() const { return (shared_bytes - (3 << 10)) / 2; }
+};
+
+}  // namespace outrider::ops::cuda
