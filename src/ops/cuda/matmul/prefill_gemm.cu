@@ -149,7 +149,7 @@ __global__ void __launch_bounds__(kThreads, Warpgroups || Rows == 64 ? 2 : 1)
       prefetch(tile + later * chunk_bytes(Type), chunk_bytes(Type));
     }
     wait_for_copies<kStages - 2>();
-    if constexpr (Warpgroups) publish_to_warpgroups();
+    if constexpr (Warpgroups) fence_async_proxy();
     __syncthreads();
     request(slab + kStages - 1);
     multiply_slab<Warpgroups>(sums, weights, stage(slab));

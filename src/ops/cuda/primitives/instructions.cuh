@@ -6,12 +6,16 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <cuda/ptx>
 
 #include "ops/tiles/layout.h"
 
 #define OUTRIDER_DEVICE __device__ __forceinline__
+#define OUTRIDER_FROM_SM90(...) NV_IF_TARGET(NV_PROVIDES_SM_90, (__VA_ARGS__))
 
 namespace outrider::ops::cuda {
+
+namespace ptx = ::cuda::ptx;
 
 using Word = std::uint32_t;
 using Fragment = std::array<Word, 4>;  // a lane's part of a 16 x 16 FP16 or 16 x 32 INT8 matrix
@@ -59,17 +63,11 @@ OUTRIDER_DEVICE void meet_block() { asm volatile("barrier.sync 0;" ::: "memory")
 
 // Lets the next kernel start fetching its weights.
 OUTRIDER_DEVICE void release_next_kernel() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
-#endif
+  OUTRIDER_FROM_SM90(asm volatile("griddepcontrol.launch_dependents;" :: : "memory");)
 }
 
 // Returns once the kernel before has ended.
-OUTRIDER_DEVICE void wait_for_inputs() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-#endif
-}
+OUTRIDER_DEVICE void wait_for_inputs() { OUTRIDER_FROM_SM90(asm volatile("griddepcontrol.wait;" :: : "memory");) }
 
 // A kernel's arguments arrive in the constant cache a line at a time, on first use. Touching them all at the start
 // takes those misses off the path that follows wait_for_inputs().
@@ -116,26 +114,29 @@ OUTRIDER_DEVICE void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(Unfinished) : "memory");
 }
 
-// Barriers in shared memory, which asynchronous copies can arrive at.
+// Kernels name an mbarrier by its 32-bit shared address.
+OUTRIDER_DEVICE auto barrier_at(Word address) { return static_cast<std::uint64_t*>(__cvta_shared_to_generic(address)); }
+
+// Makes this thread's writes to shared memory visible to TMA and WGMMA.
+OUTRIDER_DEVICE void fence_async_proxy() { OUTRIDER_FROM_SM90(ptx::fence_proxy_async(ptx::space_shared);) }
+
 OUTRIDER_DEVICE void init_barrier(Word barrier, int arrivals) {
-  asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
-#if __CUDA_ARCH__ >= 900
-  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-#endif
+  ptx::mbarrier_init(barrier_at(barrier), arrivals);
+  fence_async_proxy();
 }
+
+OUTRIDER_DEVICE void arrive(Word barrier) { ptx::mbarrier_arrive(barrier_at(barrier)); }
 
 OUTRIDER_DEVICE void discard_barrier(Word barrier) {
   asm volatile("mbarrier.inval.shared.b64 [%0];" ::"r"(barrier) : "memory");
 }
 
-OUTRIDER_DEVICE void arrive(Word barrier) {
-  asm volatile("{ .reg .b64 state;\nmbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(barrier) : "memory");
-}
-
+// Arrives at the barrier once this thread's earlier cp.async copies have ended.
 OUTRIDER_DEVICE void arrive_after_copies(Word barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier) : "memory");
 }
 
+// With the loop in C++, around ptx::mbarrier_try_wait_parity(), the half-occupancy kernels spill more registers.
 OUTRIDER_DEVICE void wait_for_phase(Word barrier, Word parity) {
 #if __CUDA_ARCH__ >= 900
 #define OUTRIDER_POLL "mbarrier.try_wait"
@@ -149,32 +150,24 @@ OUTRIDER_DEVICE void wait_for_phase(Word barrier, Word parity) {
 #undef OUTRIDER_POLL
 }
 
-// These four are never reached before compute capability 9.
+// The next four serve TMA, and no plan reaches them before compute capability 9.
 OUTRIDER_DEVICE bool elect_lane() {
   int elected = 0;
-#if __CUDA_ARCH__ >= 900
-  asm volatile("{ .reg .pred chosen;\nelect.sync _|chosen, 0xffffffff;\nselp.b32 %0, 1, 0, chosen; }" : "=r"(elected));
-#endif
+  OUTRIDER_FROM_SM90(asm volatile("{ .reg .pred p;\nelect.sync _|p, -1;\nselp.b32 %0, 1, 0, p; }" : "=r"(elected));)
   return elected != 0;
 }
 
-OUTRIDER_DEVICE void expect_bytes([[maybe_unused]] Word barrier, [[maybe_unused]] int bytes) {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
-#endif
+OUTRIDER_DEVICE void expect_bytes(Word barrier, int bytes) {
+  OUTRIDER_FROM_SM90(
+      ptx::mbarrier_arrive_expect_tx(ptx::sem_release, ptx::scope_cta, ptx::space_shared, barrier_at(barrier), bytes);)
 }
 
-OUTRIDER_DEVICE void copy_bulk_kept([[maybe_unused]] void* to_shared, [[maybe_unused]] const void* from,
-                                    [[maybe_unused]] int bytes, [[maybe_unused]] Word barrier) {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
-                   shared_address(to_shared)),
-               "l"(from), "r"(bytes), "r"(barrier)
-               : "memory");
-#endif
+OUTRIDER_DEVICE void copy_bulk_kept(void* to_shared, const void* from, int bytes, Word barrier) {
+  OUTRIDER_FROM_SM90(
+      ptx::cp_async_bulk(ptx::space_cluster, ptx::space_global, to_shared, from, bytes, barrier_at(barrier));)
 }
 
-// Marked as the first to leave the L2 cache, since a weight is used once in a step.
+// The bytes are the first to leave L2, since a step uses a weight once.
 OUTRIDER_DEVICE void copy_bulk([[maybe_unused]] void* to_shared, [[maybe_unused]] const void* from,
                                [[maybe_unused]] int bytes, [[maybe_unused]] Word barrier) {
 #if __CUDA_ARCH__ >= 900

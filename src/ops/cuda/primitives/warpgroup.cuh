@@ -13,8 +13,6 @@ OUTRIDER_DEVICE std::uint64_t describe_rows(Word address, int offset) {
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
-// Makes this thread's writes to shared memory visible to the tensor cores.
-OUTRIDER_DEVICE void publish_to_warpgroups() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 OUTRIDER_DEVICE void begin_warpgroup() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
 OUTRIDER_DEVICE void commit_warpgroup() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
@@ -63,7 +61,6 @@ OUTRIDER_DEVICE void multiply_warpgroup(std::array<Sums, 16>& s, const Fragment&
 
 #else  // never launched on other cards
 
-OUTRIDER_DEVICE void publish_to_warpgroups() {}
 OUTRIDER_DEVICE void begin_warpgroup() {}
 OUTRIDER_DEVICE void commit_warpgroup() {}
 template <int Unfinished>
