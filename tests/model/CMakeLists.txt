@@ -14,3 +14,8 @@ outrider_tests(model
           cache_type_test.cpp checkpoint_test.cpp logits_test.cpp draft_rounds_test.cpp model_test.cpp sequence.cpp
           shortlist_test.cpp
   LINKS outrider_model outrider_test_models outrider_text)
+
+# This is a program of its own because it replaces some of the C library's mathematics.
+outrider_tests(bits
+  SOURCES rounded_libm.cpp sequence.cpp stored_bits_test.cpp
+  LINKS outrider_model outrider_test_workbench)

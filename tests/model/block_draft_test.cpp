@@ -12,6 +12,7 @@
 #include "formats/test_files.h"
 #include "model/checkpoint/draft_checkpoint.h"
 #include "model/sequence.h"
+#include "ops/faulty_device.h"
 
 namespace outrider {
 namespace {
@@ -31,8 +32,7 @@ class BlockDraft : public DeviceTest, public testing::WithParamInterface<std::tu
   void SetUp() override { open_device(std::get<0>(GetParam())); }
 
   // The draft's cache is filled by a prompt, a plain step, and a tree of which a side branch is kept.
-  void compare(ModelOptions options, double tolerance) {
-    const std::string& file = std::get<1>(GetParam());
+  void compare(ModelOptions options, double tolerance, const std::string& file = std::get<1>(GetParam())) {
     const Checkpoint target(fixture("target"));
     const DraftCheckpoint draft(fixture(file), target.config());
     options.draft = &draft;
@@ -102,6 +102,23 @@ INSTANTIATE_TEST_SUITE_P(, BlockDraft,
                            std::ranges::replace_if(name, [](char c) { return c == '-' || c == '.'; }, '_');
                            return name;
                          });
+
+using PlantedDraftError = BlockDraft;
+
+// The error is 1%, which is about three times the tolerance. ops_tests plants one in Select.
+TEST_P(PlantedDraftError, FailsTheComparisonWithTheReference) {
+  const std::string& fault = std::get<1>(GetParam());
+  ModelOptions options = kTestOptions;
+  options.quantise_draft = false;
+  device_ = std::make_unique<FaultyDevice>(std::move(device_), fault, 0.01F);
+  EXPECT_EQ(finds_a_difference([&] { compare(options, 0.003, "dflash2"); }), fault != "None");
+}
+
+INSTANTIATE_TEST_SUITE_P(, PlantedDraftError,
+                         testing::Combine(testing::Values("cpu", "cuda"),
+                                          testing::Values("None", "Tap", "CacheLayers", "BlockAttention", "MixInput",
+                                                          "MixResidual")),
+                         [](const auto& test) { return std::get<0>(test.param) + "_" + std::get<1>(test.param); });
 
 std::string refusal(const fs::path& path, const std::function<void(ModelConfig&)>& change = {}) {
   ModelConfig target = Checkpoint(fixture("target")).config();

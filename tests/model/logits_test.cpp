@@ -8,9 +8,9 @@
 #include <tuple>
 
 #include "formats/generic_row.h"
-#include "model/faulty_device.h"
 #include "model/sequence.h"
 #include "model/test_models.h"
+#include "ops/faulty_device.h"
 
 namespace outrider {
 namespace {
@@ -59,23 +59,13 @@ double worst_error(const Rows& rows, const std::string& name) {
   return worst;
 }
 
-using Case = std::tuple<std::string, std::string, std::string>;  // device, format, model
-
-class Transformers : public DeviceTest, public testing::WithParamInterface<Case> {
- protected:
-  void SetUp() override { open_device(std::get<0>(GetParam())); }
-};
-
-TEST_P(Transformers, GivesTheSameLogitsAndMtpStates) {
-  const auto& [device, format, name] = GetParam();
-  const TemporaryFolder folder;
-  const TestModel& shape = test_model(name);
-  const Checkpoint checkpoint(format == "gguf" ? as_gguf(shape).write(folder.path())
-                                               : as_folder(shape).write(folder.path()));
-  Model model(checkpoint, *device_, kTestOptions);
-  Sequence sequence(model, *device_);
-  const double tolerance = device_->traits().asynchronous ? kGpuTolerance : kCpuTolerance;
-  EXPECT_LT(worst_error(run_target(sequence, oracle_integers(name + ".tokens")), name + ".logits"), tolerance);
+void compare_with_transformers(const Checkpoint& checkpoint, const TestModel& shape, ops::Device& device) {
+  Model model(checkpoint, device, kTestOptions);
+  Sequence sequence(model, device);
+  const double tolerance = device.traits().asynchronous ? kGpuTolerance : kCpuTolerance;
+  EXPECT_LT(worst_error(run_target(sequence, oracle_integers(shape.name + ".tokens")), shape.name + ".logits"),
+            tolerance);
+  EXPECT_LT(sequence.confidence_error(), 1e-4);
 
   ASSERT_EQ(model.has_mtp(), shape.mtp);
   if (!shape.mtp) return;
@@ -89,7 +79,23 @@ TEST_P(Transformers, GivesTheSameLogitsAndMtpStates) {
   for (const int end : {204, 220, 224}) {
     append(states, sequence.draft(ops::StepKind::Tree, static_cast<int>(states.size()), end));
   }
-  EXPECT_LT(worst_error(states, name + ".mtp"), tolerance);
+  EXPECT_LT(worst_error(states, shape.name + ".mtp"), tolerance);
+}
+
+using Case = std::tuple<std::string, std::string, std::string>;  // device, format, model
+
+class Transformers : public DeviceTest, public testing::WithParamInterface<Case> {
+ protected:
+  void SetUp() override { open_device(std::get<0>(GetParam())); }
+};
+
+TEST_P(Transformers, GivesTheSameLogitsAndMtpStates) {
+  const auto& [device, format, name] = GetParam();
+  const TemporaryFolder folder;
+  const TestModel& shape = test_model(name);
+  const Checkpoint checkpoint(format == "gguf" ? as_gguf(shape).write(folder.path())
+                                               : as_folder(shape).write(folder.path()));
+  compare_with_transformers(checkpoint, shape, *device_);
 }
 
 INSTANTIATE_TEST_SUITE_P(, Transformers,
@@ -101,18 +107,28 @@ INSTANTIATE_TEST_SUITE_P(, Transformers,
                                   std::get<2>(test.param);
                          });
 
-TEST(Tolerance, CatchesOneOperatorThatIsOffByATenthOfAPercent) {
+class PlantedError : public DeviceTest, public testing::WithParamInterface<std::tuple<std::string, std::string>> {
+ protected:
+  void SetUp() override { open_device(std::get<0>(GetParam())); }
+};
+
+// The error is twice the tolerance: 0.1% on the CPU, and 1% on a GPU, which rounds every GEMM's inputs to FP16.
+TEST_P(PlantedError, FailsTheComparisonWithTransformers) {
+  const auto& [kind, fault] = GetParam();
   const TemporaryFolder folder;
-  const Checkpoint checkpoint(as_folder(test_model("moe")).write(folder.path()));
-  for (const Fault fault :
-       {Fault::Project, Fault::ProjectResidual, Fault::Attention, Fault::DeltaRule, Fault::Experts, Fault::LmHead}) {
-    FaultyDevice device(fault);
-    Model model(checkpoint, device, kTestOptions);
-    Sequence sequence(model, device);
-    EXPECT_GT(worst_error(run_target(sequence, oracle_integers("moe.tokens")), "moe.logits"), kCpuTolerance)
-        << "fault " << static_cast<int>(fault);
-  }
+  const TestModel& shape = test_model(fault == "Experts" ? "moe" : "dense");
+  const Checkpoint checkpoint(as_folder(shape).write(folder.path()));
+  FaultyDevice device(std::move(device_), fault,
+                      static_cast<float>(2 * (kind == "cpu" ? kCpuTolerance : kGpuTolerance)));
+  EXPECT_EQ(finds_a_difference([&] { compare_with_transformers(checkpoint, shape, device); }), fault != "None");
 }
+
+INSTANTIATE_TEST_SUITE_P(, PlantedError,
+                         testing::Combine(testing::Values("cpu", "cuda"),
+                                          testing::Values("None", "Embed", "MtpInput", "Project", "ProjectGated",
+                                                          "ProjectResidual", "Attention", "DeltaRule", "Experts",
+                                                          "LmHead", "Sample")),
+                         [](const auto& test) { return std::get<0>(test.param) + "_" + std::get<1>(test.param); });
 
 // Replaces a matrix by random codes in one of the published forms, and gives the floats that they stand for.
 FileTensor quantise(FileTensors& tensors, const std::string& name, const std::string& form, std::mt19937& random) {

@@ -1,5 +1,6 @@
 #include "model/sequence.h"
 
+#include <algorithm>
 #include <cmath>
 #include <numeric>
 
@@ -57,7 +58,13 @@ Rows Sequence::run(const ops::Step& step) {
   model_.run(step);
   wait();
   Rows logits(step.draws.size());
-  for (int draw = 0; draw < std::ssize(logits); ++draw) logits[draw] = model_.logits(draw);
+  for (int draw = 0; draw < std::ssize(logits); ++draw) {
+    logits[draw] = model_.logits(draw);
+    const double best = std::ranges::max(logits[draw]);
+    double total = 0;
+    for (const double logit : logits[draw]) total += std::exp(logit - best);
+    confidence_error_ = std::max(confidence_error_, std::abs(std::log(device_.wait()[draw].confidence * total)));
+  }
   return logits;
 }
 

@@ -51,6 +51,8 @@ class Sequence {
   // The drafters draw from this shortlist from now on.
   void use_shortlist(int shortlist) { shortlist_ = shortlist; }
 
+  // The largest error so far of a draw's confidence, as the logarithm of its ratio to the softmax of its logits.
+  [[nodiscard]] double confidence_error() const { return confidence_error_; }
   // The greedy tokens of the last step.
   [[nodiscard]] const Tokens& drawn() const { return drawn_; }
 
@@ -71,6 +73,7 @@ class Sequence {
   Tokens drawn_;
   int replay_count_ = 0;
   int shortlist_ = 0;
+  double confidence_error_ = 0;
 };
 
 // The root mean square of the difference, over that of `expected`.

@@ -9,6 +9,7 @@
 
 #include "formats/half.h"
 #include "ops/cpu/open.h"
+#include "ops/faulty_device.h"
 #include "ops/workbench.h"
 
 namespace outrider::ops {
@@ -208,6 +209,13 @@ TEST_P(Blocks, SelectEachTokenByTheOneBefore) {
   check_select(40'000, 16, 8, false);
   check_select(9000, kMaxCandidates, 264, true);
   check_select(100, kMaxCandidates, 24, true);
+}
+
+TEST_P(Blocks, AnErrorOfOnePercentInSelectIsNoticed) {
+  for (const std::string fault : {"None", "Select"}) {
+    bench_ = std::make_unique<Workbench>(std::make_unique<FaultyDevice>(open(), fault, 0.01F));
+    EXPECT_EQ(finds_a_difference([&] { check_select(4000, 16, 8, false); }), fault != "None");
+  }
 }
 
 }  // namespace

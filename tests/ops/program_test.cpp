@@ -1,4 +1,6 @@
 // All operators in one program, over a conversation of steps.
+#include "ops/program.h"
+
 #include <fmt/core.h>
 
 #include <algorithm>
@@ -9,201 +11,40 @@
 
 #include "ops/cpu/open.h"
 #include "ops/keep_paths.h"
-#include "ops/workbench.h"
 
 namespace outrider::ops {
 namespace {
 
-using enum WeightType;
-
-constexpr int kWidth = 256;
-constexpr int kVocabulary = 500;
-constexpr int kSequences = 6;
-constexpr int kPages = 4;  // of a sequence
-constexpr AttentionShape kAttention{4, 2, 64, 32, false, true};
-constexpr DeltaShape kDelta{1, 2};
-
-class Model {
- public:
-  explicit Model(Workbench& bench)
-      : bench_(bench),
-        residual_(bench.residual(kMaxStepRows, bench.random.norm_weights(kWidth))),
-        mixed_(bench.operand(kMaxStepRows, kWidth)),
-        projected_(bench.floats(kMaxStepRows, 1024)) {
-    embed_ = {matrix(Q6_K, kVocabulary), residual_};
-    before_attention_ = {residual_.normed, {matrix(Q4_K, 512), matrix(Q8_0, 128), matrix(BF16, 128)}, projected_};
-    attention_ = {.shape = kAttention,
-                  .projected = projected_,
-                  .frequencies = vector(16, 0.2),
-                  .page_bytes = layer_page_bytes(kAttention),
-                  .out = mixed_};
-    before_delta_ = {
-        residual_.normed, {matrix(Q5_K, 512), matrix(F16, 256), matrix(F32, 2), matrix(F32, 2)}, projected_};
-    delta_ = {kDelta,
-              projected_,
-              vector(2048, 0.5),
-              bench.upload(std::vector{-0.1F, -0.01F}),
-              vector(2, 1),
-              vector(128, 1),
-              kEpsilon,
-              0,
-              0,
-              mixed_};
-    gated_ = {residual_.normed, matrix(Q4_K, kWidth), matrix(Q4_K, kWidth), mixed_};
-    after_ = {mixed_, matrix(Q8_0, kWidth), residual_};
-    experts_ = {residual_.norm,
-                matrix(F32, 16),
-                2,
-                {matrix(Q4_K, kWidth, 16), matrix(Q4_K, kWidth, 16), matrix(Q5_K, kWidth, 16)},
-                matrix(F32, 1),
-                {matrix(Q8_0, kWidth), matrix(Q8_0, kWidth), matrix(Q8_0, kWidth)},
-                residual_};
-    score_ = {residual_.values, residual_.norm, kEpsilon, embed_.table, bench.floats(kMaxStepRows, kVocabulary)};
-  }
-
-  // The logits, token and confidence of each draw, step by step. Small steps come both before and after large ones.
-  std::vector<Grid> converse(int program) {
-    Random random;
-    std::byte* cache = bench_.allocate(attention_.page_bytes * kSequences * kPages);
-    const int* pages = bench_.upload(random.shuffled(kSequences * kPages));
-    const DeltaBytes bytes = bench_.device.delta_bytes(kDelta);
-    std::vector<BoundSequence> sequences(kSequences);
-    for (int i = 0; i < kSequences; ++i) {
-      sequences[i] = {.pages = pages + i * kPages,
-                      .state = bench_.allocate(bytes.state),
-                      .pending = bench_.allocate(bytes.pending)};
-    }
-    std::vector<Grid> results;
-    for (const std::vector<int>& sizes : std::vector<std::vector<int>>{{1},
-                                                                       {1},
-                                                                       {4},
-                                                                       {0, 3},
-                                                                       {0, 0, 130},
-                                                                       {0, 0, 4},
-                                                                       {2, 1, 1},
-                                                                       {16, 16, 8, 3, 1, 16},
-                                                                       {9, 16, 16, 2, 2, 1},
-                                                                       {3},
-                                                                       {1, 2},
-                                                                       {0, 0, 0, 1},
-                                                                       {13, 0, 0, 0, 2}}) {
-      BoundStep step{.kind = sizes.back() > kMaxTreeRows ? StepKind::Prefill : StepKind::Tree, .cache = cache};
-      for (std::size_t i = 0; i < sizes.size(); ++i) {
-        if (sizes[i] > 0) extend(step, sequences[i], sizes[i], random);
-      }
-      bench_.device.run(step, program, [&] { forward(); });
-      const std::span<const Drawn> drawn = bench_.device.wait();
-      Grid choices(static_cast<int>(step.draws.size()), 2);
-      for (int i = 0; i < choices.rows; ++i) {
-        choices[i][0] = drawn[i].token;
-        choices[i][1] = drawn[i].confidence;
-      }
-      results.push_back(side_by_side(bench_.read(score_.logits, choices.rows, kVocabulary), choices));
-    }
-    return results;
-  }
-
-  // Each has room for kPages pages of the one KV cache.
-  BoundSequence new_sequence() {
-    if (cache_ == nullptr) cache_ = bench_.allocate(attention_.page_bytes * kMaxStepSequences * kPages);
-    std::vector<int> pages(kPages);
-    for (int& page : pages) page = pages_taken_++;
-    const DeltaBytes bytes = bench_.device.delta_bytes(kDelta);
-    return {.pages = bench_.upload(pages),
-            .state = bench_.allocate(bytes.state),
-            .pending = bench_.allocate(bytes.pending)};
-  }
-
-  StepId queue(BoundStep step, int program = Device::kUnrecorded) {
-    step.cache = cache_;
-    return bench_.device.run(step, program, [&] { forward(); });
-  }
-
-  // The logits of every row.
-  Grid logits(BoundStep step) {
-    for (int row = 0; row < std::ssize(step.rows); ++row) step.draws.push_back({.row = row});
-    queue(step);
-    return bench_.read(score_.logits, static_cast<int>(step.rows.size()), kVocabulary);
-  }
-
-  const float* embedding(int token) {
-    const Embed op{embed_.table, bench_.residual(1, bench_.random.norm_weights(kWidth))};
-    bench_.device.run({.rows = {{.token = token}}, .sequences = {{.row_count = 1}}}, Device::kUnrecorded,
-                      [&] { bench_.device.apply(op); });
-    return op.residual.values;
-  }
-
- private:
-  Matrix matrix(WeightType type, int rows, int count = 1) {
-    return bench_.matrix(random_weights(bench_.random, type, rows, kWidth, count));
-  }
-  const float* vector(int count, double deviation) { return bench_.upload(bench_.random.grid(1, count, deviation)); }
-
-  static void extend(BoundStep& step, BoundSequence& sequence, int rows, Random& random) {
-    const bool tree = step.kind == StepKind::Tree;
-    const int first = static_cast<int>(step.rows.size());
-    add_sequence(step, sequence, tree ? random.tree(rows) : chain(rows));
-    for (int row = first; row < first + rows; ++row) {
-      step.rows[row].token = random.below(kVocabulary);
-      if (row == first || random.below(4) > 0)
-        step.draws.push_back({.row = row, .seed = random.bits(), .temperature = 1});
-    }
-    // The first two rows of a tree are always a chain.
-    if (tree) set_replay(sequence, rows > 1 ? std::vector{0, 1} : std::vector{0});
-    sequence.start += tree ? sequence.replay_count : rows;
-  }
-
-  void forward() {
-    const auto apply = [&](const auto&... ops) { (bench_.device.apply(ops), ...); };
-    apply(embed_, before_attention_, attention_, after_, gated_, after_, before_delta_, delta_, after_, experts_,
-          score_, Sample{score_.logits, kVocabulary, kVocabulary});
-  }
-
-  Workbench& bench_;
-  std::byte* cache_ = nullptr;
-  int pages_taken_ = 0;
-  Residual residual_;
-  Operand mixed_;
-  float* projected_;
-  Embed embed_;
-  Project before_attention_;
-  Attention attention_;
-  Project before_delta_;
-  DeltaRule delta_;
-  ProjectGated gated_;
-  ProjectResidual after_;
-  Experts experts_;
-  LmHead score_;
-};
-
-void expect_same(const std::string& subject, const std::vector<Grid>& actual, const std::vector<Grid>& expected) {
+void expect_same(const std::string& subject, const std::vector<StepResult>& actual,
+                 const std::vector<StepResult>& expected) {
   Findings findings(subject);
   for (std::size_t i = 0; i < actual.size(); ++i)
-    findings.add(fmt::format("step {}", i), bit_difference(actual[i], expected[i]));
+    findings.add(fmt::format("step {}", i), bit_difference(actual[i].draws, expected[i].draws));
 }
 
 using ProgramTest = DeviceTest;
 OUTRIDER_ON_EVERY_DEVICE(ProgramTest);
 
-TEST_P(ProgramTest, RecordingChangesNothing) {
-  Model model(bench());
+TEST_P(ProgramTest, CudaGraphsChangeNothing) {
+  Program model(bench());
   const int program = bench().new_program();
-  const std::vector<Grid> recorded = model.converse(program);
-  const int recordings = bench().device.graphs();
-  EXPECT_EQ(recordings > 0, bench().on_gpu());
-  const std::vector<Grid> unrecorded = model.converse(Device::kUnrecorded);
-  expect_same("While recording", recorded, unrecorded);
-  expect_same("Repeating the recordings", model.converse(program), unrecorded);
-  EXPECT_EQ(bench().device.graphs(), recordings);
+  const std::vector<StepResult> recorded = model.converse(program);
+  const int graphs = bench().device.graphs();
+  EXPECT_EQ(graphs > 0, bench().on_gpu());
+  const std::vector<StepResult> unrecorded = model.converse(Device::kUnrecorded);
+  expect_same("While capturing", recorded, unrecorded);
+  expect_same("Replaying the graphs", model.converse(program), unrecorded);
+  EXPECT_EQ(bench().device.graphs(), graphs);
 }
 
 void add_chain(BoundStep& step, const BoundSequence& sequence, int rows) {
   add_sequence(step, sequence, chain(rows));
-  for (int i = 0; i < rows; ++i) step.rows.rbegin()[i].token = static_cast<int>(mix_bits(rows + i) % kVocabulary);
+  for (int i = 0; i < rows; ++i)
+    step.rows.rbegin()[i].token = static_cast<int>(mix_bits(rows + i) % Program::kVocabulary);
 }
 
 TEST_P(ProgramTest, PromptsThatShareAStepKeepTheirBits) {
-  Model model(bench());
+  Program model(bench());
   std::vector<BoundSequence> apart{model.new_sequence(), model.new_sequence(), model.new_sequence()};
   std::vector<BoundSequence> packed{model.new_sequence(), model.new_sequence(), model.new_sequence()};
   for (const std::vector<int>& sizes : {std::vector{64, 128, 0}, {37, 3, 70}}) {
@@ -221,7 +62,7 @@ TEST_P(ProgramTest, PromptsThatShareAStepKeepTheirBits) {
 }
 
 TEST_P(ProgramTest, AnEmbeddingStandsInForItsToken) {
-  Model model(bench());
+  Program model(bench());
   for (const StepKind kind : {StepKind::Prefill, StepKind::Tree}) {
     BoundStep by_token{.kind = kind};
     add_chain(by_token, model.new_sequence(), 5);
@@ -234,7 +75,7 @@ TEST_P(ProgramTest, AnEmbeddingStandsInForItsToken) {
 
 // RoPE sees only differences of position, on each axis.
 TEST_P(ProgramTest, RopeOffsetsMoveRowsOnEachAxis) {
-  Model model(bench());
+  Program model(bench());
   const auto logits = [&](const std::array<int, 3>& offsets, int first_moved) {
     BoundStep step{.kind = StepKind::Prefill};
     add_chain(step, model.new_sequence(), 12);
@@ -253,7 +94,7 @@ TEST_P(ProgramTest, RopeOffsetsMoveRowsOnEachAxis) {
 
 TEST_P(ProgramTest, QueuedStepsTakeTheirTokensFromEarlierDraws) {
   constexpr int kSteps = 3 * kMaxQueuedSteps;
-  Model model(bench());
+  Program model(bench());
   Device& device = bench().device;
   const int program = bench().new_program();
   const auto step_at = [](BoundSequence sequence, int position) {
@@ -285,10 +126,10 @@ TEST_P(ProgramTest, QueuedStepsTakeTheirTokensFromEarlierDraws) {
 
 TEST(CpuProgramTest, TheThreadCountChangesNothing) {
   Workbench one(open_cpu({.threads = 1}));
-  const std::vector<Grid> expected = Model(one).converse(Device::kUnrecorded);
+  const std::vector<StepResult> expected = Program(one).converse(Device::kUnrecorded);
   for (const int threads : {2, 19}) {
     Workbench many(open_cpu({.threads = threads}));
-    expect_same(many.device.name(), Model(many).converse(Device::kUnrecorded), expected);
+    expect_same(many.device.name(), Program(many).converse(Device::kUnrecorded), expected);
   }
 }
 

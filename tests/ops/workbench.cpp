@@ -116,18 +116,20 @@ void Findings::add(const std::string& where, const std::string& problem) {
   ++count_;
 }
 
-void DeviceTest::SetUp() {
-  std::unique_ptr<Device> device;
+std::unique_ptr<Device> DeviceTest::open() {
   if (GetParam().starts_with("cuda")) {
-    device = open_gpu_or_skip({.portable = GetParam() == "cuda_portable", .always_wide = true});
-  } else {
-    try {
-      device = open_named_cpu(GetParam());
-    } catch (const std::runtime_error& lacks_instructions) {
-      GTEST_SKIP() << lacks_instructions.what();
-    }
+    return open_gpu_or_skip({.portable = GetParam() == "cuda_portable", .always_wide = true});
   }
-  if (device) bench_ = std::make_unique<Workbench>(std::move(device));
+  try {
+    return open_named_cpu(GetParam());
+  } catch (const std::runtime_error& lacks_instructions) {
+    [&] { GTEST_SKIP() << lacks_instructions.what(); }();
+    return nullptr;
+  }
+}
+
+void DeviceTest::SetUp() {
+  if (std::unique_ptr<Device> device = open()) bench_ = std::make_unique<Workbench>(std::move(device));
 }
 
 }  // namespace outrider::ops

@@ -89,8 +89,9 @@ class DeviceTest : public testing::TestWithParam<std::string> {
  protected:
   void SetUp() override;
   Workbench& bench() { return *bench_; }
+  // Gives another device of the test's kind, or null if it has marked the test as skipped.
+  static std::unique_ptr<Device> open();
 
- private:
   std::unique_ptr<Workbench> bench_;
 };
 
