@@ -2,7 +2,6 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <array>
 #include <bit>
 #include <cmath>
 #include <cstring>
@@ -147,14 +146,15 @@ struct Batch {
 // The integers of a tensor, in any Packing.
 class Integers {
  public:
-  using Block = std::array<std::uint32_t, 8>;  // of 32 columns, in as many words as an integer has bits
-
   explicit Integers(const ScaledTensor& tensor) : tensor_(tensor), layout_(tensor.integers) {}
 
-  [[nodiscard]] Block block(int row, int index) const {
-    Block words{};
-    for (int i = 0; i < layout_.bits; ++i) words[i] = row_word(row, index * layout_.bits + i);
-    return words;
+  // Gives word(i), the row's i-th word of integers. In AWQ's layout that has column i of eight rows.
+  [[nodiscard]] auto words_of(int row) const {
+    const std::int64_t across = tensor_.codes->shape[1];
+    const bool is_transposed = layout_.packing != Packing::Compressed;
+    const std::int64_t first = is_transposed ? row / (layout_.packing == Packing::Awq ? 8 : 1) : row * across;
+    const auto* start = reinterpret_cast<const std::uint8_t*>(tensor_.codes->bytes.data()) + 4 * first;
+    return [start, stride = is_transposed ? 4 * across : 4](int i) { return word_at(start + i * stride); };
   }
 
   [[nodiscard]] float scale(int row, int group) const {
@@ -177,12 +177,26 @@ class Integers {
     return layout_.bits == 3 ? (stored + one) & mask() : stored;
   }
 
-  // A word of nibbles, in the order of the columns.
-  [[nodiscard]] std::uint32_t nibbles(const Block& words, int octet) const {
-    if (layout_.bits == 4) return words[octet];
-    std::uint32_t word = 0;
-    for (int i = 0; i < 8; ++i) word |= field(8 * octet + i, [&](int at) { return words[at]; }) << (4 * i);
-    return word;
+  // Writes a word for each octet of columns from `first` to `end`, as generic::Int4 reads them.
+  void put_nibbles(int row, int first, int end, std::byte* out) const {
+    const auto word = words_of(row);
+    const auto put_all = [&](const auto& octet_of) {
+      for (int octet = first; octet < end; ++octet, out += 4) put_word(out, interleave_nibbles(octet_of(octet)));
+    };
+    const auto put_singly = [&](const auto& integer_of) {
+      put_all([&](int octet) {
+        std::uint32_t nibbles = 0;
+        for (int i = 0; i < 8; ++i) nibbles |= integer_of(8 * octet + i) << (4 * i);
+        return nibbles;
+      });
+    };
+    if (layout_.packing == Packing::Awq) {
+      put_singly([&, shift = awq_shift(row)](int column) { return word(column) >> shift & 15; });
+    } else if (layout_.bits == 4) {
+      put_all(word);
+    } else {
+      put_singly([&](int column) { return field(column, word); });
+    }
   }
 
   [[nodiscard]] bool has_scattered_groups() const {
@@ -211,16 +225,6 @@ class Integers {
     return both >> (bit % 32) & mask();
   }
 
-  // Word `index` of the row's integers, if they were packed along the row.
-  [[nodiscard]] std::uint32_t row_word(int row, int index) const {
-    const StoredTensor& codes = *tensor_.codes;
-    if (layout_.packing == Packing::Compressed) return element(codes, row, index);
-    if (layout_.packing == Packing::Gptq) return element(codes, index, row);
-    std::uint32_t word = 0;
-    for (int i = 0; i < 8; ++i) word |= (element(codes, 8 * index + i, row / 8) >> awq_shift(row) & 15) << (4 * i);
-    return word;
-  }
-
   const ScaledTensor& tensor_;
   IntegerLayout layout_;
 };
@@ -230,8 +234,8 @@ Fault write_q8(const Integers& from, int row, int first, int /*count*/, float sc
                std::byte* out) {
   const std::uint16_t half = f16_from_float(scale);
   std::memcpy(out, &half, sizeof half);
-  const Integers::Block words = from.block(row, first);
-  for (std::size_t i = 0; i < words.size(); ++i) put_word(out + sizeof half + 4 * i, words[i] ^ 128 * kEachByte);
+  const auto word = from.words_of(row);
+  for (int i = 0; i < 8; ++i) put_word(out + sizeof half + 4L * i, word(8 * first + i) ^ 128 * kEachByte);
   if (zero_point != 128) return Fault::ZeroPoint;
   return float_from_f16(half) == scale ? Fault::None : Fault::SmallScale;
 }
@@ -243,12 +247,8 @@ Fault write_int4(const Integers& from, int row, int first, int count, float scal
   const std::uint32_t head = std::bit_cast<std::uint32_t>(scale) >> 8 | zero_point;
   std::memcpy(out, &head, Format::kBody);
   out += Format::kBody;
-  for (int block = 0; block < count; ++block) {
-    const Integers::Block words = from.block(row, first + block);
-    for (int octet = 0; octet < kOctets; ++octet, out += 4)
-      put_word(out, interleave_nibbles(from.nibbles(words, octet)));
-  }
-  std::fill_n(out, 16 * (kBlocksOf<Format> - count), static_cast<std::byte>(zero_point * 0x11));  // weights of zero
+  from.put_nibbles(row, kOctets * first, kOctets * (first + count), out);
+  std::fill(out + 16 * count, out + 16 * kBlocksOf<Format>, static_cast<std::byte>(zero_point * 0x11));  // zeros
   return Fault::None;
 }
 
