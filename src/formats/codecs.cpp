@@ -7,6 +7,7 @@
 #include <cmath>
 #include <cstdint>
 #include <cstring>
+#include <functional>
 #include <stdexcept>
 
 #include "formats/generic_row.h"
@@ -36,22 +37,11 @@ float farthest_from_zero(const float* values, std::size_t count) {
   return *std::max_element(values, values + count, [](float a, float b) { return std::abs(a) < std::abs(b); });
 }
 
-struct F32Block {
-  float value;
-  void decode(float* out) const { *out = value; }
-  void encode(const float* in) { value = *in; }
-};
-
-struct F16Block {
-  std::uint16_t value;
-  void decode(float* out) const { *out = float_from_f16(value); }
-  void encode(const float* in) { value = f16_from_float(*in); }
-};
-
-struct Bf16Block {
-  std::uint16_t value;
-  void decode(float* out) const { *out = float_from_bf16(value); }
-  void encode(const float* in) { value = bf16_from_float(*in); }
+template <class Stored, auto Widen, auto Narrow>
+struct FloatBlock {
+  Stored value;
+  void decode(float* out) const { *out = Widen(value); }
+  void encode(const float* in) { value = Narrow(*in); }
 };
 
 struct Q8Block {
@@ -130,62 +120,32 @@ struct GroupScales {
   }
 };
 
-// Two neighbouring groups share 32 bytes, the first in the low halves.
-struct Nibbles {
-  std::array<std::uint8_t, kGroups * kGroup / 2> bytes;
-
-  [[nodiscard]] int get(std::size_t group, std::size_t i) const {
-    return (bytes[(group / 2 * kGroup) + i] >> (group % 2 * 4)) & 15;
-  }
-  void set(std::size_t group, std::size_t i, int quant) {
-    bytes[(group / 2 * kGroup) + i] |= (quant & 15) << (group % 2 * 4);
-  }
-};
-
-struct Q4Block {
+// A block of Q4_K or Q5_K. For Q5_K, 32 bytes come first that hold a fifth bit for each group. Then two neighbouring
+// groups share 32 bytes of nibbles, the first in the low halves.
+template <int Bits>
+struct KBlock {
+  static constexpr std::size_t kNibbles = Bits == 5 ? kGroup : 0;
   GroupScales scales;
-  Nibbles low;
+  std::array<std::uint8_t, kNibbles + (kGroups * kGroup / 2)> bytes;
 
   void decode(float* out) const {
     for (std::size_t group = 0; group < kGroups; ++group) {
-      const float own_scale = scales.group_scale(group);
+      const float scale = scales.group_scale(group);
       const float minimum = scales.minimum(group);
       for (std::size_t i = 0; i < kGroup; ++i) {
-        out[(group * kGroup) + i] = (own_scale * static_cast<float>(low.get(group, i))) - minimum;
+        int quant = (bytes[kNibbles + (group / 2 * kGroup) + i] >> (group % 2 * 4)) & 15;
+        if constexpr (Bits == 5) quant |= ((bytes[i] >> group) & 1) << 4;
+        out[(group * kGroup) + i] = (scale * static_cast<float>(quant)) - minimum;
       }
     }
   }
 
   void encode(const float* in) {
-    const auto quants = scales.fit(in, 15);
-    for (std::size_t group = 0; group < kGroups; ++group) {
-      for (std::size_t i = 0; i < kGroup; ++i) low.set(group, i, quants[(group * kGroup) + i]);
-    }
-  }
-};
-
-struct Q5Block {
-  GroupScales scales;
-  std::array<std::uint8_t, kGroup> high;  // one bit for each group
-  Nibbles low;
-
-  void decode(float* out) const {
-    for (std::size_t group = 0; group < kGroups; ++group) {
-      const float own_scale = scales.group_scale(group);
-      const float minimum = scales.minimum(group);
-      for (std::size_t i = 0; i < kGroup; ++i) {
-        const int quant = low.get(group, i) | (((high[i] >> group) & 1) << 4);
-        out[(group * kGroup) + i] = (own_scale * static_cast<float>(quant)) - minimum;
-      }
-    }
-  }
-
-  void encode(const float* in) {
-    const auto quants = scales.fit(in, 31);
+    const auto quants = scales.fit(in, (1 << Bits) - 1);
     for (std::size_t group = 0; group < kGroups; ++group) {
       for (std::size_t i = 0; i < kGroup; ++i) {
-        low.set(group, i, quants[(group * kGroup) + i]);
-        high[i] |= (quants[(group * kGroup) + i] >> 4) << group;
+        bytes[kNibbles + (group / 2 * kGroup) + i] |= (quants[(group * kGroup) + i] & 15) << (group % 2 * 4);
+        if constexpr (Bits == 5) bytes[i] |= (quants[(group * kGroup) + i] >> 4) << group;
       }
     }
   }
@@ -251,17 +211,17 @@ template <typename Visit>
 void with_block(WeightType type, const Visit& visit) {
   switch (type) {
     case WeightType::F32:
-      return visit(F32Block{});
+      return visit(FloatBlock<float, std::identity{}, std::identity{}>{});
     case WeightType::F16:
-      return visit(F16Block{});
+      return visit(FloatBlock<std::uint16_t, float_from_f16, f16_from_float>{});
     case WeightType::BF16:
-      return visit(Bf16Block{});
+      return visit(FloatBlock<std::uint16_t, float_from_bf16, bf16_from_float>{});
     case WeightType::Q8_0:
       return visit(Q8Block{});
     case WeightType::Q4_K:
-      return visit(Q4Block{});
+      return visit(KBlock<4>{});
     case WeightType::Q5_K:
-      return visit(Q5Block{});
+      return visit(KBlock<5>{});
     case WeightType::Q6_K:
       return visit(Q6Block{});
     default:
