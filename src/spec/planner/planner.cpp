@@ -89,9 +89,9 @@ StepCost Planner::step_cost(int drafter) const {
   return {drafter, &record.costs, token_rate_, record.rows_each, round_.context / request_count()};
 }
 
-void Planner::begin(std::span<const RoundRequest> requests, DraftRunner& runner, const DraftShape& asked) {
+void Planner::begin(std::span<const RoundRequest> requests, DraftRunner& runner, const DraftShape& shape) {
   // Nothing can be weighed before one verification has been timed.
-  const DraftShape shape = verify_costs_.empty() && !asked.fixed() ? DraftShape{.depth = 0} : asked;
+  if (verify_costs_.empty() && !shape.fixed()) return begin(requests, runner, {.depth = 0});
   round_ = {.runner = &runner, .shape = shape};
   round_.least = {.best = shape.fixed() ? 0 : kLeastSurvival, .runner_up = shape.nodes > 0 ? 0 : kNoBranches};
   if (!shape.fixed() && probe_debt_ <= 0) round_.probe = probes_ % 2 == 0 ? Probe::Deeper : Probe::Shallower;
