@@ -19,12 +19,9 @@
 #include <cstdint>
 
 #include "ops/portable.h"
+#include "ops/sum_order.h"
 
 namespace outrider::ops {
-
-inline constexpr int kInputBlock = 32;
-inline constexpr int kExpertSplits = 4;
-inline constexpr int kExpertSplitColumns = 256;
 
 OUTRIDER_PORTABLE float input_scale(float largest) { return largest / 127.0F; }
 

@@ -2,13 +2,32 @@
 //
 // Floating-point addition is not associative, so whatever cuts a sum into pieces can change the text. Every such cut
 // follows from one matrix's shape and type, or from a row's own position. None follows from the number of SMs or
-// threads, the shared memory, the other matrices of a launch or the other rows of a step.
+// threads, the shared memory, the other matrices of a launch or the other rows of a step. Three formats cut
+// sums too: kPageTokens (step.h), kCacheBlock (attention.h) and chunk_columns() (tiles/layout.h).
+// After a change, bits_tests fails and prints the hashes to store.
 #pragma once
 
 #include <algorithm>
 #include <bit>
 
 namespace outrider::ops {
+
+// These fix the routed experts' sums on every device; expert_arithmetic.h says how.
+inline constexpr int kInputBlock = 32;
+inline constexpr int kExpertSplits = 4;
+inline constexpr int kExpertSplitColumns = 256;
+
+inline constexpr int kCpuAttentionPages = 4;  // in each split of a tree step's attention
+inline constexpr int kCpuSoftmaxRun = 64;  // vectors that are summed in FP32 before they go to a double
+
+// The rest of this file is about the GPU.
+inline constexpr int kAttentionSplits = 64;  // in a tree step, page p goes to split p % kAttentionSplits
+inline constexpr int kAttentionTileKeys = 32;  // the online softmax takes in this many keys at once
+inline constexpr int kDeltaChunkRows = 16;  // in each chunk of the delta rule's prefill
+inline constexpr int kLogitPart = 256;  // a warp sums the softmax over this many logits
+inline constexpr int kNormThreads = 512;  // they share a row's RMSNorm in Embed, MtpInput and LmHead
+inline constexpr int kPrefillNormThreads = 256;  // they share the other RMSNorms of prefill
+inline constexpr float kDeferredNormScale = 1.0F / 16;  // keeps an operand within FP16 until its RMSNorm is applied
 
 // How a GPU splits K, the columns of a dense matrix, in a tree step. Chunk c of a tile (tiles/layout.h) is in slice
 // c % slices, and slice s in part s % parts. A slice is one chain of MMAs from zero. A part adds its slices to zero in

@@ -14,7 +14,6 @@
 namespace outrider::ops::cpu {
 namespace {
 
-constexpr int kRangeKeys = 4 * kPageTokens;
 constexpr int kPromptQueries = 96;                 // that share the work of reading a page
 constexpr std::size_t kPartialsAtOnce = 4U << 20;  // floats
 
@@ -68,7 +67,7 @@ class AttentionRun {
         first_key_column_(op.cache_only ? 0 : op.shape.heads * query_stride_),
         projected_{op.projected, first_key_column_ + 2 * op.shape.kv_heads * size_},
         queries_{scratch.queries.take(places_.size() * op.shape.heads * size_), sharing_ * size_},
-        range_keys_(context.step->kind == StepKind::Tree ? kRangeKeys : 1 << 30) {}
+        range_keys_(context.step->kind == StepKind::Tree ? kCpuAttentionPages * kPageTokens : 1 << 30) {}
 
   void run() {
     if (scratch_.turns.empty() || scratch_.turn_frequencies != op_.frequencies ||

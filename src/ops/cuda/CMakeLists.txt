@@ -11,11 +11,11 @@ outrider_room(ops_cuda
     attention/attention.cu attention/attention_inputs.cu
     delta_rule/prefill.cu delta_rule/tree.cu
     drafting/block_attention.cu drafting/draft_rows.cu drafting/select.cu
-    embed/rows.cu
+    embed/embed.cu embed/rms_norm.cu
     experts/down.cu experts/gate_up.cu experts/prefill.cu experts/tree.cu
     matmul/gemm.cpp matmul/large_m.cu matmul/prefill_gemm.cu matmul/small_m.cu ${plans}
     offload/cache_plan.cu offload/expert_cache.cpp offload/expert_fetch.cu
-    runtime/built_features.cu runtime/context.cpp runtime/graph.cpp runtime/step_data.cpp
+    runtime/built_features.cu runtime/context.cpp runtime/graph.cpp runtime/step_copies.cu runtime/step_data.cpp
     sample/sample.cu
     weights/repack.cu weights/uploader.cpp
   LINKS outrider_ops_offload)

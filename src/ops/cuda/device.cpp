@@ -232,9 +232,9 @@ class CudaDevice final : public Device, public Offload {
   [[nodiscard]] int graphs() const override { return static_cast<int>(graphs_.size()); }
 
   void apply(const Embed& op) override { embed(context_, op); }
-  void apply(const MtpInput& op) override { join(context_, op); }
+  void apply(const MtpInput& op) override { mtp_input(context_, op); }
   void apply(const Attention& op) override { attend(context_, op); }
-  void apply(const LmHead& op) override { score(context_, op); }
+  void apply(const LmHead& op) override { lm_head(context_, op); }
   void apply(const Sample& op) override { sample(context_, op); }
   Drafting* drafting() override { return &drafting_; }
 

@@ -17,8 +17,8 @@ void fetch_step(Context& context, const StepData* from_host, StepData* to);
 void keep_paths(Context& context, const KeepPaths& op);
 
 void embed(Context& context, const Embed& op);
-void join(Context& context, const MtpInput& op);
-void score(Context& context, const LmHead& op);
+void mtp_input(Context& context, const MtpInput& op);
+void lm_head(Context& context, const LmHead& op);
 void attend(Context& context, const Attention& op);
 void sample(Context& context, const Sample& op);
 
@@ -34,7 +34,6 @@ void project_prompt(Context& context, const ProjectResidual& op);
 void delta_rule_prompt(Context& context, const DeltaRule& op, std::byte* state, int first_row, int end_row);
 void experts_prompt(Context& context, const Experts& op, ExpertCache& cache);
 
-// Fills residual.normed in a prompt step.
 void normalise_prompt(Context& context, const Residual& residual);
 
 }  // namespace outrider::ops::cuda

@@ -76,7 +76,4 @@ constexpr int operand_stride(int width) { return round_up(width, kLargestChunk);
 // transposed to meet the weights' order.
 constexpr int prompt_column(int column) { return (column & ~30) | ((column & 6) << 2) | ((column & 24) >> 2); }
 
-// When decoding, an RMSNorm's operand holds weight * x times this, and the next GEMM divides by the root mean square.
-inline constexpr float kDeferredNormScale = 1.0F / 16;
-
 }  // namespace outrider::ops

@@ -44,7 +44,7 @@ float largest(const float* x, int count) {
 
 float exponentials(const float* x, float peak, int count, float* out) {
   // Summed in runs, or a vocabulary's many small terms would vanish beside the large ones.
-  constexpr int kRun = 64 * kLanes;
+  constexpr int kRun = kCpuSoftmaxRun * kLanes;
   double total = 0;
   for (int first = 0; first < count; first += kRun) {
     Floats sum{};

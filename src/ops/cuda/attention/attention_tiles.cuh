@@ -5,7 +5,6 @@
 
 namespace outrider::ops::cuda {
 
-inline constexpr int kKeys = 32;  // of a tile
 inline constexpr int kPageTiles = kPageTokens / kKeys;
 inline constexpr int kStages = 3;
 

@@ -12,7 +12,7 @@
 namespace outrider::ops::cuda {
 namespace {
 
-constexpr int kRows = 16;
+constexpr int kRows = kDeltaChunkRows;
 constexpr int kSize = kDeltaHeadSize;
 constexpr int kWalkWarps = kSize / 16;
 constexpr int kStages = 4;

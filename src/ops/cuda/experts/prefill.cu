@@ -13,7 +13,7 @@ namespace {
 
 constexpr int kChoiceWarps = 8;
 constexpr int kSortThreads = 1024;
-constexpr int kSumThreads = 256;
+constexpr int kSumThreads = kPrefillNormThreads;
 
 struct Choice {
   int expert;

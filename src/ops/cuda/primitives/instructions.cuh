@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <cuda/ptx>
 
+#include "ops/sum_order.h"
 #include "ops/tiles/layout.h"
 
 #define OUTRIDER_DEVICE __device__ __forceinline__

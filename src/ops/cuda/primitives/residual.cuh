@@ -2,7 +2,6 @@
 #pragma once
 
 #include "ops/cuda/primitives/arithmetic.cuh"
-#include "ops/tensors.h"
 
 namespace outrider::ops::cuda {
 

@@ -6,11 +6,10 @@
 #include <cstdint>
 
 #include "ops/step.h"
+#include "ops/sum_order.h"
 
 namespace outrider::ops::cuda {
 
-// Attention over page p is done by split p % kAttentionSplits, whatever else is in the step.
-inline constexpr int kAttentionSplits = 64;
 inline constexpr int kChainRows = 8;
 
 struct alignas(16) RowData {

@@ -8,8 +8,7 @@
 namespace outrider::ops::cuda {
 namespace {
 
-constexpr int kPartColumns = 256;
-constexpr int kPerLane = kPartColumns / kWarp;
+constexpr int kPerLane = kLogitPart / kWarp;
 constexpr int kScoreWarps = 4;
 constexpr int kThreads = 1024;  // one for each part
 
@@ -69,7 +68,7 @@ struct SampleArguments {
   const StepData* step;
   Sample op;
   int part_count;
-  float* scores;  // [draws, part_count * kPartColumns]
+  float* scores;  // [draws, part_count * kLogitPart]
   Part* parts;
   Leaders* leaders;  // of each part, for a greedy draw that asks for runners-up
 
@@ -82,7 +81,7 @@ struct SampleArguments {
     return token(column) >= 0 ? op.logits[static_cast<std::size_t>(draw) * op.stride + column] : -INFINITY;
   }
 
-  OUTRIDER_DEVICE float& score(int draw, int column) const { return scores[draw * part_count * kPartColumns + column]; }
+  OUTRIDER_DEVICE float& score(int draw, int column) const { return scores[draw * part_count * kLogitPart + column]; }
 };
 
 // Over a warp; the lowest column wins a tie.
@@ -117,7 +116,7 @@ __global__ void __launch_bounds__(kScoreWarps* kWarp) score_kernel(const __grid_
   release_next_kernel();
   const int index = static_cast<int>(blockIdx.y);
   const int part = block_index() * kScoreWarps + warp_index();
-  const int first = part * kPartColumns + lane_index();
+  const int first = part * kLogitPart + lane_index();
   if (index >= a.step->counts.draws || part >= a.part_count) return;
   const BoundDraw& draw = a.step->draws[index];
   const float temperature = draw.temperature;
@@ -171,7 +170,7 @@ OUTRIDER_DEVICE int part_of(int lane) { return lane * kWarp + thread_index() / k
 // Calls use(value, column) for every value at or above `floor`. `best` is the best value of this thread's part.
 OUTRIDER_DEVICE void visit(float best, float floor, auto&& value_of, auto&& use) {
   for (Word open = __ballot_sync(kAllLanes, best >= floor && best > -INFINITY); open != 0; open &= open - 1) {
-    const int first = part_of(__ffs(static_cast<int>(open)) - 1) * kPartColumns + lane_index();
+    const int first = part_of(__ffs(static_cast<int>(open)) - 1) * kLogitPart + lane_index();
     std::array<float, kPerLane> values;
 #pragma unroll
     for (int i = 0; i < kPerLane; ++i) values[i] = value_of(first + i * kWarp);
@@ -330,13 +329,13 @@ __global__ void __launch_bounds__(kThreads) choose_kernel(const __grid_constant_
 
 void sample(Context& context, const Sample& op) {
   const std::size_t draws = context.size.draws;
-  const int parts = ceil_div(op.columns, kPartColumns);
+  const int parts = ceil_div(op.columns, kLogitPart);
   if (parts > kThreads) throw std::invalid_argument("the GPU supports vocabularies of at most 262,144 tokens");
   if (draws == 0) return;
   const SampleArguments arguments{context.step,
                                   op,
                                   parts,
-                                  context.scratch<float>(Scratch::Scores, draws * parts * kPartColumns),
+                                  context.scratch<float>(Scratch::Scores, draws * parts * kLogitPart),
                                   context.scratch<Part>(Scratch::ScoreParts, draws * parts),
                                   context.scratch<Leaders>(Scratch::ScoreLeaders, draws * parts)};
   context.launch(score_kernel, {dim3(ceil_div(parts, kScoreWarps), draws), kScoreWarps * kWarp}, arguments);
