@@ -18,15 +18,15 @@ inline constexpr int kExpertSplits = 4;
 inline constexpr int kExpertSplitColumns = 256;
 
 inline constexpr int kCpuAttentionPages = 4;  // in each split of a tree step's attention
-inline constexpr int kCpuSoftmaxRun = 64;  // vectors that are summed in FP32 before they go to a double
+inline constexpr int kCpuSoftmaxRun = 64;     // vectors that are summed in FP32 before they go to a double
 
 // The rest of this file is about the GPU.
-inline constexpr int kAttentionSplits = 64;  // in a tree step, page p goes to split p % kAttentionSplits
-inline constexpr int kAttentionTileKeys = 32;  // the online softmax takes in this many keys at once
-inline constexpr int kDeltaChunkRows = 16;  // in each chunk of the delta rule's prefill
-inline constexpr int kLogitPart = 256;  // a warp sums the softmax over this many logits
-inline constexpr int kNormThreads = 512;  // they share a row's RMSNorm in Embed, MtpInput and LmHead
-inline constexpr int kPrefillNormThreads = 256;  // they share the other RMSNorms of prefill
+inline constexpr int kAttentionSplits = 64;             // in a tree step, page p goes to split p % kAttentionSplits
+inline constexpr int kAttentionTileKeys = 32;           // the online softmax takes in this many keys at once
+inline constexpr int kDeltaChunkRows = 16;              // in each chunk of the delta rule's prefill
+inline constexpr int kLogitPart = 256;                  // a warp sums the softmax over this many logits
+inline constexpr int kNormThreads = 512;                // they share a row's RMSNorm in Embed, MtpInput and LmHead
+inline constexpr int kPrefillNormThreads = 256;         // they share the other RMSNorms of prefill
 inline constexpr float kDeferredNormScale = 1.0F / 16;  // keeps an operand within FP16 until its RMSNorm is applied
 
 // How a GPU splits K, the columns of a dense matrix, in a tree step. Chunk c of a tile (tiles/layout.h) is in slice
@@ -55,8 +55,8 @@ constexpr SplitK split_k(int tiles, int chunks, int columns, int pairs = 1) {
   const int height = tiles * pairs;
   int slices = std::min<int>(kMaxSlices / pairs, std::bit_ceil<unsigned>(chunks));
   while (slices > 1 && height * slices / 2 >= kFewestPieces) {
-    const bool unequal =
-        5 * slices * ((chunks + slices - 1) / slices) >= 6 * chunks;  // the longest is a fifth too long
+    // Unequal slices are those of which the longest is a fifth longer than the mean.
+    const bool unequal = 5 * slices * ((chunks + slices - 1) / slices) >= 6 * chunks;
     if (!unequal && (slices == 2 || height * slices <= kMostPieces)) break;
     slices /= 2;
   }

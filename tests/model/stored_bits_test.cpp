@@ -126,10 +126,11 @@ TEST_P(StoredBits, OnAGpuOfAnySize) {
   for (const int sm_count : {28, 82, 132, 170}) {
     // The large-M kernel is chosen by the SM count too, so it is also forced, with Hopper's instructions and without.
     for (const ops::CudaOptions options : {ops::CudaOptions{.sm_count = sm_count},
-                                           {.always_wide = true, .sm_count = sm_count},
-                                           {.portable = true, .always_wide = true, .sm_count = sm_count}}) {
+                                           {.always_large_m = true, .sm_count = sm_count},
+                                           {.portable = true, .always_large_m = true, .sm_count = sm_count}}) {
       EXPECT_EQ(line_for(key, hashes_of(GetParam(), ops::open_cuda(options))), line_for(key, hashes))
-          << sm_count << " SMs" << (options.always_wide ? ", large-M" : "") << (options.portable ? ", portable" : "");
+          << sm_count << " SMs" << (options.always_large_m ? ", large-M" : "")
+          << (options.portable ? ", portable" : "");
     }
   }
 }

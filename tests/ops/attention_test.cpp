@@ -62,7 +62,7 @@ class Rig {
     std::vector<int> free_pages =
         bench.random.shuffled(std::transform_reduce(lengths.begin(), lengths.end(), 1, std::plus(), pages_for));
     pool_.resize(free_pages.size() * op_.page_bytes / 2);
-    // Any sign and mantissa, with sizes from 1/8 to 2; as steps, 256 times smaller.
+    // Any sign and mantissa, with sizes from 1/8 to 2; as scales, 256 times smaller.
     for (std::uint16_t& half : pool_) half = (bench.random.bits() & 0x8fff) | (rounds() ? 0x1000 : 0x3000);
     cache_ = reinterpret_cast<std::byte*>(bench.upload(pool_));
     for (const int length : lengths) {
@@ -103,7 +103,7 @@ class Rig {
     for (const Part& part : parts) {
       const int rows = static_cast<int>(part.parents.size());
       const std::string where = fmt::format("{} of {} at {} in a step of {}",
-                                            kind == StepKind::Tree ? "tree" : "prompt", rows, part.start, in.rows);
+                                            kind == StepKind::Tree ? "tree" : "prefill", rows, part.start, in.rows);
       check_cache(part, in.slice(first, rows), where, others);
       if (!op_.cache_only) check_outputs(part, in.slice(first, rows), out.slice(first, rows), where, in.rows);
       first += rows;
@@ -121,23 +121,24 @@ class Rig {
 
   [[nodiscard]] bool rounds() const { return op_.cache_type == CacheType::Q8; }
 
-  // Where in the pool one token's values are and how much they take, and likewise any steps.
+  // Where in the pool one token's values are and how much they take, and likewise any scales.
   // Heads count on from the keys into the values.
   [[nodiscard]] std::array<std::pair<std::size_t, int>, 2> ranges(int sequence, int head, int index) const {
     const std::size_t first = (pages_[sequence][index / kPageTokens] * op_.page_bytes + op_.page_offset +
                                head * head_page_bytes(size_, op_.cache_type)) /
                               2;
     const int values = rounds() ? size_ / 2 : size_;
-    const int steps = rounds() ? size_ / kCacheBlock : 0;
-    const int slot = index % kPageTokens;
-    return {{{first + slot * values, values}, {first + kPageTokens * values + slot * steps, steps}}};
+    const int scales = rounds() ? size_ / kCacheBlock : 0;
+    const int offset = index % kPageTokens;
+    return {{{first + offset * values, values}, {first + kPageTokens * values + offset * scales, scales}}};
   }
   void read_cached(int sequence, int head, int index, double* to) const {
-    const auto [values, steps] = ranges(sequence, head, index);
+    const auto [values, scales] = ranges(sequence, head, index);
     const auto* quants = reinterpret_cast<const std::int8_t*>(&pool_[values.first]);
     for (int i = 0; i < size_; ++i) {
-      to[i] = float_from_f16(rounds() ? f16_from_float(quants[i] * float_from_f16(pool_[steps.first + i / kCacheBlock]))
-                                      : pool_[values.first + i]);
+      to[i] =
+          float_from_f16(rounds() ? f16_from_float(quants[i] * float_from_f16(pool_[scales.first + i / kCacheBlock]))
+                                  : pool_[values.first + i]);
     }
   }
 
@@ -312,7 +313,7 @@ TEST_P(AttentionTest, EarlyKeysAreLeftOut) {
   }
 }
 
-void check_prompt(Workbench& bench, const Variant& variant, int start, const std::vector<int>& cuts) {
+void check_prefill(Workbench& bench, const Variant& variant, int start, const std::vector<int>& cuts) {
   const int rows = std::accumulate(cuts.begin(), cuts.end(), 0);
   Rig rig(bench, variant, {start + rows}, rows);
   const Grid in = rig.inputs(rows);
@@ -321,20 +322,20 @@ void check_prompt(Workbench& bench, const Variant& variant, int start, const std
     pieces.append(rig.run(StepKind::Prefill, {{0, start + pieces.rows, chain(count)}}, in.slice(pieces.rows, count)));
   }
   const Grid whole = rig.run_checked(StepKind::Prefill, {{0, start, chain(rows)}}, in);
-  rig.findings.add(fmt::format("prompt of {} at {} in pieces", rows, start), bit_difference(pieces, whole));
+  rig.findings.add(fmt::format("prefill of {} at {} in pieces", rows, start), bit_difference(pieces, whole));
 }
 
-TEST_P(AttentionTest, Prompts) {
-  check_prompt(bench(), kVariants[0], 0, {192, 448, 60});
-  check_prompt(bench(), kVariants[1], 0, {64, 128, 108});
-  check_prompt(bench(), kVariants[2], 64, {128, 1});
-  check_prompt(bench(), kVariants[3], 0, {64, 7});
-  check_prompt(bench(), kVariants[4], 0, {64, 136});
-  check_prompt(bench(), kVariants[5], 128, {63});
-  check_prompt(bench(), kVariants[1], 0, {1});
+TEST_P(AttentionTest, Prefill) {
+  check_prefill(bench(), kVariants[0], 0, {192, 448, 60});
+  check_prefill(bench(), kVariants[1], 0, {64, 128, 108});
+  check_prefill(bench(), kVariants[2], 64, {128, 1});
+  check_prefill(bench(), kVariants[3], 0, {64, 7});
+  check_prefill(bench(), kVariants[4], 0, {64, 136});
+  check_prefill(bench(), kVariants[5], 128, {63});
+  check_prefill(bench(), kVariants[1], 0, {1});
 }
 
-TEST_P(AttentionTest, PromptAfterALongContext) { check_prompt(bench(), {{2, 1, 64, 64}, true}, 4160, {64, 30}); }
+TEST_P(AttentionTest, PrefillAfterALongContext) { check_prefill(bench(), {{2, 1, 64, 64}, true}, 4160, {64, 30}); }
 
 TEST_P(AttentionTest, EightBitCache) {
   for (const int index : {1, 3, 5}) {
@@ -342,7 +343,7 @@ TEST_P(AttentionTest, EightBitCache) {
     variant.cache_type = CacheType::Q8;
     check_trees(bench(), variant, {{0, 13}, {61, 16}, {300, 5}});
     check_trees(bench(), variant, {{index == 1 ? 8300 : 200, 1}});
-    check_prompt(bench(), variant, 64, {64, 70});
+    check_prefill(bench(), variant, 64, {64, 70});
   }
 }
 

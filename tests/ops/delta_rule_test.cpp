@@ -77,7 +77,7 @@ class Rig {
     return bench_.read(observer_.project.out, in.rows, observer_.columns());
   }
 
-  Grid run_prompt(BoundSequence& sequence, const Grid& in) {
+  Grid run_prefill(BoundSequence& sequence, const Grid& in) {
     BoundStep step{.kind = StepKind::Prefill};
     add_sequence(step, sequence, chain(in.rows));
     sequence.start += in.rows;
@@ -168,8 +168,8 @@ Request start_request(Workbench& bench, Rig& rig, int prompt_rows) {
   if (prompt_rows > 0) {
     const Grid in = rig.inputs(prompt_rows);
     rig.findings.add(
-        fmt::format("prompt of {}", prompt_rows),
-        difference(rig.run_prompt(request.sequence, in), rig.advance(request.memory, in), bench.tolerance(3)));
+        fmt::format("prefill of {}", prompt_rows),
+        difference(rig.run_prefill(request.sequence, in), rig.advance(request.memory, in), bench.tolerance(3)));
   }
   request.twin = rig.twin_of(request.sequence);
   return request;
@@ -229,7 +229,7 @@ TEST_P(DeltaRuleTest, TreesFromAnEmptyState) {
   check_rounds(bench(), {2, 4, true}, false, {0, 0}, {{8, 1}, {2, 4}, {3, 13}});
 }
 
-TEST_P(DeltaRuleTest, PromptsThenTrees) {
+TEST_P(DeltaRuleTest, PrefillThenTrees) {
   check_rounds(bench(), {2, 4, true}, false, {200, 1, 2}, {{3, 8, 1}, {4, 1, 2}, {13, 2, 3}});
   check_rounds(bench(), {2, 6, false}, false, {63, 65}, {{8, 2}, {1, 3}, {2, 2}});
   check_rounds(bench(), {1, 1}, false, {700}, {{4}, {1}});
@@ -245,17 +245,17 @@ TEST_P(DeltaRuleTest, FullStep) {
   check_rounds(bench(), {1, 1}, false, std::vector(kMaxStepSequences, 0), {sizes, std::vector(kMaxStepSequences, 2)});
 }
 
-TEST_P(DeltaRuleTest, PromptCutsChangeNothing) {
+TEST_P(DeltaRuleTest, PrefillCutsChangeNothing) {
   Rig rig(bench(), {2, 4, true}, false, 322);
   const Grid in = rig.inputs(322);
   const Grid after = rig.inputs(4);
   BoundSequence whole = rig.new_sequence();
-  Grid expected = rig.run_prompt(whole, in);
+  Grid expected = rig.run_prefill(whole, in);
   expected.append(rig.decode(whole, after));
   for (const std::vector<int>& cuts : {std::vector{64, 192, 66}, std::vector{320, 2}}) {
     BoundSequence sequence = rig.new_sequence();
     Grid pieces;
-    for (const int count : cuts) pieces.append(rig.run_prompt(sequence, in.slice(pieces.rows, count)));
+    for (const int count : cuts) pieces.append(rig.run_prefill(sequence, in.slice(pieces.rows, count)));
     pieces.append(rig.decode(sequence, after));
     rig.findings.add(fmt::format("322 rows in {} pieces, then 4 tokens", cuts.size()),
                      bit_difference(pieces, expected));

@@ -167,22 +167,23 @@ void check_experts(Workbench& bench, const Shape& shape) {
 
   const bool quantised = std::ranges::any_of(shape.routed, is_quantised);
   const Grid in_tree = sum(layer.update(source.values, true), table);
-  const Grid in_prompt = quantised && bench.on_gpu() ? sum(layer.update(source.values, false), table) : in_tree;
+  const Grid in_prefill = quantised && bench.on_gpu() ? sum(layer.update(source.values, false), table) : in_tree;
   // An input that rounds to the next quant disturbs its whole row. Many do after a float product, on FP16 inputs.
   const bool all_quantised = std::ranges::all_of(shape.routed, is_quantised);
   const Tolerance tolerance =
       quantised ? Tolerance{.rms = all_quantised ? 6e-3 : 1.2e-2, .slope = 3e-4} : bench.tolerance(2.5);
   const auto followed = [&](const Grid& x) { return next.times(normalised(x, next_norm, kEpsilon)); };
-  check_rows(bench, {.name = layer.describe(),
-                     .source = source,
-                     .operators =
-                         [&] {
-                           bench.device.apply(op);
-                           bench.device.apply(follower);
-                         },
-                     .outputs = {{"residual", op.residual.values, in_tree, tolerance, in_prompt},
-                                 {"the next product", follower.out, followed(in_tree), tolerance, followed(in_prompt)}},
-                     .products_per_row = 3L * shape.width * shape.hidden * shape.active});
+  check_rows(bench,
+             {.name = layer.describe(),
+              .source = source,
+              .operators =
+                  [&] {
+                    bench.device.apply(op);
+                    bench.device.apply(follower);
+                  },
+              .outputs = {{"residual", op.residual.values, in_tree, tolerance, in_prefill},
+                          {"the next product", follower.out, followed(in_tree), tolerance, followed(in_prefill)}},
+              .products_per_row = 3L * shape.width * shape.hidden * shape.active});
 }
 
 using ExpertsTest = DeviceTest;
@@ -263,8 +264,8 @@ TEST_P(ExpertsTest, ExpertsInHostMemoryGiveTheSameBits) {
     const KeptExperts kept = offload->keep_experts(mebibytes << 20, threads);
     Findings findings(fmt::format("{} experts kept, {} threads", kept.count, threads));
     for (const int rows : {1, 1, 1, 2, 3, -700, 4, 8, 1, 16, 13, -5, 40, 256, 1, 3, 2}) {
-      const BoundStep step = rows > 0 ? tree_step(bench().random, rows) : prompt_step(0, -rows);
-      findings.add(fmt::format("{} {}", rows > 0 ? "tree" : "prompt", step.rows.size()),
+      const BoundStep step = rows > 0 ? tree_step(bench().random, rows) : prefill_step(0, -rows);
+      findings.add(fmt::format("{} {}", rows > 0 ? "tree" : "prefill", step.rows.size()),
                    bit_difference(run(step, 1), run(step, 0)));
     }
     EXPECT_EQ(offload->traffic().hits > 0, mebibytes > 0);
@@ -409,7 +410,7 @@ TEST_P(ExpertsTest, QuantisedExpertHasTheStatedBits) {
         source.make();
         bench().device.apply(op);
       });
-      findings.add(fmt::format("tree {}, lean up to {}", rows, crossovers.down_rows),
+      findings.add(fmt::format("tree {}, half occupancy up to {}", rows, crossovers.down_rows),
                    bit_difference(bench().read(op.residual.values, rows, shape.width), expected.pick(tokens)));
     }
   }

@@ -370,9 +370,9 @@ TEST_P(ScoreTest, SparseDrawsAndHiddenStates) {
                                  {tree_step(bench().random, 13), 3},
                                  {tree_step(bench().random, 256), 11},
                                  {tree_step(bench().random, 8), 0},
-                                 {prompt_step(64, 300), 300},
-                                 {prompt_step(0, 700), 41},
-                                 {prompt_step(0, 63), 0}}) {
+                                 {prefill_step(64, 300), 300},
+                                 {prefill_step(0, 700), 41},
+                                 {prefill_step(0, 63), 0}}) {
       const int rows = static_cast<int>(step.rows.size());
       const std::vector<int> drawn = ask_for_scores(step, spacing, hidden, width);
       const std::string where = fmt::format("{} draws of {} rows", drawn.size(), rows);

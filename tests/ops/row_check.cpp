@@ -25,8 +25,8 @@ class RowChecker {
       case_.operators();
     });
     for (const RowOutput& output : case_.outputs) {
-      const bool own = step.kind == StepKind::Prefill && output.expected_in_prompt.rows > 0;
-      const Grid expected = (own ? output.expected_in_prompt : output.expected).pick(tokens);
+      const bool own = step.kind == StepKind::Prefill && output.expected_in_prefill.rows > 0;
+      const Grid expected = (own ? output.expected_in_prefill : output.expected).pick(tokens);
       const Grid actual = bench_.read(output.values, expected.rows, expected.columns);
       const std::string problem = difference(actual, expected, output.tolerance);
       findings_.add(where + ", " + output.name, problem);
@@ -94,7 +94,7 @@ BoundStep tree_step(Random& random, int rows) {
   return step;
 }
 
-BoundStep prompt_step(int start, int rows) {
+BoundStep prefill_step(int start, int rows) {
   BoundStep step{.kind = StepKind::Prefill};
   add_sequence(step, {.start = start}, chain(rows));
   for (int row = 0; row < rows; ++row) step.rows[row].token = static_cast<int>(mix_bits(start + row) % kTokens);
@@ -110,11 +110,11 @@ void check_rows(Workbench& bench, const RowCase& checked) {
   }
   const int program = bench.new_program();
   for (const int rows : all ? std::vector{3, 4, 1, 16, 9, 50, 33, 3} : std::vector{2}) {
-    checker.check(tree_step(bench.random, rows), program, fmt::format("recorded {}", rows));
+    checker.check(tree_step(bench.random, rows), program, fmt::format("graph {}", rows));
   }
   const std::vector<Part> parts = {{0, kMostRows}, {0, 1}, {64, 63}, {128, 200}, {384, 300}};
   for (const auto& [start, rows] : all ? parts : std::vector<Part>{{0, 5}}) {
-    checker.check(prompt_step(start, rows), Device::kUnrecorded, fmt::format("prompt {}", rows));
+    checker.check(prefill_step(start, rows), Device::kUnrecorded, fmt::format("prefill {}", rows));
   }
 }
 

@@ -34,7 +34,7 @@ struct RowOutput {
   const float* values = nullptr;  // [kMostRows, expected.columns]
   Grid expected;                  // by token
   Tolerance tolerance;
-  Grid expected_in_prompt;  // if it is another
+  Grid expected_in_prefill;  // if it is another
 };
 
 struct RowCase {
@@ -47,10 +47,10 @@ struct RowCase {
 
 // Sequences of up to kMaxTreeRows rows with random tokens, or a part of one fixed prompt.
 BoundStep tree_step(Random& random, int rows);
-BoundStep prompt_step(int start, int rows);
+BoundStep prefill_step(int start, int rows);
 
-// Runs tree steps, recorded tree steps and prompt steps of many sizes. Each must be near the expected values, and give
-// a token (in a prompt, a position) the bits that it had in the first step of its kind.
+// Runs tree steps, CUDA graphs of them and prefill steps of many sizes. Each must be near the expected values, and give
+// a token (in prefill, a position) the bits that it had in the first step of its kind.
 void check_rows(Workbench& bench, const RowCase& checked);
 
 }  // namespace outrider::ops

@@ -20,7 +20,7 @@ struct StoredSplit {
   WeightType type;
   int rows;
   SplitK order;
-  Output output = Output::Floats;
+  Epilogue epilogue = Epilogue::Floats;
 };
 
 struct Launch {
@@ -32,30 +32,26 @@ struct Launch {
 const std::vector<Launch> kLaunches = {
     {2048, {{Q8_0, 8192, {16, 1}}, {Q8_0, 4096, {16, 1}}, {F32, 32, {16, 1}}, {F32, 32, {16, 1}}}},
     {2048, {{Q8_0, 8192, {16, 1}}, {Q8_0, 512, {16, 1}}, {Q8_0, 512, {16, 1}}}},
-    {2048, {{F32, 256, {16, 1}}, {F32, 1, {16, 1}}, {Q8_0, 512, {8, 1}, Output::Gated}}},
-    {4096, {{Q8_0, 2048, {16, 4}, Output::Residual}}},
+    {2048, {{F32, 256, {16, 1}}, {F32, 1, {16, 1}}, {Q8_0, 512, {8, 1}, Epilogue::Gated}}},
+    {4096, {{Q8_0, 2048, {16, 4}, Epilogue::Residual}}},
     {2048, {{Q8_0, 248'320, {2, 1}}}},
     {2048, {{Q4_K, 124'160, {2, 1}}}},
     {5120, {{Q6_K, 10'240, {4, 1}}, {Q4_K, 6144, {4, 1}}, {F32, 48, {16, 1}}, {F32, 48, {16, 1}}}},
     {5120, {{Q4_K, 12'288, {4, 1}}, {Q4_K, 1024, {8, 1}}, {Q6_K, 1024, {8, 1}}}},
-    {6144, {{Q5_K, 5120, {8, 4}, Output::Residual}}},
-    {5120, {{Q4_K, 17'408, {4, 1}, Output::Gated}}},
-    {17'408, {{Q6_K, 5120, {16, 4}, Output::Residual}}},
+    {6144, {{Q5_K, 5120, {8, 4}, Epilogue::Residual}}},
+    {5120, {{Q4_K, 17'408, {4, 1}, Epilogue::Gated}}},
+    {17'408, {{Q6_K, 5120, {16, 4}, Epilogue::Residual}}},
     {5120, {{Q6_K, 248'320, {2, 1}}}},
     {5120, {{FP8, 10'240, {8, 1}}, {FP8, 6144, {8, 1}}, {BF16, 48, {16, 1}}, {BF16, 48, {16, 1}}}},
-    {5120, {{NVFP4, 17'408, {4, 1}, Output::Gated}}},
+    {5120, {{NVFP4, 17'408, {4, 1}, Epilogue::Gated}}},
     {5120, {{Q8_0, 4096, {8, 4}}, {Q8_0, 1024, {8, 1}}, {Q8_0, 1024, {8, 1}}}},
     {576, {{Q8_0, 576, {8, 1}}, {Q8_0, 192, {8, 1}}, {Q8_0, 192, {8, 1}}}}};
 
 std::vector<Card> cards() {
   std::vector<Card> all;
   for (const int sms : {28, 82, 132, 170}) {
-    all.push_back({.multiprocessors = sms, .shared_bytes = 99 << 10});
-    all.push_back({.multiprocessors = sms,
-                   .shared_bytes = 227 << 10,
-                   .overlaps_kernels = true,
-                   .has_warpgroups = true,
-                   .has_bulk_copies = true});
+    all.push_back({.sm_count = sms, .shared_bytes = 99 << 10});
+    all.push_back({.sm_count = sms, .shared_bytes = 227 << 10, .has_pdl = true, .has_wgmma = true, .has_tma = true});
   }
   return all;
 }
@@ -66,22 +62,22 @@ SplitK without_parts_of_one_slice(SplitK order) {
 }
 
 void check_plans(const Card& card, int rows, int columns, std::span<const StoredSplit> matrices) {
-  TreeProducts work{.in = {.width = columns}, .rows = rows};
+  GemmGroup work{.in = {.width = columns}, .rows = rows};
   for (const StoredSplit& matrix : matrices) {
     const Tiles tiles(Matrix{.type = matrix.type, .rows = matrix.rows, .columns = columns});
-    work.products.at(work.count++) = {matrix.output, tiles, matrix.output == Output::Gated ? tiles : Tiles()};
+    work.gemms.at(work.count++) = {matrix.epilogue, tiles, matrix.epilogue == Epilogue::Gated ? tiles : Tiles()};
   }
-  const SmallMArguments small = plan_narrow(card, work, {}).arguments;
-  const LargeMPlan large = plan_wide(card, work);
+  const SmallMArguments small = plan_small_m(card, work, {}).arguments;
+  const LargeMPlan large = plan_large_m(card, work);
   EXPECT_LE(small.ring.offset + kStreamWarps * small.ring.bytes, card.shared_bytes);
   EXPECT_LE(large.shared_bytes, card.shared_bytes);
   for (int i = 0; i < work.count; ++i) {
     SCOPED_TRACE(fmt::format("{} {}x{} among {}, {} rows, {} SMs", type_name(matrices[i].type), matrices[i].rows,
-                             columns, work.count, rows, card.multiprocessors));
+                             columns, work.count, rows, card.sm_count));
     const SplitK order = large.arguments.shares[i].order;
     EXPECT_EQ(small.shares[i].order, matrices[i].order);
     EXPECT_EQ(without_parts_of_one_slice(order), without_parts_of_one_slice(matrices[i].order));
-    EXPECT_LE(order.parts, work.products[i].weights.chunks) << "a block would have no chunk";
+    EXPECT_LE(order.parts, work.gemms[i].weights.chunks) << "a block would have no chunk";
   }
 }
 

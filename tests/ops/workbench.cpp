@@ -118,7 +118,7 @@ void Findings::add(const std::string& where, const std::string& problem) {
 
 std::unique_ptr<Device> DeviceTest::open() {
   if (GetParam().starts_with("cuda")) {
-    return open_gpu_or_skip({.portable = GetParam() == "cuda_portable", .always_wide = true});
+    return open_gpu_or_skip({.portable = GetParam() == "cuda_portable", .always_large_m = true});
   }
   try {
     return open_named_cpu(GetParam());

@@ -1,4 +1,4 @@
-// From the timings of the expert operator to the schedules that a card should use. Nothing here knows a device.
+// Chooses, from timings, up to how many rows the expert kernels should run at half occupancy. It knows no device.
 #pragma once
 
 #include <array>
@@ -9,11 +9,11 @@
 
 namespace outrider::cli {
 
-// All rows choose the same experts; experts are chosen by a Zipf law; all experts are as likely.
+// In turn: all rows choose the same experts, they choose by a Zipf law, or they choose uniformly.
 enum class Routing : std::uint8_t { Concentrated, Skewed, Independent };
 inline constexpr std::array kRoutings{Routing::Concentrated, Routing::Skewed, Routing::Independent};
 
-// Seconds of one operator, under each arm.
+// The seconds that one operator takes by default, and with the other variant of each of its two kernels.
 struct ExpertTiming {
   int rows = 0;  // a power of two
   Routing routing = Routing::Concentrated;

@@ -1,5 +1,5 @@
-// A pass runs the operator many times in one recorded step, as a model does. A row's input names its experts, and each
-// copy's router shifts them along, so that a weight has left the cache before it is read again.
+// A pass runs the operator many times in one CUDA graph, as a model does. A row's input names its experts, and each
+// copy's router shifts them along, so that a weight has left L2 before it is read again.
 #include "cli/tune/expert_bench.h"
 
 #include <algorithm>
@@ -80,7 +80,7 @@ class ExpertBench {
                                                  {other(kUsual.gate_up_rows), kUsual.down_rows},
                                                  {kUsual.gate_up_rows, other(kUsual.down_rows)}}};
       std::array<std::vector<double>, arms.size()> seconds;
-      // The first pass records the programs.
+      // The first pass captures the CUDA graphs.
       for (int pass = 0; pass <= repeat; ++pass) {
         for (std::size_t place = 0; place < arms.size(); ++place) {
           const std::size_t arm = arm_in_turn(place, pass, arms.size());

@@ -11,7 +11,7 @@ namespace outrider::cli {
 
 inline constexpr int kMostTimedRows = 128;
 
-// For 1, 2, 4... kMostTimedRows rows and every routing. The device must have recorded no program.
+// Times 1, 2, 4... kMostTimedRows rows under every routing. The device must have no CUDA graph yet.
 std::vector<ExpertTiming> time_experts(ops::Device& device, const Checkpoint& checkpoint, int layer, int repeat);
 
 }  // namespace outrider::cli

@@ -69,7 +69,8 @@ void tune(const Arguments& arguments) {
           fmt::format("\ngate and up {}, down {}{}", type_name(gate), type_name(down), timing_table(timings, ceiling)));
     if (!device->traits().has_crossovers) continue;
     const ops::Crossovers best = choose_crossovers(timings);
-    print(stdout, fmt::format("lean up to {} rows for gate and up, {} for down\n", best.gate_up_rows, best.down_rows));
+    print(stdout, fmt::format("half occupancy up to {} rows for gate and up, {} for down\n", best.gate_up_rows,
+                              best.down_rows));
     if (new_gate) entry_of(codecs, gate).gate_up_rows = best.gate_up_rows;
     if (new_down) entry_of(codecs, down).down_rows = best.down_rows;
   }

@@ -1,3 +1,4 @@
+// `outrider tune` times the expert kernels on this card, and stores their crossovers in the tuning file.
 #pragma once
 
 #include "cli/arguments.h"

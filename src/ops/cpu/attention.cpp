@@ -1,5 +1,6 @@
-// Keys are taken page by page in order of position, in ranges that begin at fixed positions. A row off the main
-// chain of its tree gets a copy of the last pages with its own path put in place, so its sums are those of a chain.
+// Attention over the paged KV cache on the CPU. Keys go through an online softmax page by page, in ranges that begin at
+// fixed positions and that threads take apart. A row off the main chain of its tree gets a copy of the last pages with
+// its own path put in place, so its sums are those of a chain.
 #include <algorithm>
 #include <array>
 #include <cmath>
@@ -14,12 +15,12 @@
 namespace outrider::ops::cpu {
 namespace {
 
-constexpr int kPromptQueries = 96;                 // that share the work of reading a page
+constexpr int kPrefillQueries = 96;                // this many share each reading of a page
 constexpr std::size_t kPartialsAtOnce = 4U << 20;  // floats
 
 struct Place {
   const BoundSequence* sequence;
-  int index;  // in the cache
+  int index;  // in the KV cache
   int position;
 };
 
@@ -45,7 +46,7 @@ struct Group {
   std::size_t partials;  // where those of its first range begin
 };
 
-// The running softmax of a group over one range.
+// The online softmax of a group over one range.
 struct Partial {
   float* sums;
   float* peaks;
@@ -70,14 +71,14 @@ class AttentionRun {
         range_keys_(context.step->kind == StepKind::Tree ? kCpuAttentionPages * kPageTokens : 1 << 30) {}
 
   void run() {
-    if (scratch_.turns.empty() || scratch_.turn_frequencies != op_.frequencies ||
-        scratch_.turns.size() != places_.size() * op_.shape.rotary_size) {
-      find_turns();
+    if (scratch_.rope.empty() || scratch_.rope_frequencies != op_.frequencies ||
+        scratch_.rope.size() != places_.size() * op_.shape.rotary_size) {
+      find_rope();
     }
     context_.for_each(context_.rows(), projected_.width, [&](int row) { prepare_row(row); });
     if (op_.cache_only) return;
 
-    const int group_rows = context_.step->kind == StepKind::Tree ? kMaxTreeRows : divide_up(kPromptQueries, sharing_);
+    const int group_rows = context_.step->kind == StepKind::Tree ? kMaxTreeRows : divide_up(kPrefillQueries, sharing_);
     std::vector<Group> groups;
     std::size_t partials = 0;
     for (const BoundSequence& sequence : context_.step->sequences) {
@@ -108,29 +109,29 @@ class AttentionRun {
     return mask_.causal ? place.position : place.sequence->start + place.sequence->row_count - 1;
   }
 
-  void find_turns() {
+  void find_rope() {
     const int rotary = op_.shape.rotary_size;
-    scratch_.turns.resize(places_.size() * rotary);
-    scratch_.turn_frequencies = op_.frequencies;
-    const Rows turns{scratch_.turns.data(), rotary};
+    scratch_.rope.resize(places_.size() * rotary);
+    scratch_.rope_frequencies = op_.frequencies;
+    const Rows rope{scratch_.rope.data(), rotary};
     context_.for_each(context_.rows(), 1 + 32 * rotary, [&](int row) {
       for (int pair = 0; pair < rotary / 2; ++pair) {
         const int position = places_[row].position + context_.step->rows[row].rope_offsets[pair % 3];
         const float angle = static_cast<float>(position) * op_.frequencies[pair];
-        turns[row][pair] = std::cos(angle) * op_.rope_scale;
-        turns[row][rotary / 2 + pair] = std::sin(angle) * op_.rope_scale;
+        rope[row][pair] = std::cos(angle) * op_.rope_scale;
+        rope[row][rotary / 2 + pair] = std::sin(angle) * op_.rope_scale;
       }
     });
   }
 
-  void norm_and_rotate(int row, const float* in, const float* norm, float* out) const {
+  void norm_and_rope(int row, const float* in, const float* norm, float* out) const {
     if (norm != nullptr) {
-      kernels_.normalise(in, norm, op_.epsilon, size_, out);
+      kernels_.rms_norm(in, norm, op_.epsilon, size_, out);
     } else {
       std::copy_n(in, size_, out);
     }
     const int pairs = op_.shape.rotary_size / 2;
-    const float* cosines = ConstRows{scratch_.turns.data(), 2 * pairs}[row];
+    const float* cosines = ConstRows{scratch_.rope.data(), 2 * pairs}[row];
     const float* sines = cosines + pairs;
     const int stride = op_.shape.rotate_neighbours ? 2 : 1;
     const int partner = op_.shape.rotate_neighbours ? 1 : pairs;
@@ -157,7 +158,7 @@ class AttentionRun {
     std::array<float, kLargestHead> head;
     for (int kv_head = 0; kv_head < op_.shape.kv_heads; ++kv_head) {
       const auto [keys, values] = page_at(*places_[row].sequence, kv_head, places_[row].index);
-      norm_and_rotate(row, keys_and_values[kv_head], op_.key_norm, head.data());
+      norm_and_rope(row, keys_and_values[kv_head], op_.key_norm, head.data());
       keys.write(places_[row].index % kPageTokens, head.data());
       values.write(places_[row].index % kPageTokens, keys_and_values[op_.shape.kv_heads + kv_head]);
     }
@@ -165,7 +166,7 @@ class AttentionRun {
     const float scale = 1 / std::sqrt(static_cast<float>(size_));
     for (int j = 0; j < op_.shape.heads; ++j) {
       float* query = Rows{queries_of(j / sharing_, row), size_}[j % sharing_];
-      norm_and_rotate(row, ConstRows{projected_[row], query_stride_}[j], op_.query_norm, head.data());
+      norm_and_rope(row, ConstRows{projected_[row], query_stride_}[j], op_.query_norm, head.data());
       std::fill_n(query, size_, 0.0F);
       kernels_.add_scaled(head.data(), scale, size_, query);
     }
@@ -248,11 +249,11 @@ class AttentionRun {
   void place_path(int row, int kv_head, int base, Half* keys, Half* values) const {
     const BoundSequence& sequence = *places_[row].sequence;
     for (; row >= sequence.first_row; row = sequence.first_row + context_.step->rows[row].parent) {
-      const int slot = places_[row].position - base;
-      if (slot < 0 || slot >= kPageTokens) continue;
+      const int offset = places_[row].position - base;
+      if (offset < 0 || offset >= kPageTokens) continue;
       const auto page = page_at(sequence, kv_head, places_[row].index);
-      page[0].read(places_[row].index % kPageTokens, 1, RowsOf<Half>{keys, size_}[slot]);
-      page[1].read(places_[row].index % kPageTokens, 1, RowsOf<Half>{values, size_}[slot]);
+      page[0].read(places_[row].index % kPageTokens, 1, RowsOf<Half>{keys, size_}[offset]);
+      page[1].read(places_[row].index % kPageTokens, 1, RowsOf<Half>{values, size_}[offset]);
     }
   }
 
@@ -292,7 +293,7 @@ class AttentionRun {
   int first_key_column_;
   ConstRows projected_;
   Rows queries_;    // [kv_heads * rows, sharing * size]
-  int range_keys_;  // a prompt has rows enough to keep the threads busy, and takes all keys as one range
+  int range_keys_;  // prefill has rows enough to keep the threads busy, so it takes all keys as one range
   float* partials_ = nullptr;
 };
 

@@ -1,4 +1,4 @@
-// One head's keys, or its values, in a cache page of either type.
+// Reads and writes one head's keys, or its values, in a KV cache page of either type (see ops/attention.h).
 #pragma once
 
 #include <algorithm>
@@ -20,27 +20,27 @@ class CachedHead {
   CachedHead(const Kernels& kernels, std::byte* data, int size, CacheType type)
       : kernels_(kernels), data_(data), size_(size), type_(type) {}
 
-  void write(int slot, const float* values) const {
-    if (type_ == CacheType::F16) return kernels_.to_halves(values, size_, halves() + slot * size_);
-    for (int first = slot * size_; first < (slot + 1) * size_; first += kCacheBlock, values += kCacheBlock) {
+  void write(int offset, const float* values) const {
+    if (type_ == CacheType::F16) return kernels_.to_halves(values, size_, halves() + offset * size_);
+    for (int first = offset * size_; first < (offset + 1) * size_; first += kCacheBlock, values += kCacheBlock) {
       float largest = 0;
       for (int i = 0; i < kCacheBlock; ++i) largest = std::max(largest, std::abs(values[i]));
       for (int i = 0; i < kCacheBlock; ++i)
         quants()[first + i] = static_cast<std::int8_t>(quantise_input(values[i], largest));
-      steps()[first / kCacheBlock] = f16_from_float(input_scale(largest));
+      scales()[first / kCacheBlock] = f16_from_float(input_scale(largest));
     }
   }
 
-  void read(int first_slot, int slots, Half* to) const {
+  void read(int first_offset, int count, Half* to) const {
     if (type_ == CacheType::F16) {
-      std::copy_n(halves() + first_slot * size_, slots * size_, to);
+      std::copy_n(halves() + first_offset * size_, count * size_, to);
     } else {
-      kernels_.widen_quants(quants() + first_slot * size_, steps() + first_slot * size_ / kCacheBlock, slots * size_,
-                            to);
+      kernels_.widen_quants(quants() + first_offset * size_, scales() + first_offset * size_ / kCacheBlock,
+                            count * size_, to);
     }
   }
 
-  // The whole page as FP16: in place, or else in `room`.
+  // Gives the whole page as FP16: in place, or else dequantised into `room`.
   [[nodiscard]] const Half* view(HeadHalves& room) const {
     if (type_ == CacheType::F16) return halves();
     read(0, kPageTokens, room.data());
@@ -50,7 +50,7 @@ class CachedHead {
  private:
   [[nodiscard]] Half* halves() const { return reinterpret_cast<Half*>(data_); }
   [[nodiscard]] std::int8_t* quants() const { return reinterpret_cast<std::int8_t*>(data_); }
-  [[nodiscard]] Half* steps() const { return reinterpret_cast<Half*>(data_ + kPageTokens * size_); }
+  [[nodiscard]] Half* scales() const { return reinterpret_cast<Half*>(data_ + kPageTokens * size_); }
 
   const Kernels& kernels_;
   std::byte* data_;

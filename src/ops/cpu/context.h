@@ -13,7 +13,7 @@
 
 namespace outrider::ops::cpu {
 
-// Memory for the span of one operator. It keeps its largest size, and is not initialised.
+// Memory that lasts for one operator. It keeps its largest size, and is not initialised.
 template <class T>
 class Scratch {
  public:
@@ -38,7 +38,7 @@ class Scratch {
   std::size_t capacity_ = 0;
 };
 
-// Rows of FP32 values without gaps. An Operand is just that, already divided by its norm.
+// Rows without gaps. On the CPU an Operand is such rows of FP32, and its RMSNorm is never deferred.
 template <class T>
 struct RowsOf {
   T* data = nullptr;
@@ -72,8 +72,8 @@ struct Context {
   }
 
   void refresh_norm(const Residual& residual, int row) const {
-    kernels.normalise(rows_of(residual)[row], residual.norm, residual.normed.epsilon, residual.normed.width,
-                      rows_of(residual.normed)[row]);
+    kernels.rms_norm(rows_of(residual)[row], residual.norm, residual.normed.epsilon, residual.normed.width,
+                     rows_of(residual.normed)[row]);
   }
 };
 

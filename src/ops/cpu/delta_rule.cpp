@@ -1,5 +1,6 @@
-// State:   FP32 [value_heads][strips][kDeltaHeadSize][kStripColumns], then the last three inputs of the convolution.
-// Pending: the rows of the last tree step as they were projected.
+// The gated delta rule on the CPU, in its recurrent form for both kinds of step. The state is FP32
+// [value_heads][strips][kDeltaHeadSize][kStripColumns], and then the last three inputs of the convolution. The pending
+// memory holds the rows of the last tree step as they were projected.
 #include <algorithm>
 #include <array>
 #include <cmath>
@@ -52,7 +53,7 @@ class DeltaRun {
   [[nodiscard]] Rows convolved_of(int index, int head) const {
     return {Rows{convolved_, kDeltaHeadSize}[head * entries_ + first_entries_[index]], kDeltaHeadSize};
   }
-  // The decay and the strength of each entry.
+  // Gives each entry's decay and beta.
   [[nodiscard]] Rows gates_of(int index, int value_head) const {
     return {Rows{gates_, 2}[value_head * entries_ + first_entries_[index]], 2};
   }
@@ -75,7 +76,7 @@ class DeltaRun {
       return entry < 0 ? history[kHistory + entry] : input_of(sequence, entry) + column;
     };
 
-    // These have left the cache since the last step, and would be waited for one after the other.
+    // These rows have left the CPU's caches since the last step, and their misses would otherwise not overlap.
     for (int entry = -kHistory; entry < sequence.replay_count; ++entry) {
       for (int i = 0; i < kDeltaHeadSize; i += 16) __builtin_prefetch(input(entry) + i);
     }
@@ -122,20 +123,20 @@ class DeltaRun {
     }
   }
 
-  // Where each row of a tree leaves its state: nowhere (-1) for a leaf, and over its parent's if it is the last child.
-  [[nodiscard]] std::array<int, kMaxTreeRows> assign_slots(const BoundSequence& sequence) const {
+  // Gives the buffer in which each row leaves its state: none (-1) for a leaf, and its parent's for a last child.
+  [[nodiscard]] std::array<int, kMaxTreeRows> assign_buffers(const BoundSequence& sequence) const {
     const BoundRow* rows = &step_.rows[sequence.first_row];
     std::array<int, kMaxTreeRows> last_child{};
     for (int row = 1; row < sequence.row_count; ++row) last_child[rows[row].parent] = row;
-    std::array<int, kMaxTreeRows> slots{};
+    std::array<int, kMaxTreeRows> buffers{};
     for (int row = 0, used = 0; row < sequence.row_count; ++row) {
       if (last_child[row] == 0) {
-        slots[row] = -1;
+        buffers[row] = -1;
       } else {
-        slots[row] = row > 0 && last_child[rows[row].parent] == row ? slots[rows[row].parent] : used++;
+        buffers[row] = row > 0 && last_child[rows[row].parent] == row ? buffers[rows[row].parent] : used++;
       }
     }
-    return slots;
+    return buffers;
   }
 
   void update_head(int index, int head) const {
@@ -148,8 +149,8 @@ class DeltaRun {
     const Rows gates = gates_of(index, head);
     const Rows out{Rows{rows_of(op_.out)[sequence.first_row], kDeltaHeadSize}[head], op_.out.width};
     const bool tree = step_.kind == StepKind::Tree;
-    const std::array<int, kMaxTreeRows> slots = tree ? assign_slots(sequence) : std::array<int, kMaxTreeRows>{};
-    // Each slot in use leads to a leaf of its own, so at most half the rows open one.
+    const std::array<int, kMaxTreeRows> buffers = tree ? assign_buffers(sequence) : std::array<int, kMaxTreeRows>{};
+    // Each buffer in use leads to a leaf of its own, so at most half the rows open one.
     alignas(64) std::array<std::array<float, kStripValues>, kMaxTreeRows / 2> branches;
 
     float* strip = Rows{state_of(sequence), kHeadValues}[head];
@@ -162,16 +163,16 @@ class DeltaRun {
                            .key = keys[entry],
                            .value = values[entry] + column,
                            .decay = gates[entry][0],
-                           .strength = gates[entry][1],
+                           .beta = gates[entry][1],
                            .out = row >= 0 ? out[row] + column : nullptr};
-        if (tree && row > 0) update.before = branches[slots[step_.rows[sequence.first_row + row].parent]].data();
-        if (tree && row >= 0) update.after = slots[row] >= 0 ? branches[slots[row]].data() : nullptr;
+        if (tree && row > 0) update.before = branches[buffers[step_.rows[sequence.first_row + row].parent]].data();
+        if (tree && row >= 0) update.after = buffers[row] >= 0 ? branches[buffers[row]].data() : nullptr;
         context_.kernels.update_strip(update);
       }
     }
     for (int row = 0; row < sequence.row_count; ++row) {
       const float* z = ConstRows{projected_[sequence.first_row + row], kDeltaHeadSize}[convolved_heads(shape) + head];
-      context_.kernels.normalise(out[row], op_.norm, op_.epsilon, kDeltaHeadSize, out[row]);
+      context_.kernels.rms_norm(out[row], op_.norm, op_.epsilon, kDeltaHeadSize, out[row]);
       context_.kernels.silu_gate(z, out[row], kDeltaHeadSize, out[row]);
     }
   }

@@ -84,7 +84,7 @@ class CpuDevice final : public Device {
   StepId run(const BoundStep& step, int /*program*/, const std::function<void()>& operators) override {
     context_.step = &step;
     drawn_.clear();
-    attention_.turns.clear();
+    attention_.rope.clear();
     if (!step.rows.empty()) operators();
     results_[steps_ % kMaxQueuedSteps] = drawn_;
     return steps_++;
@@ -106,9 +106,9 @@ class CpuDevice final : public Device {
       const BoundRow& row = context_.step->rows[index];
       float* out = rows_of(op.out)[index];
       embed(op.table, row, out);
-      context_.kernels.normalise(out, op.token_norm, op.epsilon, width, out);
+      context_.kernels.rms_norm(out, op.token_norm, op.epsilon, width, out);
       if (row.hidden_in != nullptr) {
-        context_.kernels.normalise(row.hidden_in, op.hidden_norm, op.epsilon, width, out + width);
+        context_.kernels.rms_norm(row.hidden_in, op.hidden_norm, op.epsilon, width, out + width);
       } else {
         std::fill_n(out + width, width, 0.0F);
       }
@@ -153,15 +153,15 @@ class CpuDevice final : public Device {
   void apply(const LmHead& op) override {
     const BoundStep& step = *context_.step;
     const int width = op.head.columns;
-    const auto normalise = [&](int row, float* out) {
-      context_.kernels.normalise(ConstRows{op.residual, width}[row], op.norm, op.epsilon, width, out);
+    const auto rms_norm = [&](int row, float* out) {
+      context_.kernels.rms_norm(ConstRows{op.residual, width}[row], op.norm, op.epsilon, width, out);
     };
     context_.for_each(context_.rows(), width, [&](int row) {
-      if (step.rows[row].hidden_out != nullptr) normalise(row, step.rows[row].hidden_out);
+      if (step.rows[row].hidden_out != nullptr) rms_norm(row, step.rows[row].hidden_out);
     });
     const int draws = static_cast<int>(step.draws.size());
     const Rows hidden{values_.take(step.draws.size() * width), width};
-    context_.for_each(draws, width, [&](int draw) { normalise(step.draws[draw].row, hidden[draw]); });
+    context_.for_each(draws, width, [&](int draw) { rms_norm(step.draws[draw].row, hidden[draw]); });
     const Product product{
         .matrix = &op.head,
         .in = prepare_inputs(context_, hidden.data, draws, {&op.head, 1}, InputBits::Sixteen, blocks_),

@@ -22,7 +22,7 @@ void add_mixed(const BoundStep& step, const RowMixer& mixer, ConstRows in, int r
   }
 }
 
-// In rising order.
+// Gives the columns with the largest logits of each class, in rising order.
 std::vector<int> candidate_columns(const Select& op, const float* logits) {
   const auto is_larger = [&](int a, int b) { return logits[a] > logits[b]; };
   std::vector<std::vector<int>> heaps(op.classes);

@@ -1,3 +1,4 @@
+// The CPU's operators for block drafters (ops/drafting.h).
 #pragma once
 
 #include <vector>

@@ -1,4 +1,5 @@
-// Each choice of an expert by a row has a slot. Slots are sorted by expert, so an expert is read once for all its rows.
+// The mixture of experts on the CPU. Each choice of an expert by a row has a place, which is a row of the scratch
+// matrices. Places are sorted by expert, so that an expert is read once for all its rows.
 #include <algorithm>
 #include <array>
 #include <cmath>
@@ -13,12 +14,12 @@
 namespace outrider::ops::cpu {
 namespace {
 
-constexpr int kRowsAtOnce = 512;  // bounds the scratch memory of a long prompt
+constexpr int kRowsAtOnce = 512;  // bounds the scratch memory of a long prefill
 
 struct Choice {
   int expert = 0;
   float share = 0;
-  int slot = 0;
+  int place = 0;
 };
 
 void choose(std::span<const float> logits, std::span<Choice> choices) {
@@ -26,9 +27,9 @@ void choose(std::span<const float> logits, std::span<Choice> choices) {
   for (int expert = 0; expert < std::ssize(logits); ++expert) {
     if (chosen == choices.size() && !(logits[expert] > logits[choices.back().expert])) continue;
     chosen = std::min(chosen + 1, choices.size());
-    std::size_t rank = chosen - 1;
-    for (; rank > 0 && logits[expert] > logits[choices[rank - 1].expert]; --rank) choices[rank] = choices[rank - 1];
-    choices[rank].expert = expert;
+    std::size_t k = chosen - 1;
+    for (; k > 0 && logits[expert] > logits[choices[k - 1].expert]; --k) choices[k] = choices[k - 1];
+    choices[k].expert = expert;
   }
   float total = 0;
   for (Choice& choice : choices) {
@@ -39,24 +40,24 @@ void choose(std::span<const float> logits, std::span<Choice> choices) {
 }
 
 struct Routing {
-  std::vector<Choice> choices;   // [rows, active], in rank order
-  std::vector<int> first_slots;  // of each expert, and the end
-  std::vector<int> sources;      // the row of each slot
+  std::vector<Choice> choices;    // [rows, active], in top-k order
+  std::vector<int> first_places;  // of each expert, and the end
+  std::vector<int> sources;       // the row at each place
 };
 
 Routing route(Context& context, const Experts& op, Rows logits, int rows) {
-  const std::size_t slots = static_cast<std::size_t>(rows) * op.active;
-  Routing routing{std::vector<Choice>(slots), std::vector<int>(logits.width + 1), std::vector<int>(slots)};
+  const std::size_t places = static_cast<std::size_t>(rows) * op.active;
+  Routing routing{std::vector<Choice>(places), std::vector<int>(logits.width + 1), std::vector<int>(places)};
   context.for_each(rows, 8 * logits.width, [&](int row) {
     choose(std::span(logits[row], logits.width),
            std::span(RowsOf<Choice>{routing.choices.data(), op.active}[row], op.active));
   });
-  for (Choice& choice : routing.choices) choice.slot = routing.first_slots[choice.expert]++;
-  std::exclusive_scan(routing.first_slots.begin(), routing.first_slots.end(), routing.first_slots.begin(), 0);
+  for (Choice& choice : routing.choices) choice.place = routing.first_places[choice.expert]++;
+  std::exclusive_scan(routing.first_places.begin(), routing.first_places.end(), routing.first_places.begin(), 0);
   for (int i = 0; i < std::ssize(routing.choices); ++i) {
     Choice& choice = routing.choices[i];
-    choice.slot += routing.first_slots[choice.expert];
-    routing.sources[choice.slot] = i / op.active;
+    choice.place += routing.first_places[choice.expert];
+    routing.sources[choice.place] = i / op.active;
   }
   return routing;
 }
@@ -66,23 +67,23 @@ struct Results {
   Rows shared_gate;
   Rows shared_hidden;
   Rows shared;
-  Rows routed_hidden;  // by slot
+  Rows routed_hidden;  // by place
   Rows routed;
 };
 
 Results lay_out(const Experts& op, std::size_t rows, Scratch<float>& scratch) {
   const int width = op.router.columns;
-  const std::size_t slots = rows * op.active;
+  const std::size_t places = rows * op.active;
   float* next =
-      scratch.take(slots * (op.routed.gate.rows + width) + rows * (op.shared.gate.rows + width + op.router.rows + 1));
+      scratch.take(places * (op.routed.gate.rows + width) + rows * (op.shared.gate.rows + width + op.router.rows + 1));
   const auto take = [&](std::size_t count, int columns) {
     const Rows taken{next, columns};
     next = taken[count];
     return taken;
   };
   Results results;
-  results.routed_hidden = take(slots, op.routed.gate.rows);
-  results.routed = take(slots, width);
+  results.routed_hidden = take(places, op.routed.gate.rows);
+  results.routed = take(places, width);
   results.shared_hidden = take(rows, op.shared.gate.rows);
   results.shared = take(rows, width);
   results.logits = take(rows, op.router.rows);
@@ -103,14 +104,14 @@ void run_rows(Context& context, const Experts& op, ExpertScratch& scratch, int f
   multiply(context, products);
   const Routing routing = route(context, op, results.logits, rows);
 
-  // Adds the product that `describe` gives for each chosen expert and its first slot.
+  // Adds the GEMM that `describe` gives for each chosen expert and its first place.
   const auto add_chosen = [&](const auto& describe) {
     for (int expert = 0; expert < op.router.rows; ++expert) {
-      const int slot = routing.first_slots[expert];
-      if (slot == routing.first_slots[expert + 1]) continue;
-      Product& product = products.emplace_back(describe(slot));
+      const int place = routing.first_places[expert];
+      if (place == routing.first_places[expert + 1]) continue;
+      Product& product = products.emplace_back(describe(place));
       product.index = expert;
-      product.rows = routing.first_slots[expert + 1] - slot;
+      product.rows = routing.first_places[expert + 1] - place;
     }
   };
 
@@ -119,35 +120,35 @@ void run_rows(Context& context, const Experts& op, ExpertScratch& scratch, int f
   products = {{.matrix = &op.shared.down, .in = in, .rows = rows, .out = results.shared}};
   in = prepare_inputs(context, x, rows, std::array{op.routed.gate, op.routed.up}, InputBits::Eight,
                       scratch.routed_blocks);
-  add_chosen([&](int slot) {
+  add_chosen([&](int place) {
     return Product{.matrix = &op.routed.gate,
                    .up = &op.routed.up,
                    .in = in,
-                   .sources = &routing.sources[slot],
-                   .out = {results.routed_hidden[slot], results.routed_hidden.width},
+                   .sources = &routing.sources[place],
+                   .out = {results.routed_hidden[place], results.routed_hidden.width},
                    .partial_sums = kExpertSplits};
   });
   multiply(context, products);
 
-  std::vector<int> slots(routing.sources.size());
-  std::iota(slots.begin(), slots.end(), 0);
+  std::vector<int> places(routing.sources.size());
+  std::iota(places.begin(), places.end(), 0);
   in = prepare_inputs(context, results.routed_hidden.data, rows * op.active, {&op.routed.down, 1}, InputBits::Eight,
                       scratch.routed_blocks);
   products.clear();
-  add_chosen([&](int slot) {
+  add_chosen([&](int place) {
     return Product{.matrix = &op.routed.down,
                    .in = in,
-                   .sources = &slots[slot],
-                   .out = {results.routed[slot], results.routed.width}};
+                   .sources = &places[place],
+                   .out = {results.routed[place], results.routed.width}};
   });
   multiply(context, products);
 
   const int width = results.routed.width;
   context.for_each(rows, op.active * width, [&](int row) {
     float* residual = rows_of(op.residual)[first_row + row];
-    for (int rank = 0; rank < op.active; ++rank) {
-      const Choice& choice = routing.choices[row * op.active + rank];
-      context.kernels.add_scaled(results.routed[choice.slot], choice.share, width, residual);
+    for (int k = 0; k < op.active; ++k) {
+      const Choice& choice = routing.choices[row * op.active + k];
+      context.kernels.add_scaled(results.routed[choice.place], choice.share, width, residual);
     }
     context.kernels.add_scaled(results.shared[row], 1 / (1 + std::exp(-*results.shared_gate[row])), width, residual);
     context.refresh_norm(op.residual, first_row + row);

@@ -1,4 +1,5 @@
-// The inner loops, as one table for each instruction set. Each call runs on one thread.
+// The CPU's inner loops, as one table of functions for each instruction set. Each call runs on one thread. The vector
+// width decides the order of some sums, so AVX-512, AVX2 and the portable loops each have bits of their own.
 #pragma once
 
 #include <cstddef>
@@ -21,7 +22,7 @@ enum class InputBits : std::uint8_t { Sixteen, Eight };
 struct InputBlock {
   // Each four are stored in the order 0, 2, 1, 3, which is how the bytes of a word split into pairs.
   std::int16_t quants[kInputBlock];
-  float step;
+  float scale;
   float sum;  // of the quants
   // For each half. Starting a dot product from these takes an offset of 32 out of the weights.
   std::int32_t offset_starts[2];
@@ -52,7 +53,7 @@ struct PanelProduct {
 
 inline constexpr int kLargestHead = 256;
 
-// Takes one page of keys and values into the running softmax of some queries.
+// Takes one page of the KV cache into the online softmax of some queries.
 struct PageAttention {
   int head_size = 0;
   const Half* keys = nullptr;  // [kPageTokens, head_size]
@@ -67,7 +68,7 @@ struct PageAttention {
 };
 inline constexpr float kNoScore = -1e30F;
 
-// The columns of a head's state are independent, and a strip of this many stays in the first-level cache.
+// The columns of a head's state are independent, and a strip of this many stays in L1.
 inline constexpr int kStripColumns = 32;
 inline constexpr int kStripValues = kDeltaHeadSize * kStripColumns;
 
@@ -79,7 +80,7 @@ struct StripUpdate {
   const float* key = nullptr;
   const float* value = nullptr;  // [kStripColumns]
   float decay = 0;
-  float strength = 0;
+  float beta = 0;
   float* out = nullptr;  // [kStripColumns]; null if only `after` is wanted
 };
 
@@ -98,15 +99,15 @@ struct Kernels {
   void (*convolve)(const float* const* inputs, const float* taps, float length, float* out);
 
   // out = weights * x / sqrt(mean(x^2) + epsilon)
-  void (*normalise)(const float* x, const float* weights, float epsilon, int count, float* out);
+  void (*rms_norm)(const float* x, const float* weights, float epsilon, int count, float* out);
   // out = expert_silu(gate) * x
   void (*silu_gate)(const float* gate, const float* x, int count, float* out);
   void (*sigmoid_gate)(const float* gate, const float* x, int count, float* out);
   // out += scale * x
   void (*add_scaled)(const float* x, float scale, int count, float* out);
   void (*to_halves)(const float* x, int count, Half* out);
-  // out = quant * step, with a step for each kCacheBlock quants
-  void (*widen_quants)(const std::int8_t* quants, const Half* steps, int count, Half* out);
+  // out = quant * scale, with a scale for each kCacheBlock quants
+  void (*widen_quants)(const std::int8_t* quants, const Half* scales, int count, Half* out);
   float (*largest)(const float* x, int count);
   // out = exp(x - peak), and gives their sum.
   float (*exponentials)(const float* x, float peak, int count, float* out);

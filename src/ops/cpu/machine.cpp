@@ -1,3 +1,4 @@
+// Reads the limits from /proc and the cgroup files, and measures the memory's bandwidth.
 #include "ops/cpu/machine.h"
 
 #include <fmt/core.h>

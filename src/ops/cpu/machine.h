@@ -25,8 +25,8 @@ struct Bandwidth {
 // How fast 1, 2, 4... threads, and at last `most_threads`, read memory. It takes a few tenths of a second.
 std::vector<Bandwidth> measure_bandwidth(int most_threads);
 
-// Of `cores`, twice as many as saturate memory: plain decoding gains nothing beyond that point, but prompts and drafts
-// do more arithmetic for each byte. A few cores are all taken, unmeasured.
+// Takes twice as many of `cores` as saturate memory: plain decoding gains nothing beyond that point, but prefill and
+// drafts do more arithmetic for each byte. A few cores are all taken, unmeasured.
 int choose_threads(int cores, const std::function<std::vector<Bandwidth>(int)>& measure);
 // The choice for this machine, made once.
 int default_threads();

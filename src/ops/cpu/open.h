@@ -1,3 +1,4 @@
+// Opens the CPU as a device.
 #pragma once
 
 #include <cstdint>

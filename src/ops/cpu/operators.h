@@ -12,9 +12,9 @@ namespace outrider::ops::cpu {
 struct AttentionScratch {
   Scratch<float> queries;
   Scratch<float> partials;
-  // The cosines and sines of each row, kept from layer to layer. Cleared at each step.
-  std::vector<float> turns;
-  const float* turn_frequencies = nullptr;
+  // RoPE's cosines and sines for each row. They serve every layer, and are cleared at each step.
+  std::vector<float> rope;
+  const float* rope_frequencies = nullptr;
 };
 void attend(Context& context, const Attention& op, AttentionScratch& scratch, const BlockMask& mask = {});
 
@@ -29,7 +29,7 @@ struct ExpertScratch {
 void run_experts(Context& context, const Experts& op, ExpertScratch& scratch);
 
 std::vector<Drawn> sample(Context& context, const Sample& op);
-// From `logits`, in place of the operator's own.
+// Makes one draw from `logits`, in place of the operator's own.
 Drawn make_draw(const Kernels& kernels, const Sample& op, const BoundDraw& draw, const float* logits);
 
 }  // namespace outrider::ops::cpu

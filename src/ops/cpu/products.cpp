@@ -1,3 +1,4 @@
+// Cuts GEMMs into tasks of whole panels (see panels.h), sized for the L2 cache and for an even load on the threads.
 #include "ops/cpu/products.h"
 
 #include <algorithm>
@@ -12,8 +13,8 @@ namespace {
 
 constexpr int kTasksPerThread = 8;
 constexpr std::size_t kLeastTaskWork = 32 << 10;   // in bytes of weights; less is not worth handing over
-constexpr std::size_t kMostTaskBytes = 192 << 10;  // stays in the second-level cache while the rows pass
-constexpr int kGatedRows = 80;                     // that share the unpacking of a panel
+constexpr std::size_t kMostTaskBytes = 192 << 10;  // they stay in L2 while the rows pass
+constexpr int kGatedRows = 80;                     // this many share each dequantisation of a panel
 constexpr int kGatedValues = kGatedRows * kPatchOutputs;
 
 struct Task {

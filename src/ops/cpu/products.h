@@ -1,4 +1,4 @@
-// Shares matrix products out among the threads.
+// The CPU's GEMMs. Threads take ranges of a matrix's outputs and never split K, so their number changes no bit.
 #pragma once
 
 #include <span>

@@ -1,4 +1,4 @@
-// Each filter becomes a lowest score, found in linear time, so the vocabulary is never sorted.
+// Sampling on the CPU. Top-k, top-p and min-p each become a lowest score, found in linear time without a sort.
 #include <algorithm>
 #include <array>
 #include <cmath>
@@ -41,7 +41,7 @@ struct Candidate {
   int column;
 };
 
-// The lowest score that has less than `mass` above it, by halving.
+// Finds by quickselect the lowest score that has less than `mass` above it.
 float nucleus_floor(std::span<Candidate> candidates, double mass) {
   while (candidates.size() > 1) {
     const std::size_t half = candidates.size() / 2;
@@ -59,7 +59,7 @@ float nucleus_floor(std::span<Candidate> candidates, double mass) {
   return candidates[0].score;
 }
 
-// The winner of a race and its runners-up. Of equal scores the lower column leads.
+// The best score and the runners-up. Of equal scores the lower column leads.
 class Leaders {
  public:
   struct Entry {
@@ -206,7 +206,7 @@ class Sampler {
     return candidates;
   }
 
-  // `winner` comes in as the column of the best score.
+  // Takes the argmax of score plus Gumbel noise. `winner` comes in as the column of the best score.
   int race(std::span<const Candidate> candidates, int winner, float& confidence) {
     const float best = scores_[winner];
     const auto noisy = [&](int column) {

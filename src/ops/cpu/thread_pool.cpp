@@ -9,7 +9,7 @@
 namespace outrider::ops::cpu {
 namespace {
 
-// Long enough for the gaps within a step. After the first part, a thread offers its core to any other that needs it.
+// Threads spin through the gaps within a step. After kSpin, a thread offers its core to any other that needs it.
 constexpr std::chrono::microseconds kSpin{30};
 constexpr std::chrono::microseconds kSpinAndYield{500};
 

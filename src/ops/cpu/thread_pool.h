@@ -1,3 +1,4 @@
+// The threads of the CPU device.
 #pragma once
 
 #include <atomic>

@@ -1,3 +1,4 @@
+// Stands in for the GPU in a build without CUDA.
 #include <memory>
 
 #include "ops/cuda/open.h"

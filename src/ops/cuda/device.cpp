@@ -92,14 +92,14 @@ class CudaDevice final : public Device, public Offload {
     stream_.reset(stream);
     context_.stream = stream;
     context_.card = {
-        .multiprocessors = options.sm_count > 0 ? options.sm_count : properties.multiProcessorCount,
-        .cache_bytes = properties.l2CacheSize,
+        .sm_count = options.sm_count > 0 ? options.sm_count : properties.multiProcessorCount,
+        .l2_bytes = properties.l2CacheSize,
         .shared_bytes = options.portable ? kSmallestSharedBytes : static_cast<int>(properties.sharedMemPerBlockOptin),
         .cycles_per_kilobyte = calm_pace(properties, options.index),
-        .overlaps_kernels = !options.portable && built.capability_9,
-        .has_warpgroups = !options.portable && built.warpgroups,
-        .has_bulk_copies = !options.portable && built.capability_9,
-        .always_wide = options.always_wide};
+        .has_pdl = !options.portable && built.capability_9,
+        .has_wgmma = !options.portable && built.warpgroups,
+        .has_tma = !options.portable && built.capability_9,
+        .always_large_m = options.always_large_m};
     context_.step = device_step();
     context_bytes_ = context_bytes(properties);
   }
@@ -204,7 +204,7 @@ class CudaDevice final : public Device, public Offload {
     experts_.begin_step(context_);
     // The fetch stays out of the graph, so that one graph serves every place in the queue.
     fetch_step(context_, queued.data.get(), device_step());
-    if (program == kUnrecorded || context_.is_prompt()) {
+    if (program == kUnrecorded || context_.is_prefill()) {
       operators();
     } else {
       graphs_.try_emplace({program, context_.size}, context_, operators).first->second.play(stream_.get());
@@ -239,28 +239,28 @@ class CudaDevice final : public Device, public Offload {
   Drafting* drafting() override { return &drafting_; }
 
   void apply(const Project& op) override {
-    context_.is_prompt() ? project_prompt(context_, op) : project_tree(context_, op, context_.size.rows);
+    context_.is_prefill() ? project_prefill(context_, op) : project_tree(context_, op, context_.size.rows);
   }
   void apply(const ProjectGated& op) override {
-    context_.is_prompt() ? project_prompt(context_, op) : project_tree(context_, op);
+    context_.is_prefill() ? project_prefill(context_, op) : project_tree(context_, op);
   }
   void apply(const ProjectResidual& op) override {
-    context_.is_prompt() ? project_prompt(context_, op) : project_tree(context_, op);
+    context_.is_prefill() ? project_prefill(context_, op) : project_tree(context_, op);
   }
   void apply(const DeltaRule& op) override {
-    if (!context_.is_prompt()) return delta_rule_tree(context_, op);
+    if (!context_.is_prefill()) return delta_rule_tree(context_, op);
     for (const BoundSequence& sequence : context_.sequences) {
       int done = sequence.first_row;
       for (const auto& [rows, state] : midways_) {
-        delta_rule_prompt(context_, op, sequence.state, std::exchange(done, rows), rows);
+        delta_rule_prefill(context_, op, sequence.state, std::exchange(done, rows), rows);
         copy(state + op.state_offset, sequence.state + op.state_offset, delta_bytes(op.shape).state);
         context_.separate();
       }
-      delta_rule_prompt(context_, op, sequence.state, done, sequence.first_row + sequence.row_count);
+      delta_rule_prefill(context_, op, sequence.state, done, sequence.first_row + sequence.row_count);
     }
   }
   void apply(const Experts& op) override {
-    context_.is_prompt() ? experts_prompt(context_, op, experts_) : experts_tree(context_, op, experts_);
+    context_.is_prefill() ? experts_prefill(context_, op, experts_) : experts_tree(context_, op, experts_);
   }
 
  private:

@@ -1,3 +1,4 @@
+// Opens a GPU. This header needs no CUDA, and a build without CUDA has it too.
 #pragma once
 
 #include <memory>
@@ -10,9 +11,9 @@ namespace outrider::ops {
 
 struct CudaOptions {
   int index = 0;
-  bool portable = false;  // leave Hopper's own instructions unused, as other cards must
-  // Takes the wide schedule of dense products for every step of over 16 rows, so that small tests reach it.
-  bool always_wide = false;
+  bool portable = false;  // leaves PDL, TMA and WGMMA unused, and plans for the smallest cards' shared memory
+  // Every dense GEMM of over 16 rows takes the large-M kernel, so that small tests reach it.
+  bool always_large_m = false;
   int sm_count = 0;  // plans launches as if the card had this many SMs, unless 0; tests show that it changes no bit
 };
 
@@ -24,7 +25,7 @@ class NoGpuDriver : public std::runtime_error {
 
 // Throws NoGpuDriver, or another std::runtime_error that says why the GPU cannot be used.
 std::unique_ptr<Device> open_cuda(const CudaOptions& options = {});
-// The card's kind and its driver, in one line. It throws likewise.
+// Gives the card's kind and its driver in one line. It throws likewise.
 std::string describe_cuda(const CudaOptions& options = {});
 
 }  // namespace outrider::ops

@@ -28,12 +28,12 @@ void project_tree(Context& context, const ProjectResidual& op);
 void delta_rule_tree(Context& context, const DeltaRule& op);
 void experts_tree(Context& context, const Experts& op, ExpertCache& cache);
 
-void project_prompt(Context& context, const Project& op);
-void project_prompt(Context& context, const ProjectGated& op);
-void project_prompt(Context& context, const ProjectResidual& op);
-void delta_rule_prompt(Context& context, const DeltaRule& op, std::byte* state, int first_row, int end_row);
-void experts_prompt(Context& context, const Experts& op, ExpertCache& cache);
+void project_prefill(Context& context, const Project& op);
+void project_prefill(Context& context, const ProjectGated& op);
+void project_prefill(Context& context, const ProjectResidual& op);
+void delta_rule_prefill(Context& context, const DeltaRule& op, std::byte* state, int first_row, int end_row);
+void experts_prefill(Context& context, const Experts& op, ExpertCache& cache);
 
-void normalise_prompt(Context& context, const Residual& residual);
+void prefill_rms_norm(Context& context, const Residual& residual);
 
 }  // namespace outrider::ops::cuda

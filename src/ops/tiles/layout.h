@@ -74,6 +74,6 @@ constexpr int operand_stride(int width) { return round_up(width, kLargestChunk);
 
 // In prefill, tensor cores read operands straight from shared memory, so there the 16 pairs of each block are
 // transposed to meet the weights' order.
-constexpr int prompt_column(int column) { return (column & ~30) | ((column & 6) << 2) | ((column & 24) >> 2); }
+constexpr int prefill_column(int column) { return (column & ~30) | ((column & 6) << 2) | ((column & 24) >> 2); }
 
 }  // namespace outrider::ops

@@ -1,3 +1,4 @@
+// Flash attention's inner loop for one page of FP16 keys and values. The keys are transposed once for all queries.
 #include <cstddef>
 #include <utility>
 
@@ -11,7 +12,7 @@ namespace {
 constexpr int kTileColumns = 2 * kLanes;
 
 // Keys as [key / kTileColumns][dimension][key % kTileColumns], so that each lane scores one key.
-struct TurnedKeys {
+struct TransposedKeys {
   Floats tiles[kPageTokens / kTileColumns][kLargestHead][2];
 };
 
@@ -35,7 +36,7 @@ OUTRIDER_INLINE void transpose(Floats (&square)[kLanes]) {
   if constexpr (kDistance > 1) transpose<kDistance / 2>(square);
 }
 
-void turn_keys(const PageAttention& page, int end, TurnedKeys& turned) {
+void transpose_keys(const PageAttention& page, int end, TransposedKeys& transposed) {
   const std::ptrdiff_t size = page.head_size;
   for (int key = 0; key < end; key += kLanes) {
     for (int dimension = 0; dimension < size; dimension += kLanes) {
@@ -49,7 +50,8 @@ void turn_keys(const PageAttention& page, int end, TurnedKeys& turned) {
       }
       transpose(square);
       OUTRIDER_UNROLL
-      for (int i = 0; i < kLanes; ++i) turned.tiles[key / kTileColumns][dimension + i][key / kLanes % 2] = square[i];
+      for (int i = 0; i < kLanes; ++i)
+        transposed.tiles[key / kTileColumns][dimension + i][key / kLanes % 2] = square[i];
     }
   }
 }
@@ -93,12 +95,12 @@ OUTRIDER_INLINE void add_products(const float* factors, std::ptrdiff_t stride, F
 }
 
 template <int kRows>
-void attend_tile(const PageAttention& page, const TurnedKeys& turned, int end, int first_query) {
+void attend_tile(const PageAttention& page, const TransposedKeys& transposed, int end, int first_query) {
   const std::ptrdiff_t size = page.head_size;
   alignas(kVectorBytes) float scores[kRows][kPageTokens];
   for (int key = 0; key < kPageTokens; key += kTileColumns) {
     Floats sums[kRows][2] = {};
-    const auto& tile = turned.tiles[key / kTileColumns];
+    const auto& tile = transposed.tiles[key / kTileColumns];
     for (int d = 0; key < end && d < size; ++d) {
       add_products(page.queries + first_query * size + d, size, tile[d][0], tile[d][1], sums);
     }
@@ -141,10 +143,10 @@ void attend_page(const PageAttention& page) {
   int end = 0;
   for (int i = 0; i < page.count; ++i) end = page.ends[i] > end ? page.ends[i] : end;
   end = smaller(end, kPageTokens);
-  TurnedKeys turned;
-  turn_keys(page, (end + kTileColumns - 1) / kTileColumns * kTileColumns, turned);
+  TransposedKeys transposed;
+  transpose_keys(page, (end + kTileColumns - 1) / kTileColumns * kTileColumns, transposed);
   for_each_tile<kFloatTileRows>(page.count,
-                                [&]<int kRows>(int first) { attend_tile<kRows>(page, turned, end, first); });
+                                [&]<int kRows>(int first) { attend_tile<kRows>(page, transposed, end, first); });
 }
 
 }  // namespace outrider::ops::cpu::OUTRIDER_ISA

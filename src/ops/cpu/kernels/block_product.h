@@ -1,4 +1,4 @@
-// One block of a panel times the same block of a tile's rows, by the steps of expert_arithmetic.h. The integer sums are
+// One block of a panel times the same block of a tile's rows, by the rules of expert_arithmetic.h. The integer sums are
 // exact, so every way of finding them gives the same bits.
 #pragma once
 
@@ -115,10 +115,10 @@ OUTRIDER_INLINE void add_block(const Codec (&codecs)[2], int block, const InputB
   }
   OUTRIDER_UNROLL
   for (int r = 0; r < kRows; ++r) {
-    const Floats step = splat(inputs[r]->step);
+    const Floats input_scale = splat(inputs[r]->scale);
     // As bytes, or the compiler keeps a second copy of the sums on the stack.
-    store(&sums[r][0], fused(scaled[r][0], step, load(&sums[r][0])));
-    store(&sums[r][1], fused(scaled[r][1], step, load(&sums[r][1])));
+    store(&sums[r][0], fused(scaled[r][0], input_scale, load(&sums[r][0])));
+    store(&sums[r][1], fused(scaled[r][1], input_scale, load(&sums[r][1])));
   }
 }
 

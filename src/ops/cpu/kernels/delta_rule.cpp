@@ -1,3 +1,4 @@
+// The delta rule's inner loops: one token's update of a strip of the state, and the causal convolution.
 #include "ops/cpu/kernels/entries.h"
 #include "ops/cpu/kernels/tiles.h"
 
@@ -34,7 +35,7 @@ void update_with(const StripUpdate update) {
   Floats change[kStripVectors];
   OUTRIDER_UNROLL
   for (int v = 0; v < kStripVectors; ++v) {
-    change[v] = update.strength * (load(update.value + v * kLanes) - update.decay * total(recalled, v));
+    change[v] = update.beta * (load(update.value + v * kLanes) - update.decay * total(recalled, v));
   }
 
   ChainSums answer = {};

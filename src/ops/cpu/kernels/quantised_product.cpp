@@ -1,4 +1,4 @@
-// Quantised panels times blocks of integer inputs, by the steps of expert_arithmetic.h.
+// Quantised panels times blocks of integer inputs, by the rules of expert_arithmetic.h.
 #include <cstddef>
 #include <cstdint>
 
@@ -93,7 +93,7 @@ void quantise(const float* values, int count, InputBits bits, InputBlock* blocks
     // Unsigned, so that inputs that are not finite give nonsense rather than an overflow.
     const std::uint32_t first = sum_of_lanes(halves[0])[0];
     const std::uint32_t second = sum_of_lanes(halves[1])[0];
-    block->step = largest / top_quant;
+    block->scale = largest / top_quant;
     block->sum = static_cast<float>(as<std::int32_t>(first + second));
     block->offset_starts[0] = as<std::int32_t>(-first * 32);
     block->offset_starts[1] = as<std::int32_t>(-second * 32);

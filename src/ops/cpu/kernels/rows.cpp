@@ -1,4 +1,4 @@
-// Kernels that pass once over a row, and the table of all kernels.
+// The kernels that pass once over a row, such as RMSNorm and the activations, and the table of all kernels.
 #include "ops/attention.h"
 #include "ops/cpu/kernels/entries.h"
 #include "ops/cpu/kernels/simd.h"
@@ -6,7 +6,7 @@
 namespace outrider::ops::cpu::OUTRIDER_ISA {
 namespace {
 
-void normalise(const float* x, const float* weights, float epsilon, int count, float* out) {
+void rms_norm(const float* x, const float* weights, float epsilon, int count, float* out) {
   Floats squares{};
   for (int i = 0; i < count; i += kLanes) squares = multiply_add(load(x + i), load(x + i), squares);
   const float scale = 1 / __builtin_sqrtf(sum_of_lanes(squares)[0] / static_cast<float>(count) + epsilon);
@@ -29,10 +29,10 @@ void to_halves(const float* x, int count, Half* out) {
   for (int i = 0; i < count; i += kLanes) store(out + i, narrow(load(x + i)));
 }
 
-void widen_quants(const std::int8_t* quants, const Half* steps, int count, Half* out) {
+void widen_quants(const std::int8_t* quants, const Half* scales, int count, Half* out) {
   for (int i = 0; i < count; i += kLanes) {
     const Ints raised = __builtin_convertvector(load<Bytes>(quants + i) ^ 128, Ints);
-    store(out + i, narrow(to_floats(raised - 128) * widen(Halves{} + steps[i / kCacheBlock])));
+    store(out + i, narrow(to_floats(raised - 128) * widen(Halves{} + scales[i / kCacheBlock])));
   }
 }
 
@@ -43,7 +43,7 @@ float largest(const float* x, int count) {
 }
 
 float exponentials(const float* x, float peak, int count, float* out) {
-  // Summed in runs, or a vocabulary's many small terms would vanish beside the large ones.
+  // The terms are summed in runs, or a vocabulary's many small ones would vanish beside the large ones.
   constexpr int kRun = kCpuSoftmaxRun * kLanes;
   double total = 0;
   for (int first = 0; first < count; first += kRun) {
@@ -69,7 +69,7 @@ const Kernels kKernels = {
     .attend_page = attend_page,
     .update_strip = update_strip,
     .convolve = convolve,
-    .normalise = normalise,
+    .rms_norm = rms_norm,
     .silu_gate = silu_gate,
     .sigmoid_gate = sigmoid_gate,
     .add_scaled = add_scaled,

@@ -213,10 +213,10 @@ OUTRIDER_INLINE Floats largest_lane(Floats x) {
   return x;
 }
 
-// To the nearest whole number, for sizes below 2^22.
+// Rounds to the nearest whole number, for sizes below 2^22.
 OUTRIDER_INLINE Floats rounded(Floats x) { return (x + 0x1.8p23F) - 0x1.8p23F; }
 
-// exp(x) = series * power, by the steps of expert_silu().
+// exp(x) = series * power, computed as in expert_silu().
 struct Exponential {
   Floats series;
   Floats power;

@@ -1,5 +1,5 @@
-// A tile is the rows whose sums are in registers together. Each lane sums one output over the columns in order, so
-// a row's bits do not depend on its tile.
+// Register blocking and prefetching for the CPU's GEMMs. A tile is the rows whose sums are in registers together. Each
+// lane sums one output over K in order, so a row's bits depend on neither its tile nor its thread.
 #pragma once
 
 #include <cstddef>
@@ -8,7 +8,7 @@
 
 namespace outrider::ops::cpu::OUTRIDER_ISA {
 
-// As many as the registers hold.
+// A tile has as many rows as the registers hold.
 inline constexpr int kFloatTileRows = kLanes == 16 ? 8 : kLanes == 8 ? 6 : 4;
 inline constexpr int kQuantisedTileRows = kLanes == 16 ? 8 : kLanes == 8 ? 5 : 2;
 

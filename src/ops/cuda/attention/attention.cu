@@ -1,5 +1,6 @@
-// Flash attention over the paged cache. A query is one head of one row; a warp takes 16 queries that share a
-// key-value head. Keys come in tiles at fixed positions, and a tile that a query cannot see leaves its bits alone.
+// Flash attention over the paged KV cache. A query is one head of one row, and a warp takes 16 queries that share a KV
+// head. Prefill walks all keys in one block. A tree step splits them by page, as Flash-Decoding does, and a second
+// kernel merges the splits. Key tiles start at fixed positions, and a fully masked tile changes no bit of a query.
 #include <algorithm>
 #include <stdexcept>
 
@@ -16,7 +17,7 @@ OUTRIDER_DEVICE auto causal(const AttentionArguments& a) {
 }
 
 template <int Size>
-__global__ void __launch_bounds__(kMaxWarps* kWarp) prompt_kernel(const __grid_constant__ AttentionArguments a) {
+__global__ void __launch_bounds__(kMaxWarps* kWarp) prefill_kernel(const __grid_constant__ AttentionArguments a) {
   const BoundSequence& sequence = a.step->sequences[a.sequence];
   const int kv_heads = a.op.shape.kv_heads;
   const int ratio = a.op.shape.heads / kv_heads;
@@ -32,14 +33,14 @@ __global__ void __launch_bounds__(kMaxWarps* kWarp) prompt_kernel(const __grid_c
                   .end_query = end,
                   .last_position = sequence.start + (end - 1) / ratio,
                   .page_stride = 1};
-  wait_for_inputs();
-  release_next_kernel();
-  run_task<Size, 1>(a, task, causal(a), [&](const Softmax<Size, 1>& softmax, int q, int row, int head, float total) {
+  pdl_wait();
+  pdl_trigger();
+  run_task<Size, 1>(a, task, causal(a), [&](const auto& softmax, int q, int row, int head, float total) {
     const float factor = total > 0 ? 1 / total : 0;
     const int t = lane_index() % 4;
 #pragma unroll
     for (int block32 = 0; block32 < Size / 32; ++block32) {
-      Fragment pairs;  // in the order of prompt_column()
+      Fragment pairs;  // in the order of prefill_column()
 #pragma unroll
       for (int n = 0; n < 4; ++n) {
         float2 open{factor, factor};
@@ -75,34 +76,27 @@ OUTRIDER_DEVICE Task tree_task(const AttentionArguments& a, int item) {
           .page_stride = kAttentionSplits};
 }
 
-// 168 registers leave room for the two kernels that follow.
+// A limit of 168 registers leaves room on the SM for the two kernels that follow.
 template <int Size, int Parts>
 __global__ void __maxnreg__(Parts == 4 ? 168 : 255) split_kernel(const __grid_constant__ AttentionArguments a) {
-  release_next_kernel();
+  pdl_trigger();
   touch_arguments(a);
   const int items = a.step->counts.splits * a.op.shape.kv_heads;
   for (int item = block_index(); item < items; item += static_cast<int>(gridDim.x)) {
     const Task task = tree_task(a, item);
     prefetch_page(a, task, 0);
-    run_task<Size, Parts>(
-        a, task, causal(a), [&](const Softmax<Size, Parts>& softmax, int q, int row, int head, float total) {
-          const int split = (row * a.op.shape.heads + head) * kAttentionSplits + task.first_page;
-          const int t = lane_index() % 4;
-          if (t == 0 && softmax.first_dimension == 0) a.split_weights[split] = {softmax.largest[q], total};
-          float* to = a.split_values + static_cast<std::size_t>(split) * Size + softmax.first_dimension + 2 * t;
-#pragma unroll
-          for (int n = 0; n < Size / Parts / 8; ++n)
-            at<float2>(to + 8 * n) = {softmax.values[n][2 * q], softmax.values[n][2 * q + 1]};
-        });
+    run_task<Size, Parts>(a, task, causal(a), [&](const auto& softmax, int q, int row, int head, float total) {
+      softmax.store_split(a, (row * a.op.shape.heads + head) * kAttentionSplits + task.first_page, q, total);
+    });
     __syncthreads();
   }
-  wait_for_inputs();
+  pdl_wait();
 }
 
-// Adds up one query's splits, with a thread for each dimension.
+// Merges one query's splits, with a thread for each dimension.
 __global__ void __maxnreg__(40) merge_kernel(const __grid_constant__ AttentionArguments a) {
   const bool has_room = gridDim.x <= 4;
-  if (has_room) release_next_kernel();
+  if (has_room) pdl_trigger();
   touch_arguments(a);
   constexpr int kBatch = 8;
   static_assert(kAttentionSplits == 2 * kWarp);
@@ -111,8 +105,8 @@ __global__ void __maxnreg__(40) merge_kernel(const __grid_constant__ AttentionAr
   const int size = a.op.shape.head_size;
   const bool real = row < a.step->counts.rows;
   const int splits = min(kAttentionSplits, a.step->rows[row].position / kPageTokens + 1);
-  wait_for_inputs();
-  release_next_kernel();  // by now every multiprocessor has room for it
+  pdl_wait();
+  pdl_trigger();  // by now every SM has room for the next kernel
   if (!real) return;
   const std::size_t first = static_cast<std::size_t>(row * a.op.shape.heads + head) * kAttentionSplits;
   const auto weight_of = [&](int split) {
@@ -149,16 +143,16 @@ void launch_attention(Context& context, AttentionArguments a) {
   const AttentionShape& shape = a.op.shape;
   const int ratio = shape.heads / shape.kv_heads;
   const int rows = context.size.rows;
-  if (context.is_prompt()) {
+  if (context.is_prefill()) {
     for (const BoundSequence& sequence : context.sequences) {
       const dim3 blocks(ceil_div(sequence.row_count * ratio, kMaxWarps * 16) * shape.kv_heads);
-      context.launch(prompt_kernel<Size>, {blocks, kMaxWarps * kWarp, kSharedBytes}, a);
+      context.launch(prefill_kernel<Size>, {blocks, kMaxWarps * kWarp, kSharedBytes}, a);
       ++a.sequence;
     }
     return;
   }
   const int query_blocks = ceil_div(ratio * std::min(rows, kChainRows), 16);
-  const int blocks = context.card.multiprocessors * (rows > kChainRows ? 2 : 1);
+  const int blocks = context.card.sm_count * (rows > kChainRows ? 2 : 1);
   const auto launch = [&](auto kernel, int warps) {
     context.launch(kernel, {dim3(blocks), warps * kWarp, kSharedBytes, warps == 4 ? Footprint::Half : Footprint::Any},
                    a);
@@ -185,7 +179,7 @@ void attend(Context& context, const Attention& op) {
   if (op.cache_only) return prepare_attention(context, arguments);
   const std::size_t queries = static_cast<std::size_t>(context.size.rows) * shape.heads;
   arguments.queries = context.scratch<half>(Scratch::Queries, queries * shape.head_size);
-  if (!context.is_prompt()) {
+  if (!context.is_prefill()) {
     arguments.split_values = context.scratch<float>(Scratch::SplitValues, queries * kAttentionSplits * shape.head_size);
     arguments.split_weights = context.scratch<float2>(Scratch::SplitWeights, queries * kAttentionSplits);
   }

@@ -1,4 +1,4 @@
-// What the attention kernels share.
+// The arguments that the attention kernels share. ops/attention.h gives the layout of a KV cache page.
 #pragma once
 
 #include "ops/attention.h"
@@ -12,9 +12,9 @@ struct AttentionArguments {
   Attention op;
   int head_bytes;         // in a page
   int sequence;           // that a prefill launch attends for
-  half* queries;          // [rows, heads, head_size], normed and rotated
-  float* split_values;    // [rows, heads, kAttentionSplits, head_size]; null in a prompt step, which is not split
-  float2* split_weights;  // the largest score (base 2) and the sum of weights of each
+  half* queries;          // [rows, heads, head_size], after RMSNorm and RoPE
+  float* split_values;    // [rows, heads, kAttentionSplits, head_size]; null in prefill, which is not split
+  float2* split_weights;  // each split's largest score (base 2) and softmax denominator
 
   OUTRIDER_DEVICE int query_columns() const {
     return op.cache_only ? 0 : op.shape.heads * op.shape.head_size * (op.shape.gated ? 2 : 1);
@@ -28,13 +28,13 @@ struct AttentionArguments {
     return projected(row) + (2 * head + 1) * op.shape.head_size;
   }
 
-  // The values' heads are numbered on from the keys'.
+  // Heads 0 to kv_heads - 1 are the keys, and the next kv_heads are the values.
   OUTRIDER_DEVICE std::byte* cached(int page, int head) const {
     return step->counts.cache + page * op.page_bytes + op.page_offset + head * head_bytes;
   }
 };
 
-// Norms and rotates, then fills `queries` and the cache. `layers` is that of CacheLayers.
+// Applies RMSNorm and RoPE, and fills `queries` and the KV cache. `layers` is that of CacheLayers.
 void prepare_attention(Context& context, const AttentionArguments& arguments, int layers = 1);
 
 }  // namespace outrider::ops::cuda

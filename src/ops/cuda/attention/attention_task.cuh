@@ -1,4 +1,5 @@
-// One block's pass over some tiles of the cache, for the queries of a Task.
+// The main loop of flash attention: one block passes over the key tiles of a Task with an online softmax. Queries and
+// softmax weights are the MMAs' A operands in registers, and keys and values their B operands from shared memory.
 #pragma once
 
 #include "ops/cuda/attention/attention_tiles.cuh"
@@ -9,8 +10,8 @@ namespace outrider::ops::cuda {
 inline constexpr int kMaxWarps = 8;
 inline constexpr float kNoScore = -1e30F;
 
-// One warp's running softmax. Index 0 is query lane / 4 and index 1 the one 8 further on.
-// With few queries, `Parts` warps work out the same weights and share out the values' dimensions.
+// One warp's online softmax. Index 0 is query lane / 4, and index 1 is the query 8 further on. With few queries,
+// `Parts` warps compute the same weights and share out the values' dimensions.
 template <int Size, int Parts>
 struct Softmax {
   static constexpr int kOwn = Size / Parts;
@@ -18,7 +19,7 @@ struct Softmax {
   std::array<Fragment, Size / 16> queries;
   std::array<Sums, kOwn / 8> values{};
   std::array<float, 2> largest{kNoScore, kNoScore};
-  std::array<float, 2> total{};  // this lane's part
+  std::array<float, 2> total{};  // this lane's part of the denominator
   std::array<int2, 2> visible;   // the first key and the last
 
   OUTRIDER_DEVICE void add_tile(int stage, int first_key) {
@@ -28,9 +29,9 @@ struct Softmax {
     for (int d = 0; d < Size / 32; ++d) {
 #pragma unroll
       for (int n = 0; n < kKeys / 8; ++n) {
-        const Fragment keys = load_matrices(tile_piece<Size>(stage, 8 * n + lane % 8, 4 * d + lane / 8));
-        multiply(scores[n], queries[2 * d], keys[0], keys[1]);
-        multiply(scores[n], queries[2 * d + 1], keys[2], keys[3]);
+        const Fragment keys = ldmatrix(tile_piece<Size>(stage, 8 * n + lane % 8, 4 * d + lane / 8));
+        mma(scores[n], queries[2 * d], keys[0], keys[1]);
+        mma(scores[n], queries[2 * d + 1], keys[2], keys[3]);
       }
     }
     const float scale = static_cast<float>(M_LOG2E) / sqrtf(Size);
@@ -66,12 +67,20 @@ struct Softmax {
       const Fragment weights = to_fragment(scores[2 * k], scores[2 * k + 1]);
 #pragma unroll
       for (int d = 0; d < kOwn / 16; ++d) {
-        const Fragment v = load_matrices_transposed(
+        const Fragment v = ldmatrix_transposed(
             tile_piece<Size>(stage, kKeys + 16 * k + lane % 16, first_dimension / 8 + 2 * d + lane / 16));
-        multiply(values[2 * d], weights, v[0], v[1]);
-        multiply(values[2 * d + 1], weights, v[2], v[3]);
+        mma(values[2 * d], weights, v[0], v[1]);
+        mma(values[2 * d + 1], weights, v[2], v[3]);
       }
     }
+  }
+
+  OUTRIDER_DEVICE void store_split(const AttentionArguments& a, int index, int q, float denominator) const {
+    const int t = lane_index() % 4;
+    if (t == 0 && first_dimension == 0) a.split_weights[index] = {largest[q], denominator};
+    float* to = a.split_values + static_cast<std::size_t>(index) * Size + first_dimension + 2 * t;
+#pragma unroll
+    for (int n = 0; n < kOwn / 8; ++n) at<float2>(to + 8 * n) = {values[n][2 * q], values[n][2 * q + 1]};
   }
 };
 
@@ -85,13 +94,13 @@ OUTRIDER_DEVICE void run_task(const AttentionArguments& a, const Task& task, aut
   const bool busy = warp_query < task.end_query;
   KeyPlace place = locate(task, 0);
 #pragma unroll 1
-  for (int step = 0; step < kStages - 1; ++step) {
-    const KeyPlace next = locate(task, step + 1);
-    if (!task.is_old(step)) wait_for_inputs();
-    request_tile<Size>(a, task, step, place);
+  for (int nth = 0; nth < kStages - 1; ++nth) {
+    const KeyPlace next = locate(task, nth + 1);
+    if (!task.is_old(nth)) pdl_wait();
+    request_tile<Size>(a, task, nth, place);
     place = next;
   }
-  wait_for_inputs();
+  pdl_wait();
 
   Softmax<Size, Parts> softmax{.first_dimension = warp_index() % Parts * (Size / Parts)};
   std::array<int, 2> row;
@@ -106,15 +115,15 @@ OUTRIDER_DEVICE void run_task(const AttentionArguments& a, const Task& task, aut
 #pragma unroll
     for (int i = 0; i < Size / 8; ++i) softmax.queries[i / 2][i % 2 * 2 + q] = busy ? at<Word>(from + 8 * i) : 0;
   }
-  for (int step = 0; task.first_key(step) <= task.last_position; ++step) {
-    wait_for_copies<kStages - 2>();
+  for (int nth = 0; task.first_key(nth) <= task.last_position; ++nth) {
+    cp_async_wait<kStages - 2>();
     __syncthreads();
-    request_tile<Size>(a, task, step + kStages - 1, place);
-    place = locate(task, step + kStages);
-    // An 8-bit tile is read at once, and not in the background.
-    if (a.op.cache_type == CacheType::Q8 && step % kPageTiles == 0)
-      prefetch_page(a, task, step / kPageTiles + kStages - 1);
-    if (busy) softmax.add_tile(step % kStages, task.first_key(step));
+    request_tile<Size>(a, task, nth + kStages - 1, place);
+    place = locate(task, nth + kStages);
+    // A Q8 tile is loaded synchronously to be dequantised, so its page is prefetched into L2.
+    if (a.op.cache_type == CacheType::Q8 && nth % kPageTiles == 0)
+      prefetch_page(a, task, nth / kPageTiles + kStages - 1);
+    if (busy) softmax.add_tile(nth % kStages, task.first_key(nth));
   }
 #pragma unroll
   for (int q = 0; q < 2; ++q) {

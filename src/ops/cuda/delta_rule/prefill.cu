@@ -1,4 +1,4 @@
-// The delta rule of a prompt step, on tensor cores in chunks of 16 rows.
+// The delta rule of prefill, in its chunked form on tensor cores, with 16 rows to a chunk.
 //
 // With G the running sum of log decays in a chunk, D_ij = exp(G_i - G_j) and S the state before it:
 //   U = T (V - exp(G) K S),  T = (I + beta D (K K') below the diagonal)^-1 beta
@@ -45,40 +45,40 @@ struct DeltaArguments {
   }
 };
 
-// Fragments of a 16 x 16 piece: as the left factor, or as two right factors whose columns are the piece's rows.
+// Loads a 16 x 16 piece as an MMA's A operand. multiply_by_rows() also takes it, transposed, as two B operands.
 template <std::size_t Width>
 OUTRIDER_DEVICE Fragment left_factor(const std::array<std::array<half, Width>, kRows>& matrix, int column) {
-  return load_matrices(&matrix[lane_index() % 16][column + lane_index() / 16 * 8]);
+  return ldmatrix(&matrix[lane_index() % 16][column + lane_index() / 16 * 8]);
 }
 
 OUTRIDER_DEVICE void multiply_by_rows(std::array<Sums, 2>& sums, const Fragment& left, const Fragment& piece) {
-  multiply(sums[0], left, piece[0], piece[2]);
-  multiply(sums[1], left, piece[1], piece[3]);
+  mma(sums[0], left, piece[0], piece[2]);
+  mma(sums[1], left, piece[1], piece[3]);
 }
 
-// Of element i of the two results: its row and column in the 16 x 16 product.
+// These give the row and column in a 16 x 16 product of a lane's accumulator i.
 OUTRIDER_DEVICE int result_row(int i) { return lane_index() / 4 + i % 4 / 2 * 8; }
 OUTRIDER_DEVICE int result_column(int i) { return i / 4 * 8 + lane_index() % 4 * 2 + i % 2; }
 
 struct Gates {
   std::array<float, kRows> log_decay;  // G
-  std::array<float, kRows> strength;   // beta
+  std::array<float, kRows> betas;      // beta
 };
 
-// Called by one warp.
+// One warp computes a chunk's decays and betas.
 OUTRIDER_DEVICE void find_gates(const DeltaArguments& a, int head, int first_row, Chunk& chunk, Gates& gates) {
   const DeltaColumns columns{a.op.shape};
   const int lane = lane_index();
   const bool real = lane < kRows && first_row + lane < a.rows;
   const float* own = a.op.projected + (first_row + lane) * columns.width();
-  const float step = real ? a.op.decay[head] * softplus(own[columns.a(head)] + a.op.dt_bias[head]) : 0;
+  const float log_decay = real ? a.op.decay[head] * softplus(own[columns.a(head)] + a.op.dt_bias[head]) : 0;
   const float beta = real ? sigmoid(own[columns.b(head)]) : 0;
-  // A step this low already forgets everything, and the floor keeps differences of the sums accurate.
-  const float sum = running_sum(fmaxf(step, -30.0F));
+  // A decay this low already forgets everything, and the floor keeps differences of the sums accurate.
+  const float sum = running_sum(fmaxf(log_decay, -30.0F));
   const float last = __shfl_sync(kAllLanes, sum, kRows - 1);
   if (lane < kRows) {
     gates.log_decay[lane] = sum;
-    gates.strength[lane] = beta;
+    gates.betas[lane] = beta;
     chunk.from_start[lane] = __expf(sum);
     chunk.to_end[lane] = __expf(last - sum);
   }
@@ -92,7 +92,7 @@ OUTRIDER_DEVICE void solve(const Triangle& lower, const Gates& gates, Chunk& chu
   std::array<float, kRows> solved;
 #pragma unroll
   for (int row = 0; row < kRows; ++row) {
-    solved[row] = row == lane ? gates.strength[lane] : 0;
+    solved[row] = row == lane ? gates.betas[lane] : 0;
 #pragma unroll
     for (int k = 0; k < row; ++k) solved[row] = fmaf(-lower[row][k], solved[k], solved[row]);
     chunk.solve[row][lane] = to_half(solved[row]);
@@ -114,7 +114,7 @@ OUTRIDER_DEVICE void relate_rows(bool keys, const Gates& gates, Chunk& chunk) {
     const float value =
         column <= row ? products[i / 4][i % 4] * __expf(gates.log_decay[row] - gates.log_decay[column]) : 0;
     if (keys) {
-      lower[row][column] = value * gates.strength[row];
+      lower[row][column] = value * gates.betas[row];
     } else if (column != row) {
       chunk.attend[row][column] = to_half(value);
     }
@@ -134,8 +134,8 @@ __global__ void __launch_bounds__(kHeadChannels) chunk_kernel(const __grid_const
   const int warp = warp_index();
   const int lane = lane_index();
   const float4 taps = at<float4>(a.op.convolution + columns.channel(head, channel) * kConvolutionWidth);
-  wait_for_inputs();
-  release_next_kernel();
+  pdl_wait();
+  pdl_trigger();
 
   std::array<float, kHistory + kRows> inputs;
 #pragma unroll
@@ -187,7 +187,7 @@ OUTRIDER_DEVICE std::array<Sums, 2> add_chunk(StateSums& state, const Chunk& chu
     multiply_by_rows(out, part, left_factor(chunk.parts[0], 16 * k));
   }
   const Fragment values =
-      load_matrices_transposed(&chunk.parts[2][lane / 16 * 8 + lane % 8][first_column + lane / 8 % 2 * 8]);
+      ldmatrix_transposed(&chunk.parts[2][lane / 16 * 8 + lane % 8][first_column + lane / 8 % 2 * 8]);
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
     const half2 pair = as_halves(values[i / 2]);
@@ -205,12 +205,12 @@ OUTRIDER_DEVICE std::array<Sums, 2> add_chunk(StateSums& state, const Chunk& chu
   const float decay = chunk.from_start[kRows - 1];
 #pragma unroll
   for (int k = 0; k < kSize / 16; ++k) {
-    const Fragment keys = load_matrices_transposed(&chunk.parts[1][lane % 16][16 * k + lane / 16 * 8]);
+    const Fragment keys = ldmatrix_transposed(&chunk.parts[1][lane % 16][16 * k + lane / 16 * 8]);
 #pragma unroll
     for (int n = 0; n < 2; ++n) {
       Sums& sums = state[2 * k + n];
       sums = {sums[0] * decay, sums[1] * decay, sums[2] * decay, sums[3] * decay};
-      multiply(sums, faded, keys[2 * n], keys[2 * n + 1]);
+      mma(sums, faded, keys[2 * n], keys[2 * n + 1]);
     }
   }
   return out;
@@ -224,8 +224,8 @@ __global__ void __launch_bounds__(2 * kWalkWarps * kWarp) walk_kernel(const __gr
   const int count = ceil_div(a.rows, kRows);
   const int lane = lane_index();
   HeadState& state = a.state(head);
-  wait_for_inputs();
-  release_next_kernel();
+  pdl_wait();
+  pdl_trigger();
 
   if (warp_index() < kWalkWarps) {
     const int first_column = 16 * warp_index();
@@ -253,9 +253,9 @@ __global__ void __launch_bounds__(2 * kWalkWarps * kWarp) walk_kernel(const __gr
   const auto request = [&](int index) {
     const auto* from = reinterpret_cast<const uint4*>(a.chunks + head * count + index);
     for (int i = helper; index < count && i < static_cast<int>(sizeof(Chunk) / 16); i += kWalkWarps * kWarp) {
-      copy_async(reinterpret_cast<uint4*>(ring + index % kStages) + i, from + i);
+      cp_async(reinterpret_cast<uint4*>(ring + index % kStages) + i, from + i);
     }
-    commit_copies();
+    cp_async_commit();
   };
   const DeltaColumns columns{a.op.shape};
   const int own_row = helper / 16;
@@ -273,7 +273,7 @@ __global__ void __launch_bounds__(2 * kWalkWarps * kWarp) walk_kernel(const __gr
   for (int index = 0; index < kStages - 1; ++index) request(index);
   std::array<float2, 4> gates{};
   for (int index = 0; index <= count; ++index) {
-    wait_for_copies<kStages - 2>();
+    cp_async_wait<kStages - 2>();
     meet_block();
     request(index + kStages - 1);
     const std::array<float2, 4> next_gates = gates_of(index);
@@ -287,7 +287,7 @@ __global__ void __launch_bounds__(2 * kWalkWarps * kWarp) walk_kernel(const __gr
 #pragma unroll
       for (int i = 0; i < 8; i += 2) {
         if (row >= a.rows) break;
-        at<Word>(operand_row(a.op.out, row) + prompt_column(head * kSize + column + i)) =
+        at<Word>(operand_row(a.op.out, row) + prefill_column(head * kSize + column + i)) =
             pack_halves(values[i] * factor * norm[i] * silu(gates[i / 2].x),
                         values[i + 1] * factor * norm[i + 1] * silu(gates[i / 2].y));
       }
@@ -301,7 +301,7 @@ __global__ void __launch_bounds__(2 * kWalkWarps * kWarp) walk_kernel(const __gr
 
 }  // namespace
 
-void delta_rule_prompt(Context& context, const DeltaRule& op, std::byte* state, int first_row, int end_row) {
+void delta_rule_prefill(Context& context, const DeltaRule& op, std::byte* state, int first_row, int end_row) {
   const int heads = op.shape.value_heads;
   const int count = ceil_div(end_row - first_row, kRows);
   DeltaArguments arguments{reinterpret_cast<HeadState*>(state + op.state_offset), op, end_row - first_row,

@@ -1,5 +1,5 @@
-// What the delta rule keeps for each value head of a sequence. Every head has its own copy of the query and key
-// channels that it shares with others, so that no block ever reads what another one writes.
+// The gated delta rule's recurrent state on the GPU, as FP32 for each value head of a sequence. Every head has its own
+// copy of the query and key channels that it shares with others, so that no block reads what another one writes.
 #pragma once
 
 #include <array>
@@ -17,7 +17,7 @@ struct alignas(256) HeadState {
   std::array<std::array<float, kHeadChannels>, kHistory> history;        // oldest first
 };
 
-// Enough to add a row to the state again without a single sum: S = decay * S + key * update'.
+// A tree step keeps this of each row. The next one replays accepted rows from it: S = decay * S + key * update'.
 struct alignas(256) HeadPending {
   std::array<std::array<float, kHeadChannels>, kMaxTreeRows> inputs;
   std::array<std::array<float, kDeltaHeadSize>, kMaxTreeRows> key;
@@ -25,7 +25,7 @@ struct alignas(256) HeadPending {
   std::array<float, kMaxTreeRows> decay;
 };
 
-// Where things are in a row of DeltaRule::projected.
+// Gives the columns of a row of DeltaRule::projected.
 struct DeltaColumns {
   DeltaShape shape;
 

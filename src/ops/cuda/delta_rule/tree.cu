@@ -1,5 +1,6 @@
-// The delta rule of a tree step. A block holds one head's state in registers: a thread has 2 value columns x 16 keys.
-// Loading the state and replaying the accepted rows need nothing from this step, so they hide behind the kernel before.
+// The gated delta rule of a tree step, in its recurrent form. A block holds one head's state in registers, with 2 value
+// columns x 16 keys in each thread. Loading the state and replaying the accepted rows need nothing from this step, so
+// with PDL they overlap the previous kernel.
 #include <algorithm>
 
 #include "ops/cuda/delta_rule/state.h"
@@ -23,7 +24,7 @@ struct alignas(16) RowInputs {
   std::array<float, kSize> key;
   std::array<float, kSize> value;  // becomes the update
   float decay;
-  float strength;
+  float beta;
   float overlap;  // query . key
   std::array<std::int8_t, kHistory> earlier;
 };
@@ -43,7 +44,7 @@ class StateShare {
     for (int i = 0; i < 8; ++i) at<float4>(&state.matrix[first_column() + i / 4][key(i % 4)]) = values_[i / 4][i % 4];
   }
 
-  // S' key and S' query. Of the 8 lanes of a column pair, lanes 0-3 get the first column's and 4-7 the second's.
+  // Gives S' key and S' query. Of the 8 lanes of a column pair, lanes 0-3 get the first column's and 4-7 the second's.
   OUTRIDER_DEVICE float2 read(const RowInputs& row) const {
     std::array<float2, 2> sums{};
 #pragma unroll
@@ -109,8 +110,8 @@ OUTRIDER_DEVICE void replay(const BoundSequence& sequence, const HeadPending& pe
   __syncthreads();
 }
 
-// A whole warp scales one row's query and key.
-OUTRIDER_DEVICE void normalise(RowInputs& row, std::array<float, kSize>& kept_key) {
+// A whole warp takes the L2 norm of one row's query and key.
+OUTRIDER_DEVICE void l2_norm(RowInputs& row, std::array<float, kSize>& kept_key) {
   const int first = 4 * lane_index();
   const float4 q = at<float4>(&row.query[first]);
   const float4 k = at<float4>(&row.key[first]);
@@ -135,10 +136,10 @@ __global__ void __launch_bounds__(kThreads, 2) delta_kernel(const __grid_constan
   __shared__ alignas(16) std::array<std::array<float, kSize>, kMaxTreeRows> outputs;
   __shared__ std::array<std::array<float, kHeadChannels>, kHistory> history;
   __shared__ alignas(16) std::array<float, kSize> norm;
-  release_next_kernel();
+  pdl_trigger();
 
   const DeltaRule& op = a.op;
-  if (block_index() >= a.step->counts.sequences * op.shape.value_heads) return wait_for_inputs();
+  if (block_index() >= a.step->counts.sequences * op.shape.value_heads) return pdl_wait();
   const DeltaColumns columns{op.shape};
   const BoundSequence& sequence = a.step->sequences[block_index() / op.shape.value_heads];
   const int head = block_index() % op.shape.value_heads;
@@ -166,7 +167,7 @@ __global__ void __launch_bounds__(kThreads, 2) delta_kernel(const __grid_constan
     if (gate_row < count) rows[gate_row].earlier = a.step->rows[sequence.first_row + gate_row].earlier;
   }
   __syncthreads();
-  wait_for_inputs();
+  pdl_wait();
 
   float4 z{};
   if (warp < count) {
@@ -175,26 +176,26 @@ __global__ void __launch_bounds__(kThreads, 2) delta_kernel(const __grid_constan
   }
   if (gate_row < 0) {
     const float* inputs = projected + columns.channel(head, channel);
-    const auto slot = [&](int row) -> float& {
+    const auto cell = [&](int row) -> float& {
       return row >= 0 ? reinterpret_cast<float*>(&rows[row])[channel] : history[kHistory + row][channel];
     };
-    for (int row = 0; row < count; ++row) copy_word_async(&slot(row), inputs + row * columns.width());
-    commit_copies();
-    wait_for_copies<0>();
-    // Backwards, so that a row's result can take the place of its input.
+    for (int row = 0; row < count; ++row) cp_async_word(&cell(row), inputs + row * columns.width());
+    cp_async_commit();
+    cp_async_wait<0>();
+    // The convolution goes backwards, so that a row's result can take the place of its input.
     for (int row = count - 1; row >= 0; --row) {
       const auto earlier = rows[row].earlier;
-      const float4 window{slot(earlier[2]), slot(earlier[1]), slot(earlier[0]), slot(row)};
-      slot(row) = silu(dot(taps, window));
+      const float4 window{cell(earlier[2]), cell(earlier[1]), cell(earlier[0]), cell(row)};
+      cell(row) = silu(dot(taps, window));
       pending.inputs[row][channel] = window.w;
     }
   } else if (gate_row < count) {
     const float* own = projected + gate_row * columns.width();
-    rows[gate_row].strength = sigmoid(own[columns.b(head)]);
+    rows[gate_row].beta = sigmoid(own[columns.b(head)]);
     rows[gate_row].decay = pending.decay[gate_row] = expf(taps.x * softplus(own[columns.a(head)] + taps.y));
   }
   __syncthreads();
-  if (warp < count) normalise(rows[warp], pending.key[warp]);
+  if (warp < count) l2_norm(rows[warp], pending.key[warp]);
   __syncthreads();
 
   const int column = StateShare::first_column() + lane / 4 % 2;
@@ -211,7 +212,7 @@ __global__ void __launch_bounds__(kThreads, 2) delta_kernel(const __grid_constan
       RowInputs& row = rows[index];
       const float2 sums = share.read(row);
       if (lane % 4 == 0) {
-        const float update = row.strength * fmaf(-row.decay, sums.x, row.value[column]);
+        const float update = row.beta * fmaf(-row.decay, sums.x, row.value[column]);
         row.value[column] = update;
         outputs[index][column] = fmaf(update, row.overlap, row.decay * sums.y);
       }

@@ -1,5 +1,5 @@
-// A block drafter's attention. Its sums need no fixed order, so the pages within the window are dealt out to only as
-// many splits as fill the card.
+// A block drafter's attention, with the main loop of attention/. Drafts need no fixed order of sums, so the pages
+// within the window go to only as many splits as fill the card.
 #include <algorithm>
 
 #include "ops/cuda/attention/attention_task.cuh"
@@ -27,14 +27,14 @@ struct BlockArguments {
 
 template <int Size>
 __global__ void __launch_bounds__(kMaxWarps* kWarp) block_split_kernel(const __grid_constant__ BlockArguments b) {
-  release_next_kernel();
+  pdl_trigger();
   touch_arguments(b);
   const AttentionArguments& a = b.attention;
   const AttentionShape& shape = a.op.shape;
   const int split = block_index() % b.splits;
   const int head_of_step = block_index() / b.splits;
   const int share = static_cast<int>(blockIdx.y);  // of a block's queries for one key-value head
-  if (head_of_step / shape.kv_heads >= a.step->counts.sequences) return wait_for_inputs();
+  if (head_of_step / shape.kv_heads >= a.step->counts.sequences) return pdl_wait();
   const BoundSequence& block = a.step->sequences[head_of_step / shape.kv_heads];
   const int own_queries = warp_count() / kParts * 16;
   const Task task{.pages = block.pages,
@@ -48,37 +48,29 @@ __global__ void __launch_bounds__(kMaxWarps* kWarp) block_split_kernel(const __g
                   .first_page = b.first_page(block) + split,
                   .page_stride = b.splits};
   if (task.first_query >= task.end_query) return;  // the first share does the waiting
-  if (split >= b.busy_splits(block)) return wait_for_inputs();
+  if (split >= b.busy_splits(block)) return pdl_wait();
   const auto keys_at = [&](int position) {
     return int2{b.mask.first_key(task.start, position), b.mask.causal ? position : task.last_position};
   };
   prefetch_page(a, task, 0);
-  run_task<Size, kParts>(
-      a, task, keys_at, [&](const Softmax<Size, kParts>& softmax, int q, int row, int head, float total) {
-        const int index = (row * shape.heads + head) * b.splits + split;
-        const int t = lane_index() % 4;
-        if (t == 0 && softmax.first_dimension == 0) a.split_weights[index] = {softmax.largest[q], total};
-        float* to = a.split_values + static_cast<std::size_t>(index) * Size + softmax.first_dimension + 2 * t;
-#pragma unroll
-        for (int n = 0; n < Size / kParts / 8; ++n) {
-          at<float2>(to + 8 * n) = {softmax.values[n][2 * q], softmax.values[n][2 * q + 1]};
-        }
-      });
+  run_task<Size, kParts>(a, task, keys_at, [&](const auto& softmax, int q, int row, int head, float total) {
+    softmax.store_split(a, (row * shape.heads + head) * b.splits + split, q, total);
+  });
 }
 
 // A warp adds up 64 dimensions of one query's splits.
 __global__ void __maxnreg__(48) block_merge_kernel(const __grid_constant__ BlockArguments b) {
-  release_next_kernel();
+  pdl_trigger();
   constexpr int kBatch = 8;
   const AttentionArguments& a = b.attention;
   const int size = a.op.shape.head_size;
   const int row = block_index();
   const int column = 2 * (static_cast<int>(blockIdx.y) * thread_count() + thread_index());
-  if (row >= a.step->counts.rows || column >= a.op.out.width) return wait_for_inputs();
+  if (row >= a.step->counts.rows || column >= a.op.out.width) return pdl_wait();
   const int splits = b.busy_splits(a.step->sequences[a.step->rows[row].sequence]);
   const int first = (row * a.op.shape.heads + column / size) * b.splits;
   const float* own = a.split_values + static_cast<std::size_t>(first) * size + column % size;
-  wait_for_inputs();
+  pdl_wait();
   std::array<float2, kBatch> values;
   const auto load_batch = [&](int from) {
 #pragma unroll
@@ -114,7 +106,7 @@ void CudaDrafting::apply(const BlockAttention& op) {
   constexpr int kMergeThreads = 128;
   const AttentionShape& shape = op.attention.shape;
   const int rows = context_.size.rows;
-  // Blocks are often narrower than they may be, so the work is laid out for the mean one. Wider ones get more shares.
+  // Drafted blocks are often shorter than they may be, so the grid suits the mean one. Longer ones get more shares.
   const auto queries_of = [&](int block_rows) {
     return std::min(block_rows, op.most_rows) * (shape.heads / shape.kv_heads);
   };
@@ -123,8 +115,8 @@ void CudaDrafting::apply(const BlockAttention& op) {
   const int share_queries = warps / kParts * 16;
   const int heads = context_.size.sequences * shape.kv_heads;
   const int tasks = heads * ceil_div(usual_queries, share_queries);
-  // A few tasks get fewer splits, which leaves the next kernels room to wait.
-  const int places = context_.card.multiprocessors * (tasks * 16 <= context_.card.multiprocessors ? 2 : 3);
+  // Few tasks get fewer splits, which leaves room on the SMs for the next kernels to start.
+  const int places = context_.card.sm_count * (tasks * 16 <= context_.card.sm_count ? 2 : 3);
   BlockArguments b{arguments_of(context_, op.attention), op.mask, std::clamp(places / tasks, 1, kMostSplits)};
 
   const std::size_t queries = static_cast<std::size_t>(rows) * shape.heads;
@@ -132,9 +124,9 @@ void CudaDrafting::apply(const BlockAttention& op) {
   b.attention.split_values = context_.scratch<float>(Scratch::SplitValues, queries * b.splits * shape.head_size);
   b.attention.split_weights = context_.scratch<float2>(Scratch::SplitWeights, queries * b.splits);
   prepare_attention(context_, b.attention);
-  const auto wide = shape.head_size == 128 ? block_split_kernel<128> : block_split_kernel<256>;
+  const auto larger = shape.head_size == 128 ? block_split_kernel<128> : block_split_kernel<256>;
   const int shared_bytes = kStages * 2 * kKeys * shape.head_size * static_cast<int>(sizeof(half));
-  context_.launch(shape.head_size == 64 ? block_split_kernel<64> : wide,
+  context_.launch(shape.head_size == 64 ? block_split_kernel<64> : larger,
                   {dim3(heads * b.splits, ceil_div(queries_of(rows), share_queries)), warps * kWarp, shared_bytes,
                    warps < kMaxWarps ? Footprint::Half : Footprint::Any},
                   b);

@@ -1,4 +1,4 @@
-// The block drafters' operators that give each thread a few columns of one row.
+// The element-wise operators of block drafters: Tap, MixInput and MixResidual. The grid is rows by columns.
 #include "ops/cuda/drafting/drafting.h"
 #include "ops/cuda/primitives/residual.cuh"
 
@@ -11,23 +11,23 @@ template <class Operator>
 struct Arguments {
   const StepData* step;
   Operator op;
-  bool prompt;
+  bool prefill;
 };
 
 OUTRIDER_DEVICE int thread_in_row() { return static_cast<int>(blockIdx.y) * kThreads + thread_index(); }
 
 __global__ void __launch_bounds__(kThreads) tap_kernel(const __grid_constant__ Arguments<Tap> a) {
-  release_next_kernel();
+  pdl_trigger();
   const int row = block_index();
   const int column = 4 * thread_in_row();
   const bool real = row < a.step->counts.rows && column < a.op.width;
-  wait_for_inputs();
+  pdl_wait();
   if (!real) return;
   const float4 values = at<float4>(a.op.residual + row * a.op.width + column);
-  store_operand(operand_row(a.op.out, row) + a.op.first_column, column, scaled(values, kTapScale), a.prompt);
+  store_operand(operand_row(a.op.out, row) + a.op.first_column, column, scaled(values, kTapScale), a.prefill);
 }
 
-// Waits for the inputs, and gives conv(value_of)[row, column]. Called by whole warps.
+// Calls pdl_wait(), and gives conv(value_of)[row, column]. Whole warps call it.
 OUTRIDER_DEVICE float mixed(const StepData& step, const RowMixer& mixer, int width, int column, auto&& value_of) {
   const int row = block_index();
   const int taps = min(mixer.taps, row - step.sequences[step.rows[row].sequence].first_row + 1);
@@ -37,7 +37,7 @@ OUTRIDER_DEVICE float mixed(const StepData& step, const RowMixer& mixer, int wid
     prefetch(reinterpret_cast<const std::byte*>(mixer.base + tap * width + column - lane_index()),
              kWarp * sizeof(float));
   }
-  wait_for_inputs();
+  pdl_wait();
   float sum = 0;
 #pragma unroll 2
   for (int tap = 0; tap < taps; ++tap) {
@@ -47,11 +47,11 @@ OUTRIDER_DEVICE float mixed(const StepData& step, const RowMixer& mixer, int wid
 }
 
 __global__ void __launch_bounds__(kThreads) mix_input_kernel(const __grid_constant__ Arguments<MixInput> a) {
-  release_next_kernel();
+  pdl_trigger();
   const Residual& in = a.op.in;
   const int width = in.normed.width;
   const int column = thread_in_row();
-  if (block_index() >= a.step->counts.rows || column >= width) return wait_for_inputs();
+  if (block_index() >= a.step->counts.rows || column >= width) return pdl_wait();
   const float norm = in.norm[column];
   const float sum = mixed(*a.step, a.op.mixer, width, column, [&](int row) {
     return in.values[row * width + column] * inverse_rms(deferred_squares(in.normed, row), width, in.normed.epsilon);
@@ -60,11 +60,11 @@ __global__ void __launch_bounds__(kThreads) mix_input_kernel(const __grid_consta
 }
 
 __global__ void __launch_bounds__(kThreads) mix_residual_kernel(const __grid_constant__ Arguments<MixResidual> a) {
-  release_next_kernel();
+  pdl_trigger();
   const Residual& residual = a.op.residual;
   const int width = residual.normed.width;
   const int column = thread_in_row();
-  if (block_index() >= a.step->counts.rows || column >= width) return wait_for_inputs();
+  if (block_index() >= a.step->counts.rows || column >= width) return pdl_wait();
   const float norm = residual.norm[column];
   const float sum = mixed(*a.step, a.op.mixer, width, column, [&](int row) { return a.op.in[row * width + column]; });
   store_residual(residual, block_index(), column, residual.values[block_index() * width + column] + sum, norm, true);
@@ -73,7 +73,7 @@ __global__ void __launch_bounds__(kThreads) mix_residual_kernel(const __grid_con
 template <class Operator>
 void launch_rows(Context& context, void (*kernel)(Arguments<Operator>), const Operator& op, int threads_a_row) {
   context.launch(kernel, {dim3(context.size.rows, ceil_div(threads_a_row, kThreads)), kThreads, 0, Footprint::Slight},
-                 {context.step, op, context.is_prompt()});
+                 {context.step, op, context.is_prefill()});
 }
 
 }  // namespace

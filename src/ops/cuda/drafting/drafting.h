@@ -1,3 +1,4 @@
+// The GPU's operators for block drafters (ops/drafting.h). Each is defined beside its kernels.
 #pragma once
 
 #include "ops/cuda/runtime/context.h"
@@ -5,7 +6,6 @@
 
 namespace outrider::ops::cuda {
 
-// Each is defined beside its kernels.
 class CudaDrafting final : public Drafting {
  public:
   explicit CudaDrafting(Context& context) : context_(context) {}

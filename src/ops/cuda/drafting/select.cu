@@ -1,5 +1,6 @@
-// The first kernel lists each draw's candidates. The second gives each block of drafts one thread block, which walks
-// through its rows.
+// Select, which draws a block's tokens one after the other. The first kernel lists each draw's largest logits as
+// candidates. The second gives each block of drafts one thread block, which walks its rows and rescores the candidates
+// by the token drawn before. Rows of the FP16 codebooks are aligned to 16 bytes.
 #include "ops/cuda/drafting/drafting.h"
 #include "ops/cuda/primitives/arithmetic.cuh"
 
@@ -27,7 +28,7 @@ struct SelectArguments {
   }
 };
 
-// At least `count` threads have a key this large; how many more depends on `last_bit`. Called by the whole block.
+// Gives a key that at least `count` threads reach, found bit by bit down to `last_bit`. The whole block calls it.
 OUTRIDER_DEVICE Word floor_of_largest(Word key, int count, Word last_bit) {
   Word floor = 0;
 #pragma unroll 1
@@ -43,12 +44,12 @@ __global__ void __launch_bounds__(kThreads) candidates_kernel(const __grid_const
   __shared__ std::array<int, kThreads> starts;  // the first columns of the threads that have a candidate
   __shared__ int holders;
   __shared__ int found;
-  release_next_kernel();
+  pdl_trigger();
   const Sample& from = a.op.from;
   const int thread = thread_index();
   const bool real = block_index() < a.step->counts.draws;
   if (thread == 0) holders = found = 0;
-  wait_for_inputs();
+  pdl_wait();
   if (!real) return;
 
   const float* logits = from.logits + static_cast<std::size_t>(block_index()) * from.stride;
@@ -76,10 +77,10 @@ __global__ void __launch_bounds__(kThreads) candidates_kernel(const __grid_const
     const int column = starts[i / each] + i % each * stride;
     const float value = column < from.columns ? logits[column] : -INFINITY;
     if (!(value > -INFINITY) || ordered_key(value) < floor) continue;
-    const int slot = atomicAdd(&found, 1);
-    if (slot >= kThreads) continue;
-    keys[slot] = ordered_key(value);
-    columns[slot] = column;
+    const int entry = atomicAdd(&found, 1);
+    if (entry >= kThreads) continue;
+    keys[entry] = ordered_key(value);
+    columns[entry] = column;
   }
   __syncthreads();
 
@@ -252,12 +253,12 @@ OUTRIDER_DEVICE void draw_next(const SelectArguments& a, Walk& walk, int row, in
 
 __global__ void __launch_bounds__(kThreads) walk_kernel(const __grid_constant__ SelectArguments a) {
   __shared__ Walk walk;
-  if (block_index() >= a.step->counts.sequences) return wait_for_inputs();
+  if (block_index() >= a.step->counts.sequences) return pdl_wait();
   const int first_row = a.step->sequences[block_index()].first_row;
   const int end_row = first_row + a.step->sequences[block_index()].row_count;
   if (thread_index() == 0) walk.path[0] = input_token(a.step->rows[first_row]);
   __syncthreads();
-  wait_for_inputs();
+  pdl_wait();
 #pragma unroll 1
   for (int row = first_row, depth = 0; row < end_row; ++row) {
     const int index = a.step->rows[row].draw;
@@ -273,7 +274,7 @@ void CudaDrafting::apply(const Select& op) {
   const SelectArguments arguments{context_.step, op,
                                   context_.scratch<Candidate>(Scratch::Candidates, draws * op.classes * op.candidates)};
   context_.launch(candidates_kernel, {dim3(draws, op.classes), kThreads}, arguments);
-  // Every warp goes through all of the walk's steps, so idle ones only slow it.
+  // Every warp takes part in every draw of the walk, so idle ones would only slow it.
   const int walkers = round_up(std::max(op.rank, op.classes * op.candidates), kWarp);
   context_.launch(walk_kernel, {dim3(context_.size.sequences), walkers}, arguments);
 }

@@ -39,24 +39,24 @@ struct LookupArguments {
   const StepData* step;
   Operator op;
   Tiles table;
-  bool prompt;
+  bool prefill;
 };
 
 template <bool AllTypes>
 __global__ void __launch_bounds__(kNormThreads) embed_kernel(LookupArguments<Embed> a) {
-  release_next_kernel();
+  pdl_trigger();
   const int row = block_index();
-  if (row >= a.step->counts.rows) return wait_for_inputs();
+  if (row >= a.step->counts.rows) return pdl_wait();
   const Residual& residual = a.op.residual;
   const int width = residual.normed.width;
   if (thread_index() < kWarp) prefetch(reinterpret_cast<const std::byte*>(residual.norm), width * 4);
   const float* values = look_up<AllTypes>(a.table, width, a.step->rows[row]);
-  wait_for_inputs();
-  if (a.prompt) {
+  pdl_wait();
+  if (a.prefill) {
     for (int column = 4 * thread_index(); column < width; column += 4 * kNormThreads) {
       at<float4>(residual.values + row * width + column) = at<float4>(values + column);
     }
-    normalise_prompt_row(residual, row);
+    prefill_rms_norm_row(residual, row);
     return;
   }
 #pragma unroll 4
@@ -66,9 +66,9 @@ __global__ void __launch_bounds__(kNormThreads) embed_kernel(LookupArguments<Emb
 }
 
 template <bool AllTypes>
-__global__ void __launch_bounds__(kNormThreads) join_kernel(LookupArguments<MtpInput> a) {
-  release_next_kernel();
-  wait_for_inputs();
+__global__ void __launch_bounds__(kNormThreads) mtp_input_kernel(LookupArguments<MtpInput> a) {
+  pdl_trigger();
+  pdl_wait();
   const int row = block_index();
   if (row >= a.step->counts.rows) return;
   const int width = a.op.table.columns;
@@ -77,10 +77,10 @@ __global__ void __launch_bounds__(kNormThreads) join_kernel(LookupArguments<MtpI
   if (thread_index() < kWarp) prefetch(reinterpret_cast<const std::byte*>(norm), width * 4);
   const float* values = hidden ? a.step->rows[row].hidden_in : look_up<AllTypes>(a.table, width, a.step->rows[row]);
   const auto store = [&](int column, float4 normed) {
-    store_operand(operand_row(a.op.out, row) + (hidden ? width : 0), column, normed, a.prompt);
+    store_operand(operand_row(a.op.out, row) + (hidden ? width : 0), column, normed, a.prefill);
   };
   if (values != nullptr) {
-    normalise_row(values, norm, width, a.op.epsilon, store);
+    rms_norm_row(values, norm, width, a.op.epsilon, store);
   } else {
     for (int column = 4 * thread_index(); column < width; column += 4 * kNormThreads) store(column, float4{});
   }
@@ -93,13 +93,13 @@ int row_size(const Matrix& table) { return round_up(table.columns, kSlab) * stat
 void embed(Context& context, const Embed& op) {
   context.launch(is_generic(op.table.type) ? embed_kernel<true> : embed_kernel<false>,
                  {dim3(context.size.rows), kNormThreads, row_size(op.table)},
-                 {context.step, op, Tiles(op.table), context.is_prompt()});
+                 {context.step, op, Tiles(op.table), context.is_prefill()});
 }
 
 void mtp_input(Context& context, const MtpInput& op) {
-  context.launch(is_generic(op.table.type) ? join_kernel<true> : join_kernel<false>,
+  context.launch(is_generic(op.table.type) ? mtp_input_kernel<true> : mtp_input_kernel<false>,
                  {dim3(context.size.rows, 2), kNormThreads, row_size(op.table)},
-                 {context.step, op, Tiles(op.table), context.is_prompt()});
+                 {context.step, op, Tiles(op.table), context.is_prefill()});
 }
 
 }  // namespace outrider::ops::cuda

@@ -16,19 +16,19 @@ __global__ void __launch_bounds__(kNormThreads) final_norm_kernel(FinalNormArgum
   const bool real = block_index() < a.step->counts.rows;
   const RowData row = a.step->rows[block_index()];
   if (thread_index() < kWarp) prefetch(reinterpret_cast<const std::byte*>(a.op.norm), width * 4);
-  wait_for_inputs();
-  release_next_kernel();  // by now every multiprocessor has room for it
+  pdl_wait();
+  pdl_trigger();  // by now every SM has room for the next kernel
   if (!real || (row.draw < 0 && row.hidden_out == nullptr)) return;
-  normalise_row(a.op.residual + block_index() * width, a.op.norm, width, a.op.epsilon, [&](int column, float4 h) {
+  rms_norm_row(a.op.residual + block_index() * width, a.op.norm, width, a.op.epsilon, [&](int column, float4 h) {
     if (row.hidden_out != nullptr) at<float4>(row.hidden_out + column) = h;
     if (row.draw >= 0) store_operand(operand_row(a.out, row.draw), column, h, false);
   });
 }
 
-__global__ void __launch_bounds__(kNormThreads) prompt_norm_kernel(Residual residual) {
-  wait_for_inputs();
-  release_next_kernel();
-  normalise_prompt_row(residual, block_index());
+__global__ void __launch_bounds__(kNormThreads) prefill_norm_kernel(Residual residual) {
+  pdl_wait();
+  pdl_trigger();
+  prefill_rms_norm_row(residual, block_index());
 }
 
 }  // namespace
@@ -40,8 +40,8 @@ void lm_head(Context& context, const LmHead& op) {
   if (draws > 0) project_tree(context, Project{.in = normed, .matrices = {op.head}, .out = op.logits}, draws);
 }
 
-void normalise_prompt(Context& context, const Residual& residual) {
-  context.launch(prompt_norm_kernel, {dim3(context.size.rows), kPrefillNormThreads}, residual);
+void prefill_rms_norm(Context& context, const Residual& residual) {
+  context.launch(prefill_norm_kernel, {dim3(context.size.rows), kPrefillNormThreads}, residual);
 }
 
 }  // namespace outrider::ops::cuda

@@ -1,4 +1,5 @@
-// The experts' down products in a tree step, and their ordered sum into the residual.
+// The down projections of a tree step's routed and shared experts. Their results are FP32 [choice][16 columns] in a
+// block's shared memory. The block adds them to the residual in top-k order, with any that the CPU computed.
 #include <algorithm>
 
 #include "ops/cuda/experts/tree.cuh"
@@ -7,7 +8,7 @@
 namespace outrider::ops::cuda {
 namespace {
 
-// Stores the warp's results for the two rows that this lane holds, where `choice_of` names a choice.
+// Stores this lane's results for its two rows of the group. `choice_of` gives each row's choice, or -1 for none.
 OUTRIDER_DEVICE void store_results(float* results, const Sums& sums, auto&& choice_of) {
   const int lane = lane_not_hoisted();
 #pragma unroll
@@ -31,7 +32,7 @@ OUTRIDER_DEVICE std::uint32_t acquire(const std::uint32_t& word) {
   return value;
 }
 
-// Reads of one address of the host take their turns across the bus, so only the first block to come looks there.
+// Reads of one host address cross PCIe one at a time, so only the first block to arrive polls the host.
 OUTRIDER_DEVICE void wait_for_cpu_job(const CpuJobLink& link) {
   CpuJobRecord& record = *link.record;
   const std::uint32_t seqno = record.seqno;
@@ -62,16 +63,15 @@ OUTRIDER_DEVICE void collect_cpu_job(const ExpertArguments& a, int tile, float* 
   __syncthreads();
 }
 
-// A block owns one tile of the residual's columns, and its warps share out the groups.
-// With a `Single` row the compiler drops the sorting of choices and half the scaling.
-template <bool Lean, bool Single, bool AllTypes = false>
-__global__ void __launch_bounds__(kStreamWarps* kWarp, Lean ? 2 : 1)
+// A block owns one tile of the residual's columns, and its warps share out the groups. `Single` means one row.
+template <bool HalfOccupancy, bool Single, bool AllTypes = false>
+__global__ void __launch_bounds__(kStreamWarps* kWarp, HalfOccupancy ? 2 : 1)
     down_kernel(const __grid_constant__ ExpertArguments a) {
   touch_arguments(a);
-  release_next_kernel();
+  pdl_trigger();
   const int tile = block_index();
-  if (tile >= a.down.tiles) return wait_for_inputs();
-  __threadfence();  // drops cached lines, so that the router kernel's results are seen without waiting
+  if (tile >= a.down.tiles) return pdl_wait();
+  __threadfence();  // drops lines from L1, so that the router's results are seen before pdl_wait()
   const Routing routing(a.routing);
 
   const int rows = Single ? 1 : a.step->counts.rows;
@@ -80,25 +80,25 @@ __global__ void __launch_bounds__(kStreamWarps* kWarp, Lean ? 2 : 1)
   open_ring(a.ring, warp);
   auto* norms = reinterpret_cast<float*>(dynamic_shared() + a.routing.end);
   if (thread_index() < kTileRows / 4)
-    copy_async(&norms[4 * thread_index()], a.residual.norm + tile * kTileRows + 4 * thread_index());
-  float* results = !Lean && a.spilled_results != nullptr
+    cp_async(&norms[4 * thread_index()], a.residual.norm + tile * kTileRows + 4 * thread_index());
+  float* results = !HalfOccupancy && a.spilled_results != nullptr
                        ? a.spilled_results + tile * (routing.choice(rows, 0) + rows) * kTileRows
                        : norms + kTileRows;
 
   if (warp == kStreamWarps - 1) prefetch(a.shared_down.tile(tile), a.shared_down.tile_bytes());
   const Entry entry(Slice{a.down.chunks});
-  const int groups = group_rows<Lean>(a, routing, rows, true);
+  const int groups = group_rows<HalfOccupancy>(a, routing, rows, true);
 
-  // The shared expert needs nothing from the kernel before, and the last warps are the likeliest to be idle.
+  // The shared expert needs nothing from the gate/up kernel. The last warps take it, as the likeliest to be idle.
   with_type<AllTypes>(a.shared_down.type, [&](auto tag) {
     const int first_row = (kStreamWarps - 1 - warp) * kGroupRows;
     const int count = ceil_div(rows - first_row, kStreamWarps * kGroupRows);
     if (count <= 0) return;
     const Slice slice{a.shared_down.chunks};
     const auto row_of = [&](int item, int place) { return first_row + item * kStreamWarps * kGroupRows + place; };
-    auto stream = start_stream(
-        tag, a.ring, warp,
-        chunks_of<Lean>(a, a.shared_down, warp, slice, Entry(slice), count, [&](int /*item*/) { return tile; }));
+    auto stream = start_stream(tag, a.ring, warp,
+                               chunks_of<HalfOccupancy>(a, a.shared_down, warp, slice, Entry(slice), count,
+                                                        [&](int /*item*/) { return tile; }));
     multiply_items<false, true>(
         stream, slice, count, {a.shared_hidden},
         [&](int item) { return min(row_of(item, lane_index() / 4), rows - 1); },
@@ -113,19 +113,20 @@ __global__ void __launch_bounds__(kStreamWarps* kWarp, Lean ? 2 : 1)
     const int count = ceil_div(groups - warp, kStreamWarps);
     const Slice slice{a.down.chunks};
     auto stream =
-        start_stream(tag, a.ring, warp, chunks_of<Lean>(a, a.down, warp, slice, entry, count, [&](int item) {
+        start_stream(tag, a.ring, warp, chunks_of<HalfOccupancy>(a, a.down, warp, slice, entry, count, [&](int item) {
                        return a.down_slots.of(routing.expert(warp + item * kStreamWarps)) * a.down.tiles + tile;
                      }));
-    // The old residual waits behind the results.
+    // The old residual is parked after the results.
     const int late_thread = (kStreamWarps * kWarp - 1 - kWarp - thread_index()) & (kStreamWarps * kWarp - 1);
 #pragma unroll 1
     for (int i = 4 * late_thread; i < rows * kTileRows; i += 4 * kStreamWarps * kWarp) {
       at<float4>(&results[routing.choice(rows, 0) * kTileRows + i]) =
           at<float4>(&a.residual.values[i / kTileRows * a.down.rows + tile * kTileRows + i % kTileRows]);
     }
-    if (chooses_for_itself<Lean>(a)) routing.weigh(a.logits, rows, (kStreamWarps - 3 - warp) & (kStreamWarps - 1));
-    wait_for_inputs();
-    multiply_items<is_quantised(decltype(tag)::kType), Lean>(
+    if (chooses_for_itself<HalfOccupancy>(a))
+      routing.weigh(a.logits, rows, (kStreamWarps - 3 - warp) & (kStreamWarps - 1));
+    pdl_wait();
+    multiply_items<is_quantised(decltype(tag)::kType), HalfOccupancy>(
         stream, slice, count, a.hidden,
         [&](int item) { return routing.member(warp + item * kStreamWarps, lane_index() / 4).choice; },
         [&](int item, const std::array<Sums, 1>& sums) {
@@ -135,8 +136,8 @@ __global__ void __launch_bounds__(kStreamWarps* kWarp, Lean ? 2 : 1)
           });
         });
   });
-  commit_copies();
-  wait_for_copies<0>();
+  cp_async_commit();
+  cp_async_wait<0>();
   __syncthreads();
   if (a.cpu_jobs.record != nullptr) collect_cpu_job(a, tile, results);
 
@@ -156,25 +157,25 @@ __global__ void __launch_bounds__(kStreamWarps* kWarp, Lean ? 2 : 1)
 
 }  // namespace
 
-void launch_down(Context& context, ExpertArguments a, int lean_rows) {
+void launch_down(Context& context, ExpertArguments a, int half_occupancy_rows) {
   const int choices = context.size.rows * (a.routing.active + 1);
   constexpr int kTileBytes = kTileRows * sizeof(float);
-  const int steps = std::max(ceil_div(a.routing.max_groups, kStreamWarps) * a.down.chunks, 2 * a.shared_down.chunks);
+  const int length = std::max(ceil_div(a.routing.max_groups, kStreamWarps) * a.down.chunks, 2 * a.shared_down.chunks);
   const bool generic = is_generic(a.down.type) || is_generic(a.shared_down.type);
-  const bool lean = !generic && context.size.rows <= lean_rows && steps <= kLeanChunks;
+  const bool half_occupancy = !generic && context.size.rows <= half_occupancy_rows && length <= kListedChunks;
   const int chunk_size = std::max(a.down.chunk_size, a.shared_down.chunk_size);
   int result_bytes = (choices + context.size.rows) * kTileBytes;
-  if (!lean && a.routing.end + kTileBytes + result_bytes + kStreamWarps * (2 * chunk_size + kListBytes) >
-                   context.card.shared_bytes) {
+  if (!half_occupancy && a.routing.end + kTileBytes + result_bytes + kStreamWarps * (2 * chunk_size + kListBytes) >
+                             context.card.shared_bytes) {
     const std::size_t bytes = static_cast<std::size_t>(a.down.tiles) * result_bytes;
     a.spilled_results = reinterpret_cast<float*>(context.scratch<std::byte>(Scratch::ExpertResults, bytes));
     result_bytes = 0;
   }
   const Grid grid = lay_out(context.card, a, context.full_grid(a.down.tiles), kStreamWarps,
-                            a.routing.end + kTileBytes + result_bytes, lean, chunk_size, 2);
+                            a.routing.end + kTileBytes + result_bytes, half_occupancy, chunk_size, 2);
   if (generic) return context.launch(down_kernel<false, false, true>, grid, a);
-  if (lean && context.size.rows == 1) return context.launch(down_kernel<true, true>, grid, a);
-  context.launch(lean ? down_kernel<true, false> : down_kernel<false, false>, grid, a);
+  if (half_occupancy && context.size.rows == 1) return context.launch(down_kernel<true, true>, grid, a);
+  context.launch(half_occupancy ? down_kernel<true, false> : down_kernel<false, false>, grid, a);
 }
 
 }  // namespace outrider::ops::cuda

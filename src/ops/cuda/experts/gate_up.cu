@@ -1,4 +1,5 @@
-// The routed experts' hidden values in a tree step.
+// Computes SiLU(gate x) * (up x) for the routed experts of a tree step. K is split kExpertSplits ways, as
+// expert_arithmetic.h says. The result is stored for each choice, as 8-bit quants or FP16, whichever down's type reads.
 #include <algorithm>
 
 #include "ops/cuda/experts/tree.cuh"
@@ -7,12 +8,12 @@ namespace outrider::ops::cuda {
 namespace {
 
 static_assert(kStreamWarps == 4 * kExpertSplits);
-constexpr int kPieceBytes = 2048;  // of a paced prefetch
+constexpr int kPieceBytes = 2048;  // in each request of a paced prefetch
 constexpr int kRoles = 2 * kExpertSplits;
-// The partial sums of one row of a group are [role][column], and padding against bank conflicts.
+// The partial sums of one row of a group are [matrix][split][column], with padding against bank conflicts.
 constexpr int kPlaceFloats = kRoles * kInputBlock + 4;
 
-// A warp finishes one row's block of hidden values.
+// One warp adds the splits of 32 hidden values of one row, applies SiLU and stores them.
 OUTRIDER_DEVICE void store_hidden(const ExpertArguments& a, const float* partial, Routing::Member member, int part) {
   const int lane = lane_not_hoisted();
   const auto total = [&](int first_role, WeightType type) {
@@ -30,14 +31,15 @@ OUTRIDER_DEVICE void store_hidden(const ExpertArguments& a, const float* partial
   }
 }
 
-OUTRIDER_DEVICE void prefetch_next(const Foresight& foresight) {
-  const MainWeights& next = foresight.next;
+OUTRIDER_DEVICE void prefetch_next(const L2Prefetch& l2_prefetch) {
+  const MainWeights& next = l2_prefetch.next;
   Word due = cycle_count();
 #pragma unroll 1
   for (int tile = block_index(); tile < next[0].tiles + next[1].tiles; tile += static_cast<int>(gridDim.x)) {
     const std::byte* from = tile < next[0].tiles ? next[0].tile(tile) : next[1].tile(tile - next[0].tiles);
 #pragma unroll 1
-    for (int done = 0; done < foresight.next_bytes; done += kPieceBytes, due += kPieceBytes / 1024 * foresight.pace) {
+    for (int done = 0; done < l2_prefetch.next_bytes;
+         done += kPieceBytes, due += kPieceBytes / 1024 * l2_prefetch.pace) {
       sleep_until(due);
       prefetch(from + done, kPieceBytes);
     }
@@ -48,18 +50,17 @@ OUTRIDER_DEVICE void prefetch_likely(const ExpertArguments& a, int warp) {
   const Tiles& weights = warp % 2 == 0 ? a.gate : a.up;
 #pragma unroll 1
   for (int tile = warp / 2 * static_cast<int>(gridDim.x) + block_index();
-       tile < a.foresight.likely_experts * weights.tiles; tile += static_cast<int>(gridDim.x) * warp_count() / 2) {
+       tile < a.l2_prefetch.likely_experts * weights.tiles; tile += static_cast<int>(gridDim.x) * warp_count() / 2) {
     prefetch(weights.tile(tile), weights.tile_bytes());
   }
 }
 
-// A block makes one part of the hidden values, for every group in turn that falls to it.
-// A warp has one partial sum of one matrix, for one of the part's two tiles or for both.
-// With a `Single` row the compiler drops the sorting of choices and half the scaling.
-template <bool Lean, bool Single, bool AllTypes = false>
-__global__ void __launch_bounds__(kStreamWarps* kWarp / (Lean ? 1 : 2), 2)
+// A block makes the same 32 hidden columns, a `part`, for each group that falls to it. A warp has one split of one
+// matrix, for one of the part's two tiles or for both. With a `Single` row the compiler drops the sorting of choices.
+template <bool HalfOccupancy, bool Single, bool AllTypes = false>
+__global__ void __launch_bounds__(kStreamWarps* kWarp / (HalfOccupancy ? 1 : 2), 2)
     gate_up_kernel(const __grid_constant__ ExpertArguments a) {
-  constexpr int kHeight = Lean ? 1 : 2;
+  constexpr int kHeight = HalfOccupancy ? 1 : 2;
   touch_arguments(a);
   auto* partials = reinterpret_cast<float*>(dynamic_shared() + a.routing.weights);
   const Routing routing(a.routing);
@@ -80,44 +81,44 @@ __global__ void __launch_bounds__(kStreamWarps* kWarp / (Lean ? 1 : 2), 2)
   Entry entry(slice_of(weights.type));
   entry.item = not_hoisted(entry.item);
   entry.chunk = not_hoisted(entry.chunk);
-  if (Lean && warp == kStreamWarps - 1 && a.foresight.next_bytes > 0) prefetch_next(a.foresight);
-  if (!Lean) prefetch_likely(a, warp);
-  wait_for_inputs();
-  release_next_kernel();  // not sooner: the down kernel reads the router's results before it waits
-  const int groups = group_rows<Lean>(a, routing, rows, false);
+  if (HalfOccupancy && warp == kStreamWarps - 1 && a.l2_prefetch.next_bytes > 0) prefetch_next(a.l2_prefetch);
+  if (!HalfOccupancy) prefetch_likely(a, warp);
+  pdl_wait();
+  pdl_trigger();  // not sooner, since the down kernel reads the router's results before it waits
+  const int groups = group_rows<HalfOccupancy>(a, routing, rows, false);
   if (first_group >= stride || first_group >= groups) {
     constexpr int kLaunchNanoseconds = 2000;
-    return __nanosleep(kLaunchNanoseconds);  // holds the multiprocessor's place until the next kernel has been spread
+    return __nanosleep(kLaunchNanoseconds);  // holds its SM until the next kernel's blocks have been placed
   }
   const int count = ceil_div(groups - first_group, stride);
   const auto group_of = [&](int item) { return first_group + item * stride; };
   with_type<AllTypes>(weights.type, [&](auto tag) {
     constexpr WeightType kType = decltype(tag)::kType;
     const Slice slice = slice_of(kType);
-    auto stream =
-        start_stream<kHeight>(tag, a.ring, warp, chunks_of<Lean>(a, weights, warp, slice, entry, count, [&](int item) {
-                                const SlotTable& slots = role < kExpertSplits ? a.gate_slots : a.up_slots;
-                                return slots.of(routing.expert(group_of(item))) * weights.tiles + 2 * part + own_tile;
-                              }));
-    multiply_items<is_quantised(kType), Lean>(
+    auto stream = start_stream<kHeight>(
+        tag, a.ring, warp, chunks_of<HalfOccupancy>(a, weights, warp, slice, entry, count, [&](int item) {
+          const SlotTable& slots = role < kExpertSplits ? a.gate_slots : a.up_slots;
+          return slots.of(routing.expert(group_of(item))) * weights.tiles + 2 * part + own_tile;
+        }));
+    multiply_items<is_quantised(kType), HalfOccupancy>(
         stream, slice, count, a.input, [&](int item) { return routing.member(group_of(item), lane_index() / 4).row; },
         [&](int item, const std::array<Sums, kHeight>& sums) {
-          // A lean block keeps all its items' sums until the end; the other uses two buffers in turn.
-          float* partial = partials + (Lean ? item : item % 2) * a.places * kPlaceFloats;
+          // A half-occupancy block keeps the sums of all its items until the end. The other uses two buffers in turn.
+          float* partial = partials + (HalfOccupancy ? item : item % 2) * a.places * kPlaceFloats;
           if (lane_index() % 4 * 2 < a.places) {
 #pragma unroll
             for (int i = 0; i < kHeight; ++i)
               store_sums(partial + role * kInputBlock + (own_tile + i) * kTileRows, kPlaceFloats,
                          Single ? Sums{sums[i][0], 0, sums[i][2], 0} : sums[i]);
           }
-          if constexpr (!Lean) {
+          if constexpr (!HalfOccupancy) {
             meet_block();
             const Routing::Member member = routing.member(group_of(item), warp);
             if (member.present) store_hidden(a, partial + warp * kPlaceFloats, member, not_hoisted(part));
           }
         });
   });
-  if constexpr (Lean) {
+  if constexpr (HalfOccupancy) {
     __syncthreads();
 #pragma unroll 1
     for (int i = warp; i < count * a.places; i += kStreamWarps) {
@@ -127,45 +128,44 @@ __global__ void __launch_bounds__(kStreamWarps* kWarp / (Lean ? 1 : 2), 2)
   }
 }
 
-Foresight plan_foresight(const Context& context, const ExpertArguments& a) {
+L2Prefetch plan_l2_prefetch(const Context& context, const ExpertArguments& a) {
   const Card& card = context.card;
-  Foresight foresight{.next = context.lookahead.next_weights(), .pace = card.cycles_per_kilobyte};
-  if (const int tiles = foresight.next[0].tiles + foresight.next[1].tiles; tiles > 0 && card.overlaps_kernels) {
-    int bytes = card.cache_bytes / 5 / tiles;
-    for (const Tiles& weights : foresight.next)
-      bytes = std::min(bytes, weights.tiles > 0 ? weights.tile_bytes() : bytes);
-    foresight.next_bytes = bytes / kPieceBytes * kPieceBytes;
+  L2Prefetch plan{.next = context.lookahead.next_weights(), .pace = card.cycles_per_kilobyte};
+  if (const int tiles = plan.next[0].tiles + plan.next[1].tiles; tiles > 0 && card.has_pdl) {
+    int bytes = card.l2_bytes / 5 / tiles;
+    for (const Tiles& weights : plan.next) bytes = std::min(bytes, weights.tiles > 0 ? weights.tile_bytes() : bytes);
+    plan.next_bytes = bytes / kPieceBytes * kPieceBytes;
   }
   if (context.size.rows * a.routing.active >= a.routing.experts) {
     const int expert_bytes = a.gate.tiles * (a.gate.tile_bytes() + a.up.tile_bytes());
-    foresight.likely_experts = std::min(a.routing.experts, card.cache_bytes / 2 / expert_bytes);
+    plan.likely_experts = std::min(a.routing.experts, card.l2_bytes / 2 / expert_bytes);
   }
-  return foresight;
+  return plan;
 }
 
 }  // namespace
 
-void launch_gate_up(Context& context, ExpertArguments a, int lean_rows) {
+void launch_gate_up(Context& context, ExpertArguments a, int half_occupancy_rows) {
   constexpr int kPlaceBytes = kPlaceFloats * sizeof(float);
   const int parts = a.gate.rows / kInputBlock;
-  const int items = ceil_div(a.routing.max_groups, std::max(1, context.card.multiprocessors / parts));
+  const int items = ceil_div(a.routing.max_groups, std::max(1, context.card.sm_count / parts));
   const int chunk_size = std::max(a.gate.chunk_size, a.up.chunk_size);
-  const int steps = ceil_div(a.input.halves.width, kExpertSplits * kExpertSplitColumns) * kExpertSplitColumns /
-                    std::min(chunk_columns(a.gate.type), chunk_columns(a.up.type));
+  const int length = ceil_div(a.input.halves.width, kExpertSplits * kExpertSplitColumns) * kExpertSplitColumns /
+                     std::min(chunk_columns(a.gate.type), chunk_columns(a.up.type));
   a.places = std::clamp(context.size.rows, 2, kGroupRows);
   const bool generic = is_generic(a.gate.type) || is_generic(a.up.type);
-  const bool lean = !generic && context.size.rows <= lean_rows && items * steps <= kLeanChunks &&
-                    items * a.places * kPlaceBytes <= context.card.shared_bytes / 3;
-  if (!lean) a.places = kGroupRows;
+  const bool half_occupancy = !generic && context.size.rows <= half_occupancy_rows && items * length <= kListedChunks &&
+                              items * a.places * kPlaceBytes <= context.card.shared_bytes / 3;
+  if (!half_occupancy) a.places = kGroupRows;
 
-  const int partial_bytes = (lean ? items : 2) * a.places * kPlaceBytes;
-  const Grid grid = lay_out(context.card, a, dim3(std::max(parts, context.card.multiprocessors * (lean ? 1 : 2))),
-                            lean ? kStreamWarps : kRoles, a.routing.weights + partial_bytes, lean,
-                            lean ? chunk_size : 2 * chunk_size, 2);
-  a.foresight = plan_foresight(context, a);
+  const int partial_bytes = (half_occupancy ? items : 2) * a.places * kPlaceBytes;
+  const Grid grid = lay_out(context.card, a, dim3(std::max(parts, context.card.sm_count * (half_occupancy ? 1 : 2))),
+                            half_occupancy ? kStreamWarps : kRoles, a.routing.weights + partial_bytes, half_occupancy,
+                            half_occupancy ? chunk_size : 2 * chunk_size, 2);
+  a.l2_prefetch = plan_l2_prefetch(context, a);
   if (generic) return context.launch(gate_up_kernel<false, false, true>, grid, a);
-  if (lean && context.size.rows == 1) return context.launch(gate_up_kernel<true, true>, grid, a);
-  context.launch(lean ? gate_up_kernel<true, false> : gate_up_kernel<false, false>, grid, a);
+  if (half_occupancy && context.size.rows == 1) return context.launch(gate_up_kernel<true, true>, grid, a);
+  context.launch(half_occupancy ? gate_up_kernel<true, false> : gate_up_kernel<false, false>, grid, a);
 }
 
 }  // namespace outrider::ops::cuda

@@ -1,4 +1,5 @@
-// The 8-bit arithmetic of expert_arithmetic.h: rounding a row, and one warp's product of a weight tile with 8 rows.
+// The 8-bit arithmetic of expert_arithmetic.h on tensor cores. It quantises a row of inputs in blocks of 32, as Q8_1
+// does, and one warp multiplies a weight tile with 8 such rows by m16n8k32 MMAs.
 #pragma once
 
 #include "ops/cuda/weights/codecs.cuh"
@@ -6,15 +7,15 @@
 
 namespace outrider::ops::cuda {
 
-// 64 columns of a rounded row.
+// 64 columns of a quantised row, laid out so that lane 4g + t reads its share of both blocks as one uint4.
 struct alignas(16) QuantSlab {
   std::array<std::int8_t, kSlab> quants;  // [t][block][8]
-  std::array<float2, 2> blocks;           // the step, and the sum of the quants
+  std::array<float2, 2> blocks;           // each block's scale, and the sum of its quants
 };
 
 constexpr int quant_stride(int width) { return operand_stride(width) / kSlab; }
 
-// Called by a whole warp, with one column of a block in each lane.
+// A whole warp calls this, with one column of a block in each lane.
 OUTRIDER_DEVICE void store_quants(QuantSlab* row, int column, float value) {
   const float largest = __uint_as_float(__reduce_max_sync(kAllLanes, __float_as_uint(fabsf(value))));
   const int quant = quantise_input(value, largest);
@@ -26,7 +27,7 @@ OUTRIDER_DEVICE void store_quants(QuantSlab* row, int column, float value) {
   if (lane == 0) slab.blocks[block] = {input_scale(largest), static_cast<float>(sum)};
 }
 
-// Which terms of expert_arithmetic.h a type has.
+// Says which terms of expert_arithmetic.h a type has.
 template <WeightType Type>
 struct Terms {
   static constexpr bool kHasHalves = Type == WeightType::Q6_K;
@@ -47,15 +48,15 @@ OUTRIDER_DEVICE void add_block(Sums& sums, const Slab<Type>& slab, int block, ui
   const uint2 upper = slab.quants(block, 0);
   const uint2 lower = slab.quants(block, 1);
   const Fragment weights{upper.x, lower.x, upper.y, lower.y};
-  std::array<int, 4> dots = multiply_quants(weights, inputs.x, inputs.y);
+  std::array<int, 4> dots = mma_int8(weights, inputs.x, inputs.y);
   std::array<int, 4> late_dots{};
   [[maybe_unused]] std::array<int, 4> late_sums{};
   if constexpr (Terms<Type>::kHasHalves) {
     const bool late = lane_index() % 4 >= 2;
     const uint2 late_inputs{late ? inputs.x : 0, late ? inputs.y : 0};
-    late_dots = multiply_quants(weights, late_inputs.x, late_inputs.y);
+    late_dots = mma_int8(weights, late_inputs.x, late_inputs.y);
     if constexpr (Terms<Type>::kHasMinimum) {
-      late_sums = multiply_quants({kEachByte, kEachByte, kEachByte, kEachByte}, late_inputs.x, late_inputs.y);
+      late_sums = mma_int8({kEachByte, kEachByte, kEachByte, kEachByte}, late_inputs.x, late_inputs.y);
     }
   }
 #pragma unroll
@@ -77,12 +78,12 @@ OUTRIDER_DEVICE void add_block(Sums& sums, const Slab<Type>& slab, int block, ui
   }
 }
 
-// This lane's part of one chunk's columns of a group of rows.
+// A lane holds this much of one group's inputs for one chunk.
 template <WeightType Type>
 struct QuantInputs {
   static constexpr int kSlabs = chunk_columns(Type) / kSlab;
   std::array<uint4, kSlabs> quants;
-  float4 blocks;  // lane 4g + t holds the steps and sums of slab t of row g, and hands them round
+  float4 blocks;  // lane 4g + t holds the scales and sums of slab t of row g, and shuffles them to the others
 };
 
 // `row` is row lane / 4 of the group; lanes without a row point at any other.
@@ -99,8 +100,8 @@ OUTRIDER_DEVICE QuantInputs<Type> load_quants(const QuantSlab* row, int chunk) {
 
 // `chunks` holds one chunk of each tile.
 template <WeightType Type, std::size_t Height>
-OUTRIDER_DEVICE void multiply_rounded(std::array<Sums, Height>& sums, const std::byte* chunks,
-                                      const QuantInputs<Type>& inputs) {
+OUTRIDER_DEVICE void multiply_quantised(std::array<Sums, Height>& sums, const std::byte* chunks,
+                                        const QuantInputs<Type>& inputs) {
   constexpr bool kHasMinimum = Terms<Type>::kHasMinimum;
   const int lane = lane_index();
 #pragma unroll

@@ -1,5 +1,5 @@
-// The experts of a prompt step: choices are sorted by expert, multiplied in runs, and added up in rank order.
-// Where a choice lands among its expert's rows is left to chance, and changes no bit.
+// The mixture of experts in prefill. Choices are sorted by expert, go through grouped GEMMs with FP16 results, and are
+// added to the residual in top-k order. Atomics decide a choice's place among its expert's rows, which changes no bit.
 #include <algorithm>
 
 #include "ops/cuda/experts/routing.cuh"
@@ -35,23 +35,23 @@ struct Assignments {
 };
 
 __global__ void choose_kernel(const __grid_constant__ Assignments a) {
-  wait_for_inputs();
-  release_next_kernel();
+  pdl_wait();
+  pdl_trigger();
   const int row = block_index() * kChoiceWarps + warp_index();
   if (row >= a.rows) return;
-  const int rank = lane_index();
+  const int k = lane_index();
   const float* logits = a.logits + row * logit_stride(a.experts);
   const int expert = choose_experts(logits, a.experts, a.active);
   const float weight = expert_weight(logits, a.experts, a.active, expert);
-  if (rank > a.active) return;
-  const int place = rank < a.active ? atomicAdd(&a.counts[expert], 1) : a.rows * a.active + row;
-  a.choices[row * (a.active + 1) + rank] = {rank < a.active ? expert : -1, place, weight};
+  if (k > a.active) return;
+  const int place = k < a.active ? atomicAdd(&a.counts[expert], 1) : a.rows * a.active + row;
+  a.choices[row * (a.active + 1) + k] = {k < a.active ? expert : -1, place, weight};
 }
 
 __global__ void __launch_bounds__(kSortThreads) sort_kernel(const __grid_constant__ Assignments a) {
   __shared__ std::array<int2, kWarp> totals;
-  wait_for_inputs();
-  release_next_kernel();
+  pdl_wait();
+  pdl_trigger();
   const int expert = thread_index();
   const int lane = lane_index();
   const int count = expert < a.experts ? a.counts[expert] : 0;
@@ -75,8 +75,8 @@ __global__ void __launch_bounds__(kSortThreads) sort_kernel(const __grid_constan
 }
 
 __global__ void place_kernel(const __grid_constant__ Assignments a) {
-  wait_for_inputs();
-  release_next_kernel();
+  pdl_wait();
+  pdl_trigger();
   const int index = block_index() * thread_count() + thread_index();
   if (index >= a.rows * (a.active + 1) || a.choices[index].expert < 0) return;
   Choice& choice = a.choices[index];
@@ -86,8 +86,8 @@ __global__ void place_kernel(const __grid_constant__ Assignments a) {
 
 __global__ void __launch_bounds__(kSumThreads) sum_kernel(const __grid_constant__ Assignments a) {
   __shared__ std::array<Choice, kMaxActiveExperts + 1> choices;
-  wait_for_inputs();
-  release_next_kernel();
+  pdl_wait();
+  pdl_trigger();
   const int row = block_index();
   const int width = a.residual.normed.width;
   if (thread_index() <= a.active) choices[thread_index()] = a.choices[row * (a.active + 1) + thread_index()];
@@ -97,16 +97,16 @@ __global__ void __launch_bounds__(kSumThreads) sum_kernel(const __grid_constant_
     const float4 old = x;
     float4 sum{};
 #pragma unroll 9
-    for (int rank = 0; rank <= a.active; ++rank) {
-      const half* result = a.results + static_cast<std::size_t>(choices[rank].place) * width;
-      const float2 low = __half22float2(at<half2>(result + prompt_column(column)));
-      const float2 high = __half22float2(at<half2>(result + prompt_column(column + 2)));
-      const float p = choices[rank].weight;
+    for (int k = 0; k <= a.active; ++k) {
+      const half* result = a.results + static_cast<std::size_t>(choices[k].place) * width;
+      const float2 low = __half22float2(at<half2>(result + prefill_column(column)));
+      const float2 high = __half22float2(at<half2>(result + prefill_column(column + 2)));
+      const float p = choices[k].weight;
       sum = {fmaf(p, low.x, sum.x), fmaf(p, low.y, sum.y), fmaf(p, high.x, sum.z), fmaf(p, high.y, sum.w)};
     }
     x = {old.x + sum.x, old.y + sum.y, old.z + sum.z, old.w + sum.w};
   }
-  normalise_prompt_row(a.residual, row);
+  prefill_rms_norm_row(a.residual, row);
 }
 
 Assignments reserve_assignments(Context& context, const Experts& op) {
@@ -116,7 +116,7 @@ Assignments reserve_assignments(Context& context, const Experts& op) {
   const int run_rows = run_length(places / experts);
   const int run_count = std::min(places, experts + places / run_rows);
   const int choices = rows * (op.active + 1);
-  // Sized for the shortest runs, so that a longer prompt never needs less.
+  // This allows for the shortest runs, so that the scratch memory of a longer step serves any shorter one.
   const int most_runs = experts + places / run_length(0);
   int* memory = context.scratch<int>(Scratch::Assignments, 2 * kMaxExperts + 3 * choices + places + 3 * most_runs);
   int* sources = memory + 2 * kMaxExperts + 3 * choices;
@@ -135,7 +135,7 @@ Assignments reserve_assignments(Context& context, const Experts& op) {
 
 }  // namespace
 
-void experts_prompt(Context& context, const Experts& op, ExpertCache& cache) {
+void experts_prefill(Context& context, const Experts& op, ExpertCache& cache) {
   Assignments a = reserve_assignments(context, op);
   const Operand& in = op.residual.normed;
   const std::size_t rows = a.rows;
@@ -154,7 +154,7 @@ void experts_prompt(Context& context, const Experts& op, ExpertCache& cache) {
                          .out = logits + a.experts,
                          .out_stride = stride,
                          .beside_previous = true});
-  project_prompt(context, ProjectGated{in, op.shared.gate, op.shared.up, shared_hidden});
+  project_prefill(context, ProjectGated{in, op.shared.gate, op.shared.up, shared_hidden});
   launch_dense(context, {Tiles(op.shared.down), shared_hidden, Store::Halves, results + places * in.width, in.width});
   context.launch(choose_kernel, {dim3(ceil_div(a.rows, kChoiceWarps)), kChoiceWarps * kWarp}, a);
   const RoutedTiles routed = cache.bring(context, op, {.counts = a.counts});
@@ -164,8 +164,8 @@ void experts_prompt(Context& context, const Experts& op, ExpertCache& cache) {
   const auto by_expert = [&](const Tiles& weights, int matrix, const Operand& from, const int* sources, Store store,
                              void* out, int out_stride) {
     cache.multiply(context, routed, matrix, [&] {
-      launch_product(context, {weights, from, store, out, out_stride, 0, a.runs, sources, routed.slots[matrix]},
-                     a.run_rows, a.run_count);
+      launch_prefill_gemm(context, {weights, from, store, out, out_stride, 0, a.runs, sources, routed.slots[matrix]},
+                          a.run_rows, a.run_count);
     });
   };
   by_expert(routed.gate, 0, in, a.sources, Store::Halves, hidden.data, operand_stride(hidden.width));

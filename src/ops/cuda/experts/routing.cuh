@@ -1,4 +1,5 @@
-// Choosing experts, and sorting a tree step's choices into groups of rows that share one.
+// The router's top-k and softmax, and the sorting of a tree step's choices into groups of up to 8 rows that share an
+// expert, which is the N of one MMA. Router logits are FP32 [rows, logit_stride(experts)].
 #pragma once
 
 #include <algorithm>
@@ -14,7 +15,7 @@ namespace outrider::ops::cuda {
 // A row of router logits is followed by the shared expert's gate.
 constexpr int logit_stride(int experts) { return round_up(experts + 1, 4); }
 
-// The index takes the place of a logit's last 9 bits, far below its rounding error, so one maximum finds both.
+// The expert's index replaces a logit's last 9 bits, far below its rounding error, so one maximum finds both.
 template <int PerLane>
 OUTRIDER_DEVICE int choose_among(const float* logits, int experts, int active) {
   constexpr Word kIndexBits = kMaxExperts - 1;
@@ -28,25 +29,25 @@ OUTRIDER_DEVICE int choose_among(const float* logits, int experts, int active) {
   Word limit = kAllLanes;
   int chosen = 0;
 #pragma unroll 1
-  for (int rank = 0; rank < active; ++rank) {
+  for (int k = 0; k < active; ++k) {
     Word gap = limit;  // keys above the limit wrap round to larger gaps
 #pragma unroll
     for (const Word key : keys) gap = min(gap, limit - key);
     const Word best = limit - __reduce_min_sync(kAllLanes, gap);
-    if (lane_index() == rank) chosen = min(static_cast<int>(~best & kIndexBits), experts - 1);
+    if (lane_index() == k) chosen = min(static_cast<int>(~best & kIndexBits), experts - 1);
     limit = best - 1;
   }
   return chosen;
 }
 
-// Called by a whole warp; lane r gets the expert of rank r.
+// A whole warp calls this. Lane k gets the expert with the k-th largest logit.
 OUTRIDER_DEVICE int choose_experts(const float* logits, int experts, int active) {
   constexpr int kUsual = 8;
   return experts <= kUsual * kWarp ? choose_among<kUsual>(logits, experts, active)
                                    : choose_among<kMaxExperts / kWarp>(logits, experts, active);
 }
 
-// Lane r gets the weight of rank r, and lane `active` that of the shared expert.
+// Lane k gets the weight of that expert, and lane `active` that of the shared expert.
 OUTRIDER_DEVICE float expert_weight(const float* logits, int experts, int active, int chosen) {
   const bool routed = lane_index() < active;
   const float logit = logits[routed ? chosen : experts];
@@ -61,9 +62,8 @@ struct alignas(8) Chosen {
   float weight;
 };
 
-// Every block of both expert kernels sorts the choices for itself. With few rows it also makes them, which is quicker
-// than one more launch.
-// A choice is row * (active + 1) + rank; the last rank stands for the shared expert.
+// Every block of both expert kernels sorts the choices for itself, in shared memory. With few rows it also runs top-k,
+// which saves a launch. A choice is numbered row * (active + 1) + k, and k = active is the shared expert.
 class Routing {
  public:
   static constexpr std::uint16_t kNobody = 0xffff;
@@ -74,7 +74,7 @@ class Routing {
     Word row_of_choice;  // 2^32 / (active + 1), rounded up
     int masks = kBarrierBytes;
     int members, chosen, offsets, owners, totals;
-    int weights;  // last, since the gate/up kernel has no use for them and needs the room on a small card
+    int weights;  // it comes last, since the gate/up kernel does not use it and needs the room on a small card
     int end;
 
     Layout(int rows, int expert_count, int active_count)
@@ -92,7 +92,7 @@ class Routing {
           end(round_up(weights + 4 * rows * (active + 1), 128)) {}
   };
 
-  // May run before wait_for_inputs().
+  // This may run before pdl_wait().
   OUTRIDER_DEVICE explicit Routing(const Layout& layout) : layout_(layout) {
 #pragma unroll 1
     for (int i = thread_index(); i < layout.words * layout.experts; i += thread_count()) masks()[i] = 0;
@@ -103,7 +103,7 @@ class Routing {
     __syncthreads();
   }
 
-  // Both return the number of groups.
+  // Runs top-k and forms the groups. Returns their number.
   OUTRIDER_DEVICE int route(const float* logits, int rows) const {
     const int lane = lane_index();
     const int experts = layout_.experts;
@@ -124,7 +124,7 @@ class Routing {
     return rows == 1 ? active : form_groups(rows);
   }
 
-  // It fills weights() only if `weighed`.
+  // Does the same from choices that an earlier kernel made. It fills weights() only if `weighed`.
   OUTRIDER_DEVICE int adopt(const Chosen* choices, int rows, bool weighed) const {
 #pragma unroll 2
     for (int i = thread_index(); i < choice(rows, 0); i += thread_count()) {
@@ -138,7 +138,7 @@ class Routing {
     return form_groups(rows);
   }
 
-  // After route(), and a barrier before weights() is read.
+  // Fills weights() after route(). The block must pass a barrier before it reads them.
   OUTRIDER_DEVICE void weigh(const float* logits, int rows, int warp) const {
     const int lane = lane_index();
 #pragma unroll 1
@@ -164,7 +164,7 @@ class Routing {
     return {present, packed / kWarp, choice(packed / kWarp, packed % kWarp)};
   }
 
-  OUTRIDER_DEVICE int choice(int row, int rank) const { return row * (layout_.active + 1) + rank; }
+  OUTRIDER_DEVICE int choice(int row, int k) const { return row * (layout_.active + 1) + k; }
   OUTRIDER_DEVICE int expert(int group) const { return numbers(layout_.owners)[group]; }
   OUTRIDER_DEVICE float* weights() const { return reinterpret_cast<float*>(dynamic_shared() + layout_.weights); }
 
@@ -205,13 +205,13 @@ class Routing {
 #pragma unroll 1
     for (int i = thread_index(); i < round_up(choice(rows, 0), kWarp); i += thread_count()) {
       const int row = row_of(i);
-      const int rank = i - choice(row, 0);
-      const bool routed = row < rows && rank < layout_.active;
+      const int k = i - choice(row, 0);
+      const bool routed = row < rows && k < layout_.active;
       const int expert = routed ? numbers(layout_.chosen)[i] : 0;
       const int first_group = __shfl_sync(kAllLanes, before, expert / kWarp) + numbers(layout_.offsets)[expert];
       if (!routed) continue;
       const int place = first_group * kGroupRows + rows_before(expert, row);
-      numbers(layout_.members)[place] = row * kWarp + rank;
+      numbers(layout_.members)[place] = row * kWarp + k;
       if (place % kGroupRows == 0) numbers(layout_.owners)[place / kGroupRows] = expert;
     }
     __syncthreads();

@@ -1,5 +1,5 @@
-// The experts of a tree step in three launches: router and shared gate/up; routed gate/up; down and the ordered sum.
-// With many rows, one more launch after the router chooses their experts.
+// The mixture of experts of a tree step, in three launches: the router with the shared expert's gate and up; the routed
+// gate and up; and down with the weighted sum. With many rows, top-k gets a launch of its own after the router.
 #include "ops/cuda/experts/tree.cuh"
 
 #include "ops/cuda/matmul/gemm.h"
@@ -20,13 +20,13 @@ struct ChooseArguments {
   Chosen* chosen;
 };
 
-// A warp takes one row.
+// A warp runs top-k and the softmax for one row.
 __global__ void __launch_bounds__(kChooserWarps* kWarp)
     choose_experts_kernel(const __grid_constant__ ChooseArguments a) {
-  release_next_kernel();
+  pdl_trigger();
   const int row = block_index() * kChooserWarps + warp_index();
   const bool real = row < a.step->counts.rows;
-  wait_for_inputs();
+  pdl_wait();
   if (!real) return;
   const float* logits = a.logits + row * logit_stride(a.experts);
   const int expert = choose_experts(logits, a.experts, a.active);
@@ -59,27 +59,26 @@ void experts_tree(Context& context, const Experts& op, ExpertCache& cache) {
   const int stride = logit_stride(experts);
   auto* logits = context.scratch<float>(Scratch::RouterLogits, static_cast<std::size_t>(rows) * stride);
   const Operand shared_hidden = context.scratch_operand(Scratch::SharedHidden, rows, op.shared.gate.rows);
-  const Rounding rounding{op.in_norm, scratch_quants(context, Scratch::InputQuants, rows, in.width),
-                          context.scratch<float>(Scratch::InputScales, rows)};
-  TreeProducts work{
-      .in = in,
-      .rows = rows,
-      .count = 3,
-      .products = {Product{.weights = Tiles(op.router), .out = logits, .out_stride = stride},
-                   Product{.weights = Tiles(op.shared_gate), .out = logits + experts, .out_stride = stride},
-                   Product{Output::Gated, Tiles(op.shared.gate), Tiles(op.shared.up), shared_hidden.data,
-                           operand_stride(shared_hidden.width)}},
-      .residual = op.residual,
-      .rounding = rounding};
+  const QuantiseJob quantise{op.in_norm, scratch_quants(context, Scratch::InputQuants, rows, in.width),
+                             context.scratch<float>(Scratch::InputScales, rows)};
+  GemmGroup work{.in = in,
+                 .rows = rows,
+                 .count = 3,
+                 .gemms = {Gemm{.weights = Tiles(op.router), .out = logits, .out_stride = stride},
+                           Gemm{.weights = Tiles(op.shared_gate), .out = logits + experts, .out_stride = stride},
+                           Gemm{Epilogue::Gated, Tiles(op.shared.gate), Tiles(op.shared.up), shared_hidden.data,
+                                operand_stride(shared_hidden.width)}},
+                 .residual = op.residual,
+                 .quantise = quantise};
   const NextRouter next_router = cache.next_router(context, op);
   if (next_router.logits != nullptr) {
-    work.products[work.count++] = {.weights = next_router.router, .out = next_router.logits, .out_stride = kMaxExperts};
+    work.gemms[work.count++] = {.weights = next_router.router, .out = next_router.logits, .out_stride = kMaxExperts};
   }
-  launch_products(context, work);
+  launch_gemms(context, work);
   const Chosen* chosen = choose_ahead(context, op, logits);
 
   const RoutedTiles routed =
-      cache.bring(context, op, {.logits = logits, .quants = rounding.quants, .next_logits = next_router.logits});
+      cache.bring(context, op, {.logits = logits, .quants = quantise.quants, .next_logits = next_router.logits});
   const ExpertArguments arguments{.step = context.step,
                                   .routing = {rows, experts, op.active},
                                   .logits = logits,
@@ -92,8 +91,8 @@ void experts_tree(Context& context, const Experts& op, ExpertCache& cache) {
                                   .up_slots = routed.slots[1],
                                   .down_slots = routed.slots[2],
                                   .cpu_jobs = routed.cpu_jobs,
-                                  .input = {in, rounding.quants},
-                                  .deferred_scales = rounding.deferred_scales,
+                                  .input = {in, quantise.quants},
+                                  .deferred_scales = quantise.deferred_scales,
                                   .hidden = {context.scratch_operand(Scratch::Hidden, choices, hidden),
                                              scratch_quants(context, Scratch::HiddenQuants, choices, hidden)},
                                   .shared_hidden = shared_hidden,

@@ -1,8 +1,6 @@
-// What the two expert kernels of a tree step share. Each chosen expert is read once for every 8 of its rows.
-//
-// Both have two schedules with the same bits. The lean one takes half a multiprocessor with 16 warps, which suits few
-// rows: the next kernel waits beside it. The wide one has the registers to load its inputs ahead, and an instance with
-// the generic types.
+// What the gate/up and down kernels of a tree step share. They read each chosen expert once for every 8 of its rows.
+// Each has two variants with the same bits. The half-occupancy one suits few rows, since with PDL the next kernel can
+// start beside it. The full-occupancy one has the registers to load its inputs ahead, and to run generic codecs.
 #pragma once
 
 #include "ops/cuda/experts/int8_mma.cuh"
@@ -14,55 +12,55 @@
 
 namespace outrider::ops::cuda {
 
-inline constexpr int kLeanChunks = kWarp - 1;  // of one warp, with a lane to list each
-inline constexpr int kListBytes = 4 * (kLeanChunks + 1);
+inline constexpr int kListedChunks = kWarp - 1;  // a lane writes each entry of a half-occupancy warp's list
+inline constexpr int kListBytes = 4 * (kListedChunks + 1);
 
-// Rows in both forms; a matrix takes the one that suits its type.
+// The same rows as FP16, for float weights, and as 8-bit quants, for quantised ones.
 struct ExpertInput {
   Operand halves;
   QuantSlab* quants;
 };
 
-// Memory rests while the rows are routed, so the gate/up kernel asks the L2 cache for weights that come later.
-struct Foresight {
-  MainWeights next;    // lean: of the next layer's first products
-  int next_bytes;      // of each of their tiles
+// DRAM is idle during routing, so the gate/up kernel prefetches later weights into L2.
+struct L2Prefetch {
+  MainWeights next;    // half-occupancy: the next layer's first matrices
+  int next_bytes;      // from the start of each tile
   int pace;            // cycles for each KB
-  int likely_experts;  // wide: so many rows choose most experts, and these first ones are read first
+  int likely_experts;  // full-occupancy: many rows choose most experts, and so many of the first are prefetched
 };
 
 struct ExpertArguments {
   const StepData* step;
   Routing::Layout routing;
   const float* logits;
-  const Chosen* chosen;  // by choice; null if each block chooses for itself
+  const Chosen* chosen;  // one for each choice; null if each block runs top-k itself
   Tiles gate, up, down, shared_down;
   SlotTable gate_slots, up_slots, down_slots;
   CpuJobLink cpu_jobs;
   ExpertInput input;
   const float* deferred_scales;
-  ExpertInput hidden;  // by choice
+  ExpertInput hidden;  // a row for each choice
   Operand shared_hidden;
   Residual residual;
   float* spilled_results;  // null if they fit in shared memory
   int places;              // the most rows of a group, at least 2
   int lists_offset;
   RingLayout ring;
-  Foresight foresight;
+  L2Prefetch l2_prefetch;
 };
 
-template <bool Lean>
+template <bool HalfOccupancy>
 OUTRIDER_DEVICE bool chooses_for_itself(const ExpertArguments& a) {
-  return Lean || a.chosen == nullptr;
+  return HalfOccupancy || a.chosen == nullptr;
 }
 
 // Returns the number of groups.
-template <bool Lean>
+template <bool HalfOccupancy>
 OUTRIDER_DEVICE int group_rows(const ExpertArguments& a, const Routing& routing, int rows, bool weighed) {
-  return chooses_for_itself<Lean>(a) ? routing.route(a.logits, rows) : routing.adopt(a.chosen, rows, weighed);
+  return chooses_for_itself<HalfOccupancy>(a) ? routing.route(a.logits, rows) : routing.adopt(a.chosen, rows, weighed);
 }
 
-// One slice of each of `count` tiles in turn.
+// Gives a ChunkStream one slice of each of `count` tiles in turn.
 template <class TileOf>
 class SlicedTiles {
  public:
@@ -91,23 +89,23 @@ class SlicedTiles {
   int item_ = 0;
 };
 
-// The chunk that this lane puts in a lean warp's list, as far as it is known before the routing.
+// The entry that this lane writes in a half-occupancy warp's chunk list, as far as it is known before routing.
 struct Entry {
   int item;
   int chunk;
 
   OUTRIDER_DEVICE explicit Entry(Slice slice) {
-    const int steps = slice.steps();
-    item = steps > 0 && lane_index() < kLeanChunks ? lane_index() / steps : INT_MAX;
-    chunk = slice.chunk(lane_index() % max(steps, 1));
+    const int length = slice.length();
+    item = length > 0 && lane_index() < kListedChunks ? lane_index() / length : INT_MAX;
+    chunk = slice.chunk(lane_index() % max(length, 1));
   }
 };
 
-// The chunks of `count` items; tile_of(item) is the number of a tile in the whole stack.
-template <bool Lean>
+// Gives the source of a ChunkStream for `count` items. tile_of(item) is a tile's number in the whole stack of experts.
+template <bool HalfOccupancy>
 OUTRIDER_DEVICE auto chunks_of(const ExpertArguments& a, const Tiles& weights, int warp, Slice slice, Entry entry,
                                int count, auto tile_of) {
-  if constexpr (Lean) {
+  if constexpr (HalfOccupancy) {
     const int list = a.lists_offset + warp * kListBytes;
     __syncwarp();
     at<int>(dynamic_shared() + list + 4 * lane_index()) =
@@ -119,14 +117,14 @@ OUTRIDER_DEVICE auto chunks_of(const ExpertArguments& a, const Tiles& weights, i
   }
 }
 
-// Multiplies `count` items of a stream with the rows that row_of(item) gives this lane, and hands each result to
-// finish(item, sums).
-template <bool Rounded, bool Lean, class Stream>
+// The main loop. It multiplies `count` items of a stream with the rows that row_of(item) gives this lane, and hands
+// each result to finish(item, sums).
+template <bool Quantised, bool HalfOccupancy, class Stream>
 OUTRIDER_DEVICE void multiply_items(Stream& stream, Slice slice, int count, const ExpertInput& input, auto&& row_of,
                                     auto&& finish) {
   constexpr WeightType kType = Stream::kType;
   const auto load = [&](int row, int chunk) {
-    if constexpr (Rounded) {
+    if constexpr (Quantised) {
       return load_quants<kType>(input.quants + row * quant_stride(input.halves.width), chunk);
     } else {
       return lane_part(operand_row(input.halves, row));
@@ -138,18 +136,18 @@ OUTRIDER_DEVICE void multiply_items(Stream& stream, Slice slice, int count, cons
 #pragma unroll 1
   for (int item = 0; item < count; ++item) {
     std::array<Sums, Stream::kHeight> sums{};
-    if constexpr (Lean) row = row_of(item);
+    if constexpr (HalfOccupancy) row = row_of(item);
 #pragma unroll 1
     for (int chunk = slice.first(); chunk < slice.end; chunk = slice.after(chunk)) {
-      const auto inputs = Lean ? load(row, chunk) : next;
-      if constexpr (!Lean) {
+      const auto inputs = HalfOccupancy ? load(row, chunk) : next;
+      if constexpr (!HalfOccupancy) {
         const bool last = slice.after(chunk) >= slice.end;
         if (last) row = row_of(min(item + 1, count - 1));
         next = load(row, last ? slice.first() : slice.after(chunk));
       }
       const std::byte* weights = stream.wait();
-      if constexpr (Rounded) {
-        multiply_rounded(sums, weights, inputs);
+      if constexpr (Quantised) {
+        multiply_quantised(sums, weights, inputs);
       } else {
 #pragma unroll
         for (int i = 0; i < Stream::kHeight; ++i) {
@@ -166,17 +164,18 @@ OUTRIDER_DEVICE void multiply_items(Stream& stream, Slice slice, int count, cons
   }
 }
 
-// Lists of chunks, if any, and rings follow the first `used` bytes of shared memory.
-inline Grid lay_out(const Card& card, ExpertArguments& a, dim3 blocks, int warps, int used, bool lean, int stage_bytes,
-                    int stages) {
+// Puts the chunk lists, if any, and the rings after the first `used` bytes of shared memory.
+inline Grid lay_out(const Card& card, ExpertArguments& a, dim3 blocks, int warps, int used, bool half_occupancy,
+                    int stage_bytes, int stages) {
   a.lists_offset = used;
-  a.ring = fit_rings(card, round_up(used + (lean ? warps * kListBytes : 0), 128), warps, stage_bytes,
-                     stages * stage_bytes, lean);
-  return {blocks, warps * kWarp, a.ring.offset + warps * a.ring.bytes, lean ? Footprint::Half : Footprint::Any};
+  a.ring = fit_rings(card, round_up(used + (half_occupancy ? warps * kListBytes : 0), 128), warps, stage_bytes,
+                     stages * stage_bytes, half_occupancy);
+  return {blocks, warps * kWarp, a.ring.offset + warps * a.ring.bytes,
+          half_occupancy ? Footprint::Half : Footprint::Any};
 }
 
-// Each takes the lean schedule up to `lean_rows`, if its lists fit.
-void launch_gate_up(Context& context, ExpertArguments a, int lean_rows);
-void launch_down(Context& context, ExpertArguments a, int lean_rows);
+// Each takes its half-occupancy variant for up to `half_occupancy_rows` rows, if the chunk lists fit.
+void launch_gate_up(Context& context, ExpertArguments a, int half_occupancy_rows);
+void launch_down(Context& context, ExpertArguments a, int half_occupancy_rows);
 
 }  // namespace outrider::ops::cuda

@@ -1,11 +1,12 @@
-// One warp's product of weight tiles with FP16 rows, in a tree step.
+// One warp multiplies a chunk of a weight tile with groups of 8 FP16 rows, by m16n8k16 MMAs. Of each 32 columns, lane
+// 4g + t loads columns 8t to 8t + 7 of row g as one aligned uint4, which matches the weights' order in tiles/layout.h.
 #pragma once
 
 #include "ops/cuda/weights/codecs.cuh"
 
 namespace outrider::ops::cuda {
 
-// This lane's part of one chunk's columns of a group of rows.
+// A lane holds this much of one group's inputs for one chunk.
 template <WeightType Type>
 using HalfInputs = std::array<uint4, chunk_columns(Type) / 32>;
 
@@ -27,7 +28,7 @@ OUTRIDER_DEVICE HalfInputs<Type> load_halves(const uint4* part, int chunk) {
   return inputs;
 }
 
-// With two chains a product need not wait for the one before, but the wide schedule could not give the same bits.
+// With two accumulators an MMA need not wait for the previous one, but the large-M kernel could not match those bits.
 enum class Chains : std::uint8_t { One, Two };
 
 template <WeightType Type, Chains Count, class Codec, std::size_t Groups>
@@ -39,8 +40,8 @@ OUTRIDER_DEVICE void add_chunk(std::array<Sums, Groups>& sums, const std::byte* 
 #pragma unroll
     for (std::size_t n = 0; n < Groups; ++n) {
       const uint4 x = input(n, block);
-      multiply(sums[n], first, x.x, x.y);
-      multiply(Count == Chains::Two ? other[n] : sums[n], second, x.z, x.w);
+      mma(sums[n], first, x.x, x.y);
+      mma(Count == Chains::Two ? other[n] : sums[n], second, x.z, x.w);
     }
   }
   if constexpr (Count == Chains::Two) {
@@ -58,7 +59,7 @@ OUTRIDER_DEVICE void add_with_factor(std::array<Sums, Groups>& sums, const std::
   }
 }
 
-// input(n, block) gives this lane's part of group n.
+// input(n, block) gives this lane's inputs from group n for that block of 32 columns.
 template <WeightType Type, Chains Count, std::size_t Groups>
 OUTRIDER_DEVICE void multiply_halves(std::array<Sums, Groups>& sums, const std::byte* chunk, auto&& input) {
   if constexpr (has_chunk_factor(Type)) {
@@ -70,7 +71,7 @@ OUTRIDER_DEVICE void multiply_halves(std::array<Sums, Groups>& sums, const std::
   }
 }
 
-// Stores a warp's result as [row of the group][row of the tile], with `stride` floats between the former.
+// Stores a warp's accumulators as [input row][weight row], with `stride` floats from one input row to the next.
 OUTRIDER_DEVICE void store_sums(float* to, int stride, const Sums& sums) {
   const int lane = lane_not_hoisted();
 #pragma unroll

@@ -1,4 +1,4 @@
-// What both schedules of gemm.h do around their sums.
+// The epilogue code that the small-M and large-M kernels share.
 #pragma once
 
 #include "ops/cuda/matmul/gemm.h"
@@ -9,17 +9,17 @@ namespace outrider::ops::cuda {
 
 OUTRIDER_DEVICE int log2_of(int power) { return __ffs(power) - 1; }
 
-// What a sum is still to be multiplied by, if its operand's norm was deferred.
+// The RMSNorm factor by which a sum must be multiplied if its operand's norm was deferred (see residual.cuh).
 OUTRIDER_DEVICE float deferred_scale(const Operand& in, float squares, float inverse_width) {
   return rsqrtf(fmaf(squares, inverse_width, in.epsilon)) / kDeferredNormScale;
 }
 
-// For an output that is not the residual. up() gives the second matrix's value.
-OUTRIDER_DEVICE void store_product(const Product& product, int row, int column, float value, auto&& up) {
-  if (product.output == Output::Gated) {
-    static_cast<half*>(product.out)[row * product.out_stride + column] = to_half(silu(value) * up());
+// The epilogues that do not write the residual. up() gives the up matrix's value, and only Gated calls it.
+OUTRIDER_DEVICE void store_output(const Gemm& gemm, int row, int column, float value, auto&& up) {
+  if (gemm.epilogue == Epilogue::Gated) {
+    static_cast<half*>(gemm.out)[row * gemm.out_stride + column] = to_half(silu(value) * up());
   } else {
-    static_cast<float*>(product.out)[row * product.out_stride + column] = value;
+    static_cast<float*>(gemm.out)[row * gemm.out_stride + column] = value;
   }
 }
 

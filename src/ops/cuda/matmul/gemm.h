@@ -1,5 +1,6 @@
-// The dense products of a tree step. Steps of few rows take the narrow schedule (small_m.h) and the others the
-// wide one (large_m.h). Both add in one order, which follows from each matrix alone (sum_order.h).
+// The dense GEMMs of a tree step: out[row, n] = sum over k of weights[n, k] * in[row, k], where M is the step's rows.
+// Weights are tiles in their own type (tiles/layout.h), inputs are FP16 and sums are FP32. Few rows take the small-M
+// kernel (small_m.h) and many the large-M one (large_m.h). Both split K as sum_order.h says, and give the same bits.
 #pragma once
 
 #include <algorithm>
@@ -16,47 +17,47 @@ namespace outrider::ops::cuda {
 class Context;
 struct QuantSlab;
 
-enum class Output : std::uint8_t { Floats, Gated, Residual, NewResidual };
+enum class Epilogue : std::uint8_t { Floats, Gated, Residual, NewResidual };
 
-struct Product {
-  Output output = Output::Floats;
+struct Gemm {
+  Epilogue epilogue = Epilogue::Floats;
   Tiles weights;
-  Tiles up;             // Gated
+  Tiles up;             // only if Gated, whose result is SiLU(weights in) * (up in)
   void* out = nullptr;  // floats, or FP16 if Gated
   int out_stride = 0;
 };
 
-constexpr int matrices_of(const Product& product) { return product.output == Output::Gated ? 2 : 1; }
-constexpr bool writes_residual(const Product& product) { return product.output >= Output::Residual; }
+constexpr int matrices_of(const Gemm& gemm) { return gemm.epilogue == Epilogue::Gated ? 2 : 1; }
+constexpr bool writes_residual(const Gemm& gemm) { return gemm.epilogue >= Epilogue::Residual; }
 
-constexpr SplitK split_k(const Product& product, int columns) {
-  return ops::split_k(product.weights.tiles, product.weights.chunks, columns, matrices_of(product));
+constexpr SplitK split_k(const Gemm& gemm, int columns) {
+  return ops::split_k(gemm.weights.tiles, gemm.weights.chunks, columns, matrices_of(gemm));
 }
 
-// Extra blocks round the normed residual for the routed experts, which saves a launch.
-struct Rounding {
+// Extra blocks of the router's launch quantise the normed residual to 8 bits for the routed experts, saving a launch.
+struct QuantiseJob {
   const float* norm = nullptr;
   QuantSlab* quants = nullptr;
-  float* deferred_scales = nullptr;  // what each row of the FP16 operand is still to be multiplied by
+  float* deferred_scales = nullptr;  // each row's RMSNorm factor, which the FP16 operand still lacks
 };
 
-struct TreeProducts {
+struct GemmGroup {
   Operand in;
   int rows = 0;
   int count = 0;
-  std::array<Product, kMaxProjections> products;
-  Residual residual;  // written by Output::Residual, read by `rounding`
-  Rounding rounding;
+  std::array<Gemm, kMaxProjections> gemms;
+  Residual residual;  // the residual epilogues write it, and `quantise` reads it
+  QuantiseJob quantise;
 
-  [[nodiscard]] std::span<const Product> all() const { return std::span(products).first(count); }
+  [[nodiscard]] std::span<const Gemm> all() const { return std::span(gemms).first(count); }
 };
 
-// The generic types have kernels of their own, and no lean schedule.
-inline bool has_generic_type(const TreeProducts& work) {
-  return std::ranges::any_of(work.products,
-                             [](const Product& p) { return is_generic(p.weights.type) || is_generic(p.up.type); });
+// Generic codecs run in kernel instances of their own, none of which is half-occupancy.
+inline bool has_generic_type(const GemmGroup& work) {
+  return std::ranges::any_of(work.gemms,
+                             [](const Gemm& p) { return is_generic(p.weights.type) || is_generic(p.up.type); });
 }
 
-void launch_products(Context& context, const TreeProducts& work);
+void launch_gemms(Context& context, const GemmGroup& work);
 
 }  // namespace outrider::ops::cuda

@@ -1,6 +1,6 @@
-// A block takes one part of the columns, one tile for each of its warps, and 8 * `Groups` rows. Each warp streams its
-// own tile, and all share a ring of the rows. A small kernel before it lays the rows out, and one after it adds the
-// parts.
+// The large-M GEMM. A block takes one split-K part, one weight tile for each of its warps, and 8 * `Groups` rows. Each
+// warp streams its own tile and dequantises it into the MMA's A operand, and all share a ring of the input rows. A
+// small kernel before it swizzles the rows, and one after it adds the parts and runs the epilogue.
 #include "ops/cuda/matmul/large_m.h"
 
 #include "ops/cuda/matmul/fp16_mma.cuh"
@@ -14,11 +14,11 @@ namespace {
 
 constexpr int kStagingThreads = 128;
 constexpr int kAddingThreads = 256;
-constexpr int kAddingRuns = 4;  // of that many columns, for a block
+constexpr int kAddingRuns = 4;  // the columns that each thread adds up
 
-// What one warp does. The two matrices of a gated product alternate.
+// A warp's work. The gate and up matrices of a gated GEMM go to alternate warps.
 struct Place {
-  int product;
+  int gemm;
   int part;
   int matrix;
   int tile;  // may lie beyond the last
@@ -27,18 +27,18 @@ struct Place {
 
 OUTRIDER_DEVICE Place find_place(const LargeMArguments& a, int groups, int warp) {
   const int block = not_hoisted(block_index()) / a.row_blocks;
-  int product = 0;
+  int gemm = 0;
 #pragma unroll
-  for (int i = 1; i < kMaxProjections; ++i) product += i < a.work.count && block >= a.shares[i].first_block ? 1 : 0;
-  const WideShare& share = a.shares[product];
+  for (int i = 1; i < kMaxProjections; ++i) gemm += i < a.work.count && block >= a.shares[i].first_block ? 1 : 0;
+  const LargeMShare& share = a.shares[gemm];
   const int index = block - share.first_block;
   const int tile = (index >> log2_of(share.order.parts)) * warp_count() + warp;
-  const int gated = matrices_of(a.work.products[product]) - 1;
-  return {product, index & (share.order.parts - 1), tile & gated, tile >> gated,
+  const int gated = matrices_of(a.work.gemms[gemm]) - 1;
+  return {gemm, index & (share.order.parts - 1), tile & gated, tile >> gated,
           (block_index() - block * a.row_blocks) * groups * kGroupRows};
 }
 
-// The chunks of a part, slice after slice, and then -1.
+// Lists the chunks of a part, slice after slice, and then gives -1.
 struct ChunkWalk {
   SplitK order;
   int chunks;
@@ -52,7 +52,7 @@ struct ChunkWalk {
   }
 };
 
-// The same chunks of one tile, for a ChunkStream.
+// Gives a ChunkStream the addresses of those chunks in one tile.
 struct TileChunks {
   ChunkWalk walk;
   const std::byte* tile;
@@ -76,9 +76,9 @@ OUTRIDER_DEVICE float4& part_sum(const LargeMArguments& a, int warp, int group, 
 
 OUTRIDER_DEVICE float* row_scales() { return reinterpret_cast<float*>(dynamic_shared() + kRowScalesOffset); }
 
-// The grid is rows by columns. A thread takes a block of 32, and puts its pairs in the order of prompt_column().
+// The grid is rows by columns. A thread takes 32 columns, and puts their pairs in the order of prefill_column().
 __global__ void __maxnreg__(32) stage_rows_kernel(const __grid_constant__ LargeMArguments a) {
-  release_next_kernel();
+  pdl_trigger();
   const Operand& in = a.work.in;
   const int row = block_index();
   const int source = min(row, a.work.rows - 1);
@@ -86,7 +86,7 @@ __global__ void __maxnreg__(32) stage_rows_kernel(const __grid_constant__ LargeM
   const int slabs = operand_stride(in.width) / kSlab;
   auto* to = reinterpret_cast<uint4*>(a.staged) +
              ((row / a.block_rows * slabs + block / 2) * a.block_rows + row % a.block_rows) * 8;
-  wait_for_inputs();
+  pdl_wait();
   if (blockIdx.y + 1 == gridDim.y) {
     if (thread_index() >= kWarp) return;
     const float scale = in.squares == nullptr ? 1 : deferred_scale(in, deferred_squares(in, source), a.inverse_width);
@@ -111,48 +111,48 @@ struct CodecOf<Type> {
   using Is = SlabBeforeFactor<Type>;
 };
 
-template <bool Warpgroups, std::size_t Groups>
-OUTRIDER_DEVICE void finish_products(std::array<Sums, Groups>& sums) {
-  if constexpr (!Warpgroups) return;
-  wait_for_warpgroup<0>();
+template <bool Wgmma, std::size_t Groups>
+OUTRIDER_DEVICE void finish_mmas(std::array<Sums, Groups>& sums) {
+  if constexpr (!Wgmma) return;
+  wgmma_wait<0>();
   pin(sums);
 }
 
-// Returns while `Unfinished` blocks are still being multiplied, so that the next can be unpacked meanwhile.
-template <bool Warpgroups, int Unfinished, std::size_t Groups>
+// Returns while `Unfinished` groups of WGMMAs still run, so that the warp can dequantise the next weights meanwhile.
+template <bool Wgmma, int Unfinished, std::size_t Groups>
 OUTRIDER_DEVICE void start_block(std::array<Sums, Groups>& sums, const auto& slab, const std::byte* rows, int block) {
   const std::array weights = fragments(slab, block % 2);
-  if constexpr (Warpgroups) begin_warpgroup();
-  multiply_block<Warpgroups>(sums, weights, rows, block);
-  if constexpr (!Warpgroups) return;
-  commit_warpgroup();
-  wait_for_warpgroup<Unfinished>();
+  if constexpr (Wgmma) wgmma_fence();
+  multiply_block<Wgmma>(sums, weights, rows, block);
+  if constexpr (!Wgmma) return;
+  wgmma_commit();
+  wgmma_wait<Unfinished>();
 }
 
 // Leaves the warp's sums in part_sum(). A warp without a tile multiplies whatever is in the first one's ring.
-template <WeightType Type, int Groups, bool Warpgroups>
+template <WeightType Type, int Groups, bool Wgmma>
 OUTRIDER_DEVICE void multiply_part(const LargeMArguments& a, const Place& place, int warp) {
   using Codec = CodecOf<Type>::Is;
   constexpr int kSlabs = chunk_columns(Type) / kSlab;
-  constexpr int kUnrolled = is_generic(Type) ? 1 : kSlabs;  // they are many
-  constexpr int kStageSlabs = std::min(kSlabs, stage_slabs(Groups, Warpgroups));
+  constexpr int kUnrolled = is_generic(Type) ? 1 : kSlabs;  // generic types are too many to unroll
+  constexpr int kStageSlabs = std::min(kSlabs, stage_slabs(Groups, Wgmma));
   constexpr int kChunkStages = kSlabs / kStageSlabs;
   constexpr int kStageBytes = kStageSlabs * Groups * kGroupRows * kSlab * sizeof(half);
-  // These slabs are read straight into the registers that the products use, so those must have ended.
+  // These types load straight into the registers that a running WGMMA reads, so it must end first.
   constexpr int kOverlap = Type == WeightType::F32 || Type == WeightType::F16 ? 0 : 1;
-  const Product& product = a.work.products[place.product];
-  const Tiles& weights = place.matrix == 0 ? product.weights : product.up;
-  const WideShare& share = a.shares[place.product];
+  const Gemm& gemm = a.work.gemms[place.gemm];
+  const Tiles& weights = place.matrix == 0 ? gemm.weights : gemm.up;
+  const LargeMShare& share = a.shares[place.gemm];
   const bool has_tile = place.tile < weights.tiles;
   const ChunkWalk walk{share.order, weights.chunks};
   const std::byte* tile = weights.tile(place.tile);
   auto stream = start_stream(TypeTag<Type>{}, share.ring, warp,
                              TileChunks{walk, tile, chunk_bytes(Type), has_tile ? place.part : -1});
-  // Too few warps stream so small a matrix to hide the memory's delay.
+  // So short a matrix has too few warps to hide DRAM's latency, so its tiles are prefetched whole.
   if (has_tile && weights.tiles <= kGroupWarps && place.part == 0) prefetch(tile, weights.tile_bytes());
-  wait_for_inputs();
+  pdl_wait();
 
-  RowRing<kStageBytes, Warpgroups> ring(a.row_ring_bytes);
+  RowRing<kStageBytes, Wgmma> ring(a.row_ring_bytes);
   const std::byte* staged = a.staged + place.first_row * operand_stride(a.work.in.width) * sizeof(half);
   int requested = place.part * kChunkStages;
   const auto next_rows = [&] {
@@ -172,9 +172,9 @@ OUTRIDER_DEVICE void multiply_part(const LargeMArguments& a, const Place& place,
       const int own = slab % kStageSlabs;
       const Codec packed(chunk, slab, lane_index());
       if (own == 0) rows = ring.take_next();
-      start_block<Warpgroups, 1>(sums, packed, rows, 2 * own);
+      start_block<Wgmma, 1>(sums, packed, rows, 2 * own);
       if (own == 0) ring.release_previous();
-      start_block<Warpgroups, kOverlap>(sums, packed, rows, 2 * own + 1);
+      start_block<Wgmma, kOverlap>(sums, packed, rows, 2 * own + 1);
       if (own == (kStageSlabs - 1) / 2 && ring.has_previous() && requested >= 0)
         ring.refill_previous(next_rows(), warp);
     }
@@ -189,14 +189,14 @@ OUTRIDER_DEVICE void multiply_part(const LargeMArguments& a, const Place& place,
       if constexpr (has_chunk_factor(Type)) {
         std::array<Sums, Groups> own{};
         const Codec first(multiply_chunk(own), 0, lane_index());
-        finish_products<Warpgroups>(own);
+        finish_mmas<Wgmma>(own);
         add_with_factor(slice, own, first);
       } else {
         multiply_chunk(slice);
       }
       stream.release();
     }
-    finish_products<Warpgroups>(slice);
+    finish_mmas<Wgmma>(slice);
 #pragma unroll
     for (int n = 0; n < Groups; ++n) {
       float4& total = part_sum<Groups>(a, warp, n, lane_index());
@@ -206,14 +206,14 @@ OUTRIDER_DEVICE void multiply_part(const LargeMArguments& a, const Place& place,
 }
 
 OUTRIDER_DEVICE float* part_sums_of(const LargeMArguments& a, int index, int row, int part, int matrix) {
-  const Product& product = a.work.products[index];
+  const Gemm& gemm = a.work.gemms[index];
   return a.part_sums + static_cast<std::size_t>(row) * a.part_stride + a.shares[index].first_column +
-         (part * matrices_of(product) + matrix) * product.weights.tiles * kTileRows;
+         (part * matrices_of(gemm) + matrix) * gemm.weights.tiles * kTileRows;
 }
 
 template <int Groups>
 OUTRIDER_DEVICE void store_part(const LargeMArguments& a, const Place& place, int warp) {
-  float* to = part_sums_of(a, place.product, place.first_row, place.part, place.matrix) + place.tile * kTileRows;
+  float* to = part_sums_of(a, place.gemm, place.first_row, place.part, place.matrix) + place.tile * kTileRows;
   const int lane = lane_not_hoisted();
 #pragma unroll 2
   for (int n = 0; n < Groups; ++n) {
@@ -229,10 +229,10 @@ OUTRIDER_DEVICE void store_part(const LargeMArguments& a, const Place& place, in
 // The two warps of a gated tile take its groups in turn.
 template <int Groups>
 OUTRIDER_DEVICE void store_outputs(const LargeMArguments& a, const Place& place, int warp) {
-  const Product& product = a.work.products[place.product];
+  const Gemm& gemm = a.work.gemms[place.gemm];
   const int lane = lane_not_hoisted();
 #pragma unroll 2
-  for (int n = place.matrix; n < Groups; n += matrices_of(product)) {
+  for (int n = place.matrix; n < Groups; n += matrices_of(gemm)) {
     const Sums values = to_sums(part_sum<Groups>(a, warp - place.matrix, n, lane));
     const Sums ups = to_sums(part_sum<Groups>(a, warp | 1, n, lane));
     const float2 pair = at<float2>(row_scales() + n * kGroupRows + lane % 4 * 2);
@@ -240,52 +240,52 @@ OUTRIDER_DEVICE void store_outputs(const LargeMArguments& a, const Place& place,
     for (int i = 0; i < 4; ++i) {
       const int row = n * kGroupRows + lane % 4 * 2 + i % 2;
       const int column = place.tile * kTileRows + lane / 4 + i / 2 * 8;
-      if (place.first_row + row >= a.work.rows || column >= product.weights.rows) continue;
+      if (place.first_row + row >= a.work.rows || column >= gemm.weights.rows) continue;
       const float scale = i % 2 == 0 ? pair.x : pair.y;
-      store_product(product, place.first_row + row, column, values[i] * scale, [&] { return ups[i] * scale; });
+      store_output(gemm, place.first_row + row, column, values[i] * scale, [&] { return ups[i] * scale; });
     }
   }
 }
 
-template <int Groups, bool Warpgroups, bool AllTypes>
+template <int Groups, bool Wgmma, bool AllTypes>
 __global__ void __launch_bounds__(most_warpgroups(Groups, AllTypes) * kGroupWarps * kWarp, 1)
-    wide_kernel(const __grid_constant__ LargeMArguments a) {
-  release_next_kernel();
+    large_m_kernel(const __grid_constant__ LargeMArguments a) {
+  pdl_trigger();
   touch_arguments(a);
   const int warp = warp_index();
 #pragma unroll
   for (int n = 0; n < Groups; ++n) part_sum<Groups>(a, warp, n, lane_index()) = {};
   open_ring(a.shares[0].ring, warp);
-  open_row_ring(Warpgroups);
+  open_row_ring(Wgmma);
   const Place first = find_place(a, Groups, warp);
-  with_type<AllTypes>(a.work.products[first.product].weights.type,
-                      [&](auto tag) { multiply_part<decltype(tag)::kType, Groups, Warpgroups>(a, first, warp); });
-  // Found again, since holding it would take registers from the products.
+  with_type<AllTypes>(a.work.gemms[first.gemm].weights.type,
+                      [&](auto tag) { multiply_part<decltype(tag)::kType, Groups, Wgmma>(a, first, warp); });
+  // The place is worked out again, since holding it would take registers from the main loop.
   const Place place = find_place(a, Groups, warp);
   if (thread_index() < Groups * kGroupRows) row_scales()[thread_index()] = a.scales[place.first_row + thread_index()];
   __syncthreads();
-  if (place.tile >= a.work.products[place.product].weights.tiles) return;
+  if (place.tile >= a.work.gemms[place.gemm].weights.tiles) return;
   a.part_sums != nullptr ? store_part<Groups>(a, place, warp) : store_outputs<Groups>(a, place, warp);
 }
 
-// The grid is rows by columns by products.
+// The grid is rows by columns by GEMMs.
 __global__ void __launch_bounds__(kAddingThreads) add_parts_kernel(const __grid_constant__ LargeMArguments a) {
-  release_next_kernel();
-  const TreeProducts& work = a.work;
-  const Product& product = work.products[blockIdx.z];
-  const WideShare& share = a.shares[blockIdx.z];
+  pdl_trigger();
+  const GemmGroup& work = a.work;
+  const Gemm& gemm = work.gemms[blockIdx.z];
+  const LargeMShare& share = a.shares[blockIdx.z];
   const int row = block_index();
   const int first = static_cast<int>(blockIdx.y) * kAddingRuns * kAddingThreads + thread_index();
-  const auto column_of = [&](int run) { return min(first + run * kAddingThreads, product.weights.rows - 1); };
-  wait_for_inputs();
-  if (first - thread_index() >= product.weights.rows) return;
+  const auto column_of = [&](int run) { return min(first + run * kAddingThreads, gemm.weights.rows - 1); };
+  pdl_wait();
+  if (first - thread_index() >= gemm.weights.rows) return;
   const float scale = a.scales[row];
   std::array<float2, kAddingRuns> before{};  // the residual's value and the norm's weight
 #pragma unroll
   for (int run = 0; run < kAddingRuns; ++run) {
-    if (product.output == Output::Residual)
-      before[run].x = work.residual.values[row * product.weights.rows + column_of(run)];
-    if (writes_residual(product)) before[run].y = work.residual.norm[column_of(run)];
+    if (gemm.epilogue == Epilogue::Residual)
+      before[run].x = work.residual.values[row * gemm.weights.rows + column_of(run)];
+    if (writes_residual(gemm)) before[run].y = work.residual.norm[column_of(run)];
   }
   const auto add_parts = [&](int matrix) {
     std::array<float, kAddingRuns> totals{};
@@ -298,39 +298,39 @@ __global__ void __launch_bounds__(kAddingThreads) add_parts_kernel(const __grid_
     return totals;
   };
   const std::array totals = add_parts(0);
-  const std::array ups = product.output == Output::Gated ? add_parts(1) : totals;
+  const std::array ups = gemm.epilogue == Epilogue::Gated ? add_parts(1) : totals;
 #pragma unroll
   for (int run = 0; run < kAddingRuns; ++run) {
     const int column = first + run * kAddingThreads;
-    const bool real = column < product.weights.rows;
+    const bool real = column < gemm.weights.rows;
     const float value = totals[run] * scale;
-    if (writes_residual(product)) {
+    if (writes_residual(gemm)) {
       store_residual(work.residual, row, column, before[run].x + value, before[run].y, real);
     } else if (real) {
-      store_product(product, row, column, value, [&] { return ups[run] * scale; });
+      store_output(gemm, row, column, value, [&] { return ups[run] * scale; });
     }
   }
 }
 
 template <bool AllTypes>
 auto kernel_for(const Card& card, int groups) {
-  if (!card.has_warpgroups) return wide_kernel<4, false, AllTypes>;
+  if (!card.has_wgmma) return large_m_kernel<4, false, AllTypes>;
   if constexpr (!AllTypes) {
-    if (groups == 16) return wide_kernel<16, true, false>;
+    if (groups == 16) return large_m_kernel<16, true, false>;
   }
-  return groups == 4 ? wide_kernel<4, true, AllTypes> : wide_kernel<8, true, AllTypes>;
+  return groups == 4 ? large_m_kernel<4, true, AllTypes> : large_m_kernel<8, true, AllTypes>;
 }
 
 }  // namespace
 
-void launch_wide(Context& context, const LargeMPlan& plan) {
+void launch_large_m(Context& context, const LargeMPlan& plan) {
   LargeMArguments a = plan.arguments;
   a.staged = context.scratch_operand(Scratch::StagedRows, a.row_blocks * a.block_rows, a.work.in.width).data;
   a.scales = context.scratch<float>(Scratch::RowScales, kMaxStepRows);
-  const bool has_parts = std::ranges::any_of(a.shares, [](const WideShare& share) { return share.order.parts > 1; });
-  if (has_parts || writes_residual(a.work.products[0])) {
+  const bool has_parts = std::ranges::any_of(a.shares, [](const LargeMShare& share) { return share.order.parts > 1; });
+  if (has_parts || writes_residual(a.work.gemms[0])) {
     // Outgrown scratch is never given back, so the first GEMM already takes room for any usual one.
-    const int columns = std::max(a.part_stride, 3 * context.card.multiprocessors * kGroupWarps * kTileRows);
+    const int columns = std::max(a.part_stride, 3 * context.card.sm_count * kGroupWarps * kTileRows);
     a.part_sums = context.scratch<float>(Scratch::SplitValues, static_cast<std::size_t>(a.work.rows) * columns);
   }
   // The last blocks find the rows' scales.
@@ -342,7 +342,7 @@ void launch_wide(Context& context, const LargeMPlan& plan) {
       {dim3(plan.blocks), plan.threads, plan.shared_bytes}, a);
   if (a.part_sums == nullptr) return;
   int widest = 0;
-  for (const Product& product : a.work.all()) widest = std::max(widest, product.weights.rows);
+  for (const Gemm& gemm : a.work.all()) widest = std::max(widest, gemm.weights.rows);
   const dim3 blocks(a.work.rows, ceil_div(widest, kAddingRuns * kAddingThreads), a.work.count);
   context.launch(add_parts_kernel, {blocks, kAddingThreads}, a);
 }

@@ -1,4 +1,5 @@
-// The schedule of gemm.h for many rows, which unpacks each weight once for up to 128 of them.
+// The launch plan of the large-M GEMM, which dequantises each weight once for up to 128 rows. `groups` counts a block's
+// rows in eights, the N of one MMA. It uses WGMMA and TMA on Hopper, and plain MMA and cp.async elsewhere.
 #pragma once
 
 #include <algorithm>
@@ -9,28 +10,28 @@
 
 namespace outrider::ops::cuda {
 
-inline constexpr int kGroupWarps = 4;  // of a warpgroup; each takes one tile
+inline constexpr int kGroupWarps = 4;  // in a warpgroup; each takes one tile
 inline constexpr int kMostRowStages = 8;
 inline constexpr int kGroupSumBytes = kGroupRows * kTileRows * sizeof(float);
 
-constexpr bool has_wide_kernel(int groups, bool warpgroups, bool generic) {
+constexpr bool has_large_m_kernel(int groups, bool warpgroups, bool generic) {
   return groups == 4 || (warpgroups && (groups == 8 || !generic));
 }
-// The registers of a block set this.
+// The accumulators' registers limit a block to this many warpgroups.
 constexpr int most_warpgroups(int groups, bool generic) { return groups == 16 ? 3 : (generic ? 4 : 5); }
-// The most slabs of the rows in one stage of their ring.
+// One stage of the ring of input rows holds at most this many slabs of K.
 constexpr int stage_slabs(int groups, bool warpgroups) {
   return std::min((warpgroups ? 16 : 8) / groups, kLargestChunk / kSlab);
 }
 
-// A block's shared memory: the barriers of the warps' rings of weights and of the ring of rows, each row's scale, the
-// ring of rows, each warp's sums, the rings of weights.
+// A block's shared memory holds the barriers of the weight rings and the row ring, the row scales, the row ring, each
+// warp's sums, and the weight rings.
 inline constexpr int kRowBarriersOffset = most_warpgroups(1, false) * kGroupWarps * kMaxStages * 8;
 inline constexpr int kRowScalesOffset = kRowBarriersOffset + 16 * kMostRowStages;
 inline constexpr int kRowRingOffset = 2048;
 
-// One product's blocks, for one range of rows.
-struct WideShare {
+// The blocks of one GEMM, for one range of rows.
+struct LargeMShare {
   int first_block = 0;
   SplitK order;
   int first_column = 0;  // in a row of `part_sums`, where its [part, matrix, column] begin
@@ -38,16 +39,16 @@ struct WideShare {
 };
 
 struct LargeMArguments {
-  TreeProducts work;
-  std::array<WideShare, kMaxProjections> shares;
-  // For each range of a block's rows, slab after slab as tensor cores read them from shared memory.
+  GemmGroup work;
+  std::array<LargeMShare, kMaxProjections> shares;
+  // The input rows as [row block][slab][row][64], in the swizzle that the MMAs read from shared memory.
   std::byte* staged;
-  float* scales;  // of each row
+  float* scales;  // each row's deferred RMSNorm factor
   int block_rows;
   int row_blocks;
   int row_ring_bytes;
   float inverse_width;
-  // [row, part_stride], for a second kernel to add up. Null if the first writes the outputs.
+  // Split-K partial sums [row, part_stride], which a second kernel adds up. Null if the first writes the outputs.
   float* part_sums;
   int part_stride;
 };
@@ -59,8 +60,8 @@ struct LargeMPlan {
   int shared_bytes;
 };
 
-bool suits_wide(const Card& card, const TreeProducts& work);
-LargeMPlan plan_wide(const Card& card, const TreeProducts& work);
-void launch_wide(Context& context, const LargeMPlan& plan);
+bool suits_large_m(const Card& card, const GemmGroup& work);
+LargeMPlan plan_large_m(const Card& card, const GemmGroup& work);
+void launch_large_m(Context& context, const LargeMPlan& plan);
 
 }  // namespace outrider::ops::cuda

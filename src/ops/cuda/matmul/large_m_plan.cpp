@@ -1,4 +1,4 @@
-// Shares the wide schedule's products out among blocks.
+// Decides whether a GEMM group takes the large-M kernel, and chooses that kernel's block shape by a cost model.
 #include <algorithm>
 #include <climits>
 
@@ -10,27 +10,26 @@ namespace {
 constexpr int kLeastRowStages = 3;
 constexpr int kUsualRowStages = 4;
 constexpr int kUsualChunks = 3;  // in a warp's ring
-// Of the weights that the narrow schedule would unpack again, for each multiprocessor. Fewer do not pay for the
-// launches.
+// The two extra launches pay only if each SM is spared dequantising this many weights again.
 constexpr std::int64_t kLeastSaving = 180'000;
 
 struct BlockShape {
-  int groups;  // of rows
+  int groups;  // of 8 rows
   int warpgroups;
 
   [[nodiscard]] int rows() const { return groups * kGroupRows; }
   [[nodiscard]] int warps() const { return warpgroups * kGroupWarps; }
   [[nodiscard]] int sums_bytes() const { return warps() * groups * kGroupSumBytes; }
   [[nodiscard]] int stage_bytes(const Card& card) const {
-    return stage_slabs(groups, card.has_warpgroups) * rows() * kSlab * 2;
+    return stage_slabs(groups, card.has_wgmma) * rows() * kSlab * 2;
   }
 };
 
-int tiles_of(const Product& product) { return product.weights.tiles * matrices_of(product); }
+int tiles_of(const Gemm& gemm) { return gemm.weights.tiles * matrices_of(gemm); }
 
-int tiles_of(const TreeProducts& work) {
+int tiles_of(const GemmGroup& work) {
   int tiles = 0;
-  for (const Product& product : work.all()) tiles += tiles_of(product);
+  for (const Gemm& gemm : work.all()) tiles += tiles_of(gemm);
   return tiles;
 }
 
@@ -38,62 +37,62 @@ using SumOrders = std::array<SplitK, kMaxProjections>;
 
 // A short matrix of one part would keep few blocks busy for long. Unless a taller one of the launch takes as long, each
 // of its slices gets a block, which changes no bit (see SplitK).
-SumOrders orders_of(const TreeProducts& work) {
-  const bool has_long_blocks = std::ranges::any_of(work.all(), [&](const Product& product) {
-    return tiles_of(product) > kShortMatrixTiles && split_k(product, work.in.width).parts == 1;
+SumOrders orders_of(const GemmGroup& work) {
+  const bool has_long_blocks = std::ranges::any_of(work.all(), [&](const Gemm& gemm) {
+    return tiles_of(gemm) > kShortMatrixTiles && split_k(gemm, work.in.width).parts == 1;
   });
   SumOrders orders;
   for (int i = 0; i < work.count; ++i) {
-    SplitK& order = orders[i] = split_k(work.products[i], work.in.width);
-    if (!has_long_blocks && order.parts == 1 && order.slices <= work.products[i].weights.chunks) {
+    SplitK& order = orders[i] = split_k(work.gemms[i], work.in.width);
+    if (!has_long_blocks && order.parts == 1 && order.slices <= work.gemms[i].weights.chunks) {
       order.parts = order.slices;
     }
   }
   return orders;
 }
 
-int blocks_of(const Product& product, SplitK order, BlockShape shape) {
-  return ceil_div(tiles_of(product), shape.warps()) * order.parts;
+int blocks_of(const Gemm& gemm, SplitK order, BlockShape shape) {
+  return ceil_div(tiles_of(gemm), shape.warps()) * order.parts;
 }
 
-// For all the warps of a block that have a tile, two chunks each.
-int least_rings_bytes(const TreeProducts& work, BlockShape shape) {
+// Each warp that has a tile needs a ring of at least two chunks.
+int least_rings_bytes(const GemmGroup& work, BlockShape shape) {
   int bytes = 0;
-  for (const Product& product : work.all()) {
-    bytes = std::max(bytes, std::min(tiles_of(product), shape.warps()) * 2 * product.weights.chunk_size);
+  for (const Gemm& gemm : work.all()) {
+    bytes = std::max(bytes, std::min(tiles_of(gemm), shape.warps()) * 2 * gemm.weights.chunk_size);
   }
   return bytes;
 }
 
-int spare_bytes(const Card& card, const TreeProducts& work, BlockShape shape) {
+int spare_bytes(const Card& card, const GemmGroup& work, BlockShape shape) {
   return card.shared_bytes - kRowRingOffset - kLeastRowStages * shape.stage_bytes(card) - shape.sums_bytes() -
          least_rings_bytes(work, shape);
 }
 
-// A warpgroup unpacks a slab in about the time that it multiplies it with 6 groups, and the two hardly overlap.
-int cost_of(const Card& card, const TreeProducts& work, const SumOrders& orders, BlockShape shape) {
+// A warpgroup dequantises a slab in about the time that it multiplies it with 6 groups, and the two hardly overlap.
+int cost_of(const Card& card, const GemmGroup& work, const SumOrders& orders, BlockShape shape) {
   constexpr int kUnpacking = 6;
   constexpr int kWaiting = 8;
   // Time is counted in blocks of kMaxSlices parts. It is bound by all blocks together, and by those of each product.
   int total = 0;
   int waves = 0;
   for (int i = 0; i < work.count; ++i) {
-    const int blocks = blocks_of(work.products[i], orders[i], shape) * ceil_div(work.rows, shape.rows());
+    const int blocks = blocks_of(work.gemms[i], orders[i], shape) * ceil_div(work.rows, shape.rows());
     const int length = kMaxSlices / orders[i].parts;
     total += blocks * length;
-    waves = std::max(waves, ceil_div(blocks, card.multiprocessors) * length);
+    waves = std::max(waves, ceil_div(blocks, card.sm_count) * length);
   }
   const int shortest = kMaxSlices / std::ranges::max(orders, {}, &SplitK::parts).parts;
-  waves = std::max(waves, round_up(ceil_div(total, card.multiprocessors), shortest));
+  waves = std::max(waves, round_up(ceil_div(total, card.sm_count), shortest));
   return waves * (shape.warpgroups * (kUnpacking + shape.groups) + kWaiting);
 }
 
-BlockShape choose_shape(const Card& card, const TreeProducts& work, const SumOrders& orders) {
+BlockShape choose_shape(const Card& card, const GemmGroup& work, const SumOrders& orders) {
   const bool generic = has_generic_type(work);
   BlockShape best{4, 1};
   int least = INT_MAX;
   for (const int groups : {4, 8, 16}) {
-    if (!has_wide_kernel(groups, card.has_warpgroups, generic)) continue;
+    if (!has_large_m_kernel(groups, card.has_wgmma, generic)) continue;
     for (BlockShape shape{groups, 1}; shape.warpgroups <= most_warpgroups(groups, generic); ++shape.warpgroups) {
       const int cost = cost_of(card, work, orders, shape);
       if (cost >= least || spare_bytes(card, work, shape) < 0) continue;
@@ -106,17 +105,17 @@ BlockShape choose_shape(const Card& card, const TreeProducts& work, const SumOrd
 
 }  // namespace
 
-bool suits_wide(const Card& card, const TreeProducts& work) {
+bool suits_large_m(const Card& card, const GemmGroup& work) {
   // The warps of a warpgroup run one codec.
   const bool mixed = std::ranges::any_of(
-      work.all(), [](const Product& p) { return p.output == Output::Gated && p.up.type != p.weights.type; });
+      work.all(), [](const Gemm& p) { return p.epilogue == Epilogue::Gated && p.up.type != p.weights.type; });
   const int repeats = (work.rows - 1) / (2 * kGroupRows);
-  if (mixed || work.rounding.quants != nullptr || repeats == 0) return false;
-  return card.always_wide ||
-         std::int64_t{tiles_of(work)} * kTileRows * work.in.width * repeats >= kLeastSaving * card.multiprocessors;
+  if (mixed || work.quantise.quants != nullptr || repeats == 0) return false;
+  return card.always_large_m ||
+         std::int64_t{tiles_of(work)} * kTileRows * work.in.width * repeats >= kLeastSaving * card.sm_count;
 }
 
-LargeMPlan plan_wide(const Card& card, const TreeProducts& work) {
+LargeMPlan plan_large_m(const Card& card, const GemmGroup& work) {
   const SumOrders orders = orders_of(work);
   const BlockShape shape = choose_shape(card, work, orders);
   const int stage = shape.stage_bytes(card);
@@ -130,20 +129,20 @@ LargeMPlan plan_wide(const Card& card, const TreeProducts& work) {
   int blocks = 0;
   int bytes = 0;
   for (int i = 0; i < work.count; ++i) {
-    const Product& product = work.products[i];
-    const int warps = std::min(tiles_of(product), shape.warps());
-    const int chunk = product.weights.chunk_size;
+    const Gemm& gemm = work.gemms[i];
+    const int warps = std::min(tiles_of(gemm), shape.warps());
+    const int chunk = gemm.weights.chunk_size;
     // Where few warps stream, each needs more in flight.
     const int chunks = warps < shape.warps() ? kMaxStages : kUsualChunks;
     a.shares[i] = {blocks, orders[i], a.part_stride,
                    fit_rings(card, rings_offset, warps, chunk, chunks * chunk, false)};
-    blocks += blocks_of(product, orders[i], shape);
-    a.part_stride += orders[i].parts * tiles_of(product) * kTileRows;
+    blocks += blocks_of(gemm, orders[i], shape);
+    a.part_stride += orders[i].parts * tiles_of(gemm) * kTileRows;
     bytes = std::max(bytes, rings_offset + warps * a.shares[i].ring.bytes);
   }
   blocks *= a.row_blocks;
-  // Otherwise two blocks may share a multiprocessor while another has none.
-  if (blocks <= card.multiprocessors) bytes = std::max(bytes, card.shared_bytes / 2 + (1 << 10));
+  // Asking for over half the shared memory keeps two blocks from sharing an SM while another has none.
+  if (blocks <= card.sm_count) bytes = std::max(bytes, card.shared_bytes / 2 + (1 << 10));
   return {a, blocks, shape.warps() * kWarp, bytes};
 }
 

@@ -1,5 +1,6 @@
-// A block multiplies 8 tiles with 64 or 128 rows. Each warp unpacks its own tile from global memory into registers;
-// the rows go through shared memory. Every sum runs over the columns in order, wherever its row is.
+// The prefill GEMM. A block multiplies 8 weight tiles with 64 or 128 rows. Each warp dequantises its own tile from
+// global memory into the MMA's A operand, and the rows come through a swizzled cp.async pipeline in shared memory.
+// There is no split-K, so a row's bits do not depend on its block. Aligned outputs are stored 16 bytes at a time.
 #include "ops/cuda/matmul/prefill_gemm.cuh"
 
 #include "ops/cuda/matmul/fp16_mma.cuh"
@@ -17,14 +18,14 @@ constexpr int kColumns = kWarps * kTileRows;
 constexpr int kStages = 4;
 constexpr int kBandRuns = 8;
 constexpr int kRowBytes = kSlab * sizeof(half);
-constexpr int kPassRows = 32;  // that the block's threads copy at once
+constexpr int kPassRows = 32;  // the block's threads copy this many rows at once
 constexpr int kResultStride = kColumns + 4;
 
 constexpr int shared_bytes(int rows) { return rows * kResultStride * static_cast<int>(sizeof(float)); }
 static_assert(shared_bytes(1) >= kStages * kRowBytes);
 
-// The results have been turned round in shared memory, so that a warp writes one whole row at a time.
-OUTRIDER_DEVICE void store_rows(const PromptProduct& p, const RowRun& run, int first_column) {
+// The epilogue. The results were transposed through shared memory, so that a warp writes one whole row at a time.
+OUTRIDER_DEVICE void store_rows(const PrefillGemm& p, const RowRun& run, int first_column) {
   constexpr int kBatch = 4;
   const auto* results = reinterpret_cast<const float*>(dynamic_shared());
   const int lane = lane_index();
@@ -43,7 +44,7 @@ OUTRIDER_DEVICE void store_rows(const PromptProduct& p, const RowRun& run, int f
   }
   if (column >= p.weights.rows) return;
   // Four neighbouring halves of an operand are two pairs, 8 columns apart.
-  const int first_pair = floats ? 4 * lane : prompt_column(4 * lane);
+  const int first_pair = floats ? 4 * lane : prefill_column(4 * lane);
   const int second_pair = first_pair + (floats ? 2 : 8);
   for (int first = warp * kBatch; first < run.row_count; first += kWarps * kBatch) {
     const auto offset = [&](int i) {
@@ -79,21 +80,20 @@ OUTRIDER_DEVICE void store_rows(const PromptProduct& p, const RowRun& run, int f
 
 using SlabFragments = std::array<std::array<Fragment, 2>, 2>;
 
-template <bool Warpgroups, std::size_t Groups>
+template <bool Wgmma, std::size_t Groups>
 OUTRIDER_DEVICE void multiply_slab(std::array<Sums, Groups>& sums, const SlabFragments& weights,
                                    const std::byte* rows) {
-  if constexpr (Warpgroups) begin_warpgroup();
-  multiply_block<Warpgroups>(sums, weights[0], rows, 0);
-  multiply_block<Warpgroups>(sums, weights[1], rows, 1);
-  if constexpr (Warpgroups) {
-    commit_warpgroup();
-    wait_for_warpgroup<0>();
+  if constexpr (Wgmma) wgmma_fence();
+  multiply_block<Wgmma>(sums, weights[0], rows, 0);
+  multiply_block<Wgmma>(sums, weights[1], rows, 1);
+  if constexpr (Wgmma) {
+    wgmma_commit();
+    wgmma_wait<0>();
   }
 }
 
-// This block's group of tiles and its run. Blocks go through the weights with a band of runs at a time, whose rows stay
-// in the L2 cache.
-OUTRIDER_DEVICE int2 find_place(const PromptProduct& p) {
+// Gives this block's tiles and its run. Blocks cross the weights one band of runs at a time, whose rows stay in L2.
+OUTRIDER_DEVICE int2 find_place(const PrefillGemm& p) {
   const int parts = static_cast<int>(gridDim.x);
   const int first_run = static_cast<int>(blockIdx.y) / p.band * p.band;
   const int runs = min(p.band, static_cast<int>(gridDim.y) - first_run);
@@ -101,14 +101,14 @@ OUTRIDER_DEVICE int2 find_place(const PromptProduct& p) {
   return {index / runs, first_run + index % runs};
 }
 
-template <WeightType Type, int Rows, bool Warpgroups>
-__global__ void __launch_bounds__(kThreads, Warpgroups || Rows == 64 ? 2 : 1)
-    prompt_product_kernel(const __grid_constant__ PromptProduct p) {
+template <WeightType Type, int Rows, bool Wgmma>
+__global__ void __launch_bounds__(kThreads, Wgmma || Rows == 64 ? 2 : 1)
+    prefill_gemm_kernel(const __grid_constant__ PrefillGemm p) {
   constexpr int kSlabs = chunk_columns(Type) / kSlab;
-  constexpr int kUnrolled = is_generic(Type) ? 1 : kSlabs;  // they are many, and the products set the pace
+  constexpr int kUnrolled = is_generic(Type) ? 1 : kSlabs;  // generic types are too many to unroll
   constexpr int kChunksAhead = 8 / kSlabs;
-  if (!p.beside_previous) wait_for_inputs();
-  release_next_kernel();
+  if (!p.beside_previous) pdl_wait();
+  pdl_trigger();
   const auto [part, run_index] = find_place(p);
   const int first_row = run_index * Rows;
   const RowRun run = p.runs != nullptr ? p.runs[run_index] : RowRun{0, first_row, min(Rows, p.rows - first_row)};
@@ -132,9 +132,9 @@ __global__ void __launch_bounds__(kThreads, Warpgroups || Rows == 64 ? 2 : 1)
     std::byte* to = stage(slab) + own_row * kRowBytes + (lane % 8 ^ own_row % 8) * 16;
 #pragma unroll
     for (int pass = 0; pass < Rows / kPassRows; ++pass) {
-      if (slab < slabs) copy_async(to + pass * kPassRows * kRowBytes, p.in.data + slab * kRowBytes + sources[pass]);
+      if (slab < slabs) cp_async(to + pass * kPassRows * kRowBytes, p.in.data + slab * kRowBytes + sources[pass]);
     }
-    commit_copies();
+    cp_async_commit();
   };
   for (int slab = 0; slab < kStages - 1; ++slab) request(slab);
 
@@ -148,11 +148,11 @@ __global__ void __launch_bounds__(kThreads, Warpgroups || Rows == 64 ? 2 : 1)
     if (const int later = slab / kSlabs + kChunksAhead; slab % kSlabs == 0 && later < p.weights.chunks) {
       prefetch(tile + later * chunk_bytes(Type), chunk_bytes(Type));
     }
-    wait_for_copies<kStages - 2>();
-    if constexpr (Warpgroups) fence_async_proxy();
+    cp_async_wait<kStages - 2>();
+    if constexpr (Wgmma) fence_async_proxy();
     __syncthreads();
     request(slab + kStages - 1);
-    multiply_slab<Warpgroups>(sums, weights, stage(slab));
+    multiply_slab<Wgmma>(sums, weights, stage(slab));
   }
   __syncthreads();
 #pragma unroll
@@ -162,39 +162,38 @@ __global__ void __launch_bounds__(kThreads, Warpgroups || Rows == 64 ? 2 : 1)
   }
   __syncthreads();
   store_rows(p, run, part * kColumns);
-  // The next kernel waits for this one alone, so this one must not end before the one it ran beside.
-  if (p.beside_previous && block_index() == 0 && blockIdx.y == 0) wait_for_inputs();
+  // With PDL the next kernel waits for this one alone, so this one must not end before the one that it overlaps.
+  if (p.beside_previous && block_index() == 0 && blockIdx.y == 0) pdl_wait();
 }
 
 }  // namespace
 
 int run_length(int rows) { return rows > 96 ? 128 : 64; }
 
-void launch_product(Context& context, const PromptProduct& product, int run_rows, int run_count) {
-  const Grid grid{dim3(ceil_div(product.weights.tiles, kWarps), run_count), kThreads, shared_bytes(run_rows)};
-  with_type<true>(product.weights.type, [&](auto tag) {
+void launch_prefill_gemm(Context& context, const PrefillGemm& gemm, int run_rows, int run_count) {
+  const Grid grid{dim3(ceil_div(gemm.weights.tiles, kWarps), run_count), kThreads, shared_bytes(run_rows)};
+  with_type<true>(gemm.weights.type, [&](auto tag) {
     constexpr WeightType kType = decltype(tag)::kType;
-    if (!context.card.has_warpgroups) {
-      context.launch(
-          run_rows == 64 ? prompt_product_kernel<kType, 64, false> : prompt_product_kernel<kType, 128, false>, grid,
-          product);
+    if (!context.card.has_wgmma) {
+      context.launch(run_rows == 64 ? prefill_gemm_kernel<kType, 64, false> : prefill_gemm_kernel<kType, 128, false>,
+                     grid, gemm);
     } else {
-      context.launch(run_rows == 64 ? prompt_product_kernel<kType, 64, true> : prompt_product_kernel<kType, 128, true>,
-                     grid, product);
+      context.launch(run_rows == 64 ? prefill_gemm_kernel<kType, 64, true> : prefill_gemm_kernel<kType, 128, true>,
+                     grid, gemm);
     }
   });
 }
 
-void launch_dense(Context& context, PromptProduct product) {
-  product.rows = context.size.rows;
-  // Short runs, if long ones would leave multiprocessors idle.
-  const int run_rows = run_length(
-      std::min(product.rows, product.rows * ceil_div(product.weights.tiles, kWarps) / context.card.multiprocessors));
-  product.band = kBandRuns;
-  launch_product(context, product, run_rows, ceil_div(product.rows, run_rows));
+void launch_dense(Context& context, PrefillGemm gemm) {
+  gemm.rows = context.size.rows;
+  // Short runs are taken if long ones would leave SMs idle.
+  const int run_rows =
+      run_length(std::min(gemm.rows, gemm.rows * ceil_div(gemm.weights.tiles, kWarps) / context.card.sm_count));
+  gemm.band = kBandRuns;
+  launch_prefill_gemm(context, gemm, run_rows, ceil_div(gemm.rows, run_rows));
 }
 
-void project_prompt(Context& context, const Project& op) {
+void project_prefill(Context& context, const Project& op) {
   int width = 0;
   for (const Matrix& matrix : op.matrices) width += matrix.rows;
   // The small matrices come last; started first, they run beside the large ones.
@@ -209,15 +208,15 @@ void project_prompt(Context& context, const Project& op) {
   }
 }
 
-void project_prompt(Context& context, const ProjectGated& op) {
+void project_prefill(Context& context, const ProjectGated& op) {
   launch_dense(context, {Tiles(op.gate), op.in, Store::Halves, op.out.data, operand_stride(op.out.width)});
   launch_dense(context, {Tiles(op.up), op.in, Store::Gate, op.out.data, operand_stride(op.out.width)});
 }
 
-void project_prompt(Context& context, const ProjectResidual& op) {
+void project_prefill(Context& context, const ProjectResidual& op) {
   const Store store = op.overwrite ? Store::Floats : Store::AddToFloats;
   launch_dense(context, {Tiles(op.matrix), op.in, store, op.residual.values, op.matrix.rows});
-  normalise_prompt(context, op.residual);
+  prefill_rms_norm(context, op.residual);
 }
 
 }  // namespace outrider::ops::cuda

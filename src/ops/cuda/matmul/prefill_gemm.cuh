@@ -1,4 +1,4 @@
-// The one kernel behind every matrix product of a prompt step, dense or by expert.
+// The interface of the one GEMM kernel of prefill, which serves dense matrices and, as a grouped GEMM, routed experts.
 #pragma once
 
 #include <cstdint>
@@ -12,34 +12,34 @@ namespace outrider::ops::cuda {
 enum class Store : std::uint8_t {
   Floats,
   AddToFloats,
-  Halves,  // in the order of an operand
-  Gate,    // the same, times SiLU of what is there
+  Halves,  // in the order of prefill_column()
+  Gate,    // likewise, but multiplied by SiLU of the value already there
 };
 
-// Rows that share an expert.
+// One block's range of rows, which all go to the same expert.
 struct RowRun {
   int expert;
   int first_row;
   int row_count;  // 0 for the runs that this step does not need
 };
 
-struct PromptProduct {
+struct PrefillGemm {
   Tiles weights;
   Operand in;
   Store store = Store::Floats;
   void* out = nullptr;
   int out_stride = 0;
-  int rows = 0;                  // for a dense product
-  const RowRun* runs = nullptr;  // for a product by expert
+  int rows = 0;                  // if it is dense
+  const RowRun* runs = nullptr;  // if it is grouped by expert
   const int* sources = nullptr;  // the row of `in` behind each row, unless they are the same
   SlotTable slots;               // of the runs' experts
-  int band = 1;                  // runs that go through the weights together
-  bool beside_previous = false;  // it needs nothing from the product before it, and may run at the same time
+  int band = 1;                  // how many runs go through the weights together
+  bool beside_previous = false;  // it does not read the previous GEMM's result, so the two may overlap
 };
 
-// A block takes this many rows, one of two sizes.
+// A block takes 64 or 128 rows. The choice changes no bit.
 int run_length(int rows);
-void launch_product(Context& context, const PromptProduct& product, int run_rows, int run_count);
-void launch_dense(Context& context, PromptProduct product);
+void launch_prefill_gemm(Context& context, const PrefillGemm& gemm, int run_rows, int run_count);
+void launch_dense(Context& context, PrefillGemm gemm);
 
 }  // namespace outrider::ops::cuda

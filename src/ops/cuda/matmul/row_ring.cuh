@@ -1,4 +1,5 @@
-// A block's ring in shared memory, through which the rows of a wide product pass a few slabs at a time.
+// The multi-stage pipeline that brings the large-M GEMM's input rows into shared memory, a few slabs of K at a time.
+// Each stage has a "filled" and an "emptied" mbarrier, and is aligned to 1,024 bytes for WGMMA's swizzle.
 #pragma once
 
 #include "ops/cuda/matmul/large_m.h"
@@ -11,17 +12,17 @@ OUTRIDER_DEVICE Word filled_barrier(int stage) {
 }
 OUTRIDER_DEVICE Word emptied_barrier(int stage) { return filled_barrier(stage) + 8; }
 
-// By the whole block.
-OUTRIDER_DEVICE void open_row_ring(bool bulk) {
+// The whole block calls this.
+OUTRIDER_DEVICE void open_row_ring(bool tma) {
   if (thread_index() < kMostRowStages) {
-    init_barrier(filled_barrier(thread_index()), bulk ? 1 : thread_count());
+    init_barrier(filled_barrier(thread_index()), tma ? 1 : thread_count());
     init_barrier(emptied_barrier(thread_index()), warp_count());
   }
   __syncthreads();
 }
 
-// Every warp makes the same calls. With `Bulk` the first warp has the copy engine fill the ring; otherwise all copy.
-template <int StageBytes, bool Bulk>
+// Every warp makes the same calls. With `Tma` the first warp issues the copies; otherwise all threads use cp.async.
+template <int StageBytes, bool Tma>
 class RowRing {
  public:
   OUTRIDER_DEVICE explicit RowRing(int bytes) : stages_(min(bytes / StageBytes, kMostRowStages)) {}
@@ -29,16 +30,16 @@ class RowRing {
   OUTRIDER_DEVICE int stages() const { return stages_; }
 
   OUTRIDER_DEVICE void fill(int stage, const std::byte* from, int warp) const {
-    if constexpr (Bulk) {
+    if constexpr (Tma) {
       if (warp != 0 || !elect_lane()) return;
       expect_bytes(filled_barrier(stage), StageBytes);
-      copy_bulk_kept(memory(stage), from, StageBytes, filled_barrier(stage));
+      tma_load(memory(stage), from, StageBytes, filled_barrier(stage));
     } else {
 #pragma unroll 2
       for (int done = 16 * thread_index(); done < StageBytes; done += 16 * thread_count()) {
-        copy_async(memory(stage) + done, from + done);
+        cp_async(memory(stage) + done, from + done);
       }
-      arrive_after_copies(filled_barrier(stage));
+      cp_async_arrive(filled_barrier(stage));
     }
   }
 
@@ -57,7 +58,7 @@ class RowRing {
   }
 
   OUTRIDER_DEVICE void refill_previous(const std::byte* from, int warp) const {
-    if (Bulk && warp != 0) return;
+    if (Tma && warp != 0) return;
     wait_for_phase(emptied_barrier(previous_ >> 1), previous_ & 1);
     fill(previous_ >> 1, from, warp);
   }

@@ -1,5 +1,6 @@
-// A block takes a range of one matrix's tiles and up to 8 * `Groups` rows. Its warps form teams; a team shares out
-// the columns of its tiles in slices.
+// The small-M GEMM. A block takes a range of one matrix's tiles and up to 8 * `Groups` rows. Its 16 warps form teams,
+// and each warp of a team takes one split-K slice of the team's tiles. The weights are the MMA's A operand and the rows
+// its B operand. Partial sums stay in shared memory until the epilogue adds them.
 #include "ops/cuda/matmul/small_m.h"
 
 #include <utility>
@@ -14,13 +15,13 @@ namespace {
 
 constexpr int kThreads = kStreamWarps * kWarp;
 
-__device__ void round_row(const TreeProducts& work, int row) {
+__device__ void quantise_row(const GemmGroup& work, int row) {
   constexpr int kBatch = 4;
   const int width = work.in.width;
-  const Rounding& job = work.rounding;
-  if (job.quants == nullptr || row >= work.rows) return wait_for_inputs();
+  const QuantiseJob& job = work.quantise;
+  if (job.quants == nullptr || row >= work.rows) return pdl_wait();
   if (thread_index() < kWarp) prefetch(reinterpret_cast<const std::byte*>(job.norm), width * 4);
-  wait_for_inputs();
+  pdl_wait();
 #pragma unroll 1
   for (int first = thread_index(); first < width; first += kBatch * kThreads) {
     std::array<float2, kBatch> loaded;
@@ -40,9 +41,9 @@ __device__ void round_row(const TreeProducts& work, int row) {
   }
 }
 
-// What one block does. It waits in shared memory while the registers are needed for the products.
+// A block's work. It is parked in shared memory while the main loop needs the registers.
 struct Range {
-  int product;
+  int gemm;
   int first_tile;
   int tiles;
   int first_row;
@@ -61,13 +62,13 @@ OUTRIDER_DEVICE float* scales() { return reinterpret_cast<float*>(dynamic_shared
 
 OUTRIDER_DEVICE Range find_range(const SmallMArguments& a) {
   const int block = a.row_blocks == 1 ? block_index() : block_index() / a.row_blocks;
-  int product = 0;
+  int gemm = 0;
 #pragma unroll
-  for (int i = 1; i < kMaxProjections; ++i) product += i < a.work.count && block >= a.shares[i].first_block ? 1 : 0;
-  const Share& share = a.shares[product];
+  for (int i = 1; i < kMaxProjections; ++i) gemm += i < a.work.count && block >= a.shares[i].first_block ? 1 : 0;
+  const Share& share = a.shares[gemm];
   const int index = block - share.first_block;
   const int first_row = (block_index() - block * a.row_blocks) * a.block_rows;
-  return {product, index * share.tiles + min(index, share.longer_blocks),
+  return {gemm, index * share.tiles + min(index, share.longer_blocks),
           share.tiles + (index < share.longer_blocks ? 1 : 0), first_row, min(a.block_rows, a.work.rows - first_row)};
 }
 
@@ -75,11 +76,10 @@ OUTRIDER_DEVICE Element find_element(const SmallMArguments& a, const Range& rang
   const int tile = index / kTileRows >> a.row_bits;
   const int row = index / kTileRows - (tile << a.row_bits);
   const int column = (range.first_tile + tile) * kTileRows + index % kTileRows;
-  return {tile, row, column,
-          row < range.rows && tile < range.tiles && column < a.work.products[range.product].weights.rows};
+  return {tile, row, column, row < range.rows && tile < range.tiles && column < a.work.gemms[range.gemm].weights.rows};
 }
 
-// Of a thread's first element: the old residual and the norm's weight. Holding them in registers would spill.
+// The old residual and RMSNorm weight of a thread's first element wait here, since registers for them would spill.
 OUTRIDER_DEVICE float2& first_inputs(const SmallMArguments& a, int thread) {
   return at<float2>(dynamic_shared() + a.inputs_offset + thread * sizeof(float2));
 }
@@ -92,12 +92,12 @@ OUTRIDER_DEVICE void request_first_inputs(const SmallMArguments& a, const Range&
   const int thread = not_hoisted(thread_index());
   const Element e = find_element(a, range, thread);
   if (!e.real) return;
-  copy_word_async(&first_inputs(a, thread).x, old_residual(a, range, e));
-  copy_word_async(&first_inputs(a, thread).y, a.work.residual.norm + e.column);
-  commit_copies();
+  cp_async_word(&first_inputs(a, thread).x, old_residual(a, range, e));
+  cp_async_word(&first_inputs(a, thread).y, a.work.residual.norm + e.column);
+  cp_async_commit();
 }
 
-// The last warps do it, since they are the likeliest to be idle.
+// Finds each row's deferred RMSNorm factor. The last warps do that, since they are the likeliest to be idle.
 OUTRIDER_DEVICE void find_scales(const SmallMArguments& a, const Range& range, int warp) {
   const Operand& in = a.work.in;
   const int first = 2 * (kStreamWarps - 1 - warp);
@@ -107,20 +107,20 @@ OUTRIDER_DEVICE void find_scales(const SmallMArguments& a, const Range& range, i
   if (lane_index() % kTileRows == 0) scales()[row] = deferred_scale(in, squares, a.inverse_width);
 }
 
-// Where one warp keeps its sums: [tile][warp of the team][pair of rows][g] Sums.
+// Byte offsets of one warp's partial sums, within an array of Sums [tile][warp of the team][pair of rows][lane / 4].
 struct KeptSums {
   int first;
   int stride;
   int end;
 };
 
-// A warp goes through its tiles with one chunk's columns of the rows, then takes the next. A `Lean` one has 64
-// registers, too few to hold the columns of a long chunk.
-template <bool Lean, class Stream, std::size_t Groups>
+// The main loop. A warp loads the inputs for one chunk of K, multiplies that chunk of each of its tiles, and moves on.
+// With too few registers for a long chunk's inputs, it loads them again for each tile.
+template <bool HalfOccupancy, class Stream, std::size_t Groups>
 OUTRIDER_DEVICE void multiply_slice(Stream& stream, Slice slice, const std::array<const uint4*, Groups>& rows,
                                     KeptSums kept, bool holds_rows) {
   constexpr WeightType kType = Stream::kType;
-  constexpr bool kHolds = Groups * sizeof(HalfInputs<kType>) <= (Lean ? 16 : 64) * sizeof(Word);
+  constexpr bool kHolds = Groups * sizeof(HalfInputs<kType>) <= (HalfOccupancy ? 16 : 64) * sizeof(Word);
   constexpr int kGroupBytes = kGroupRows * kTileRows * sizeof(float);
 #pragma unroll 1
   for (int chunk = slice.index; chunk < slice.end; chunk += slice.count) {
@@ -152,9 +152,9 @@ OUTRIDER_DEVICE void multiply_slice(Stream& stream, Slice slice, const std::arra
 
 OUTRIDER_DEVICE void finish(const SmallMArguments& a) {
   const Range range = at<Range>(dynamic_shared() + kRangeOffset);
-  const Product& product = a.work.products[range.product];
-  const int slices = a.shares[range.product].order.slices;
-  const int run = a.shares[range.product].run;
+  const Gemm& gemm = a.work.gemms[range.gemm];
+  const int slices = a.shares[range.gemm].order.slices;
+  const int run = a.shares[range.gemm].run;
   const int slice_floats = not_hoisted(a.block_rows * kTileRows);
   const int thread = not_hoisted(thread_index());
 #pragma unroll 1
@@ -163,7 +163,7 @@ OUTRIDER_DEVICE void finish(const SmallMArguments& a) {
     const float scale = a.work.in.squares != nullptr ? scales()[e.row] : 1;
     const auto total = [&](int matrix) {
       const float* kept = reinterpret_cast<const float*>(dynamic_shared() + kPartialsOffset) +
-                          ((e.tile * matrices_of(product) + matrix) * slices * slice_floats +
+                          ((e.tile * matrices_of(gemm) + matrix) * slices * slice_floats +
                            (e.row / 2 * 8 + (index & 7)) * 4 + (index >> 2 & 2) + (e.row & 1));
       float sum = 0;
       float part = 0;
@@ -180,21 +180,21 @@ OUTRIDER_DEVICE void finish(const SmallMArguments& a) {
     };
     const float value = total(0);
     const int row = range.first_row + e.row;
-    if (writes_residual(product)) {
+    if (writes_residual(gemm)) {
       float2 inputs{};
       if (e.real)
         inputs = index == thread ? first_inputs(a, thread)
                                  : float2{*old_residual(a, range, e), a.work.residual.norm[e.column]};
-      store_residual(a.work.residual, row, e.column, (product.output == Output::Residual ? inputs.x : 0) + value,
+      store_residual(a.work.residual, row, e.column, (gemm.epilogue == Epilogue::Residual ? inputs.x : 0) + value,
                      inputs.y, e.real);
     } else if (e.real) {
-      store_product(product, row, e.column, value, [&] { return total(1); });
+      store_output(gemm, row, e.column, value, [&] { return total(1); });
     }
   }
 }
 
 OUTRIDER_DEVICE void prefetch_next(const SmallMArguments& a, int warp) {
-  const int block = a.product_blocks - 1 - block_index();
+  const int block = a.gemm_blocks - 1 - block_index();
   if (block >= a.next.blocks || a.next.bytes == 0) return;
   const Tiles& next = a.next.matrices[warp % 2];
 #pragma unroll 1
@@ -203,35 +203,36 @@ OUTRIDER_DEVICE void prefetch_next(const SmallMArguments& a, int warp) {
   }
 }
 
-template <int Groups, bool Lean, bool AllTypes = false>
-__global__ void __launch_bounds__(kThreads, Lean ? 2 : 1) narrow_kernel(const __grid_constant__ SmallMArguments a) {
-  release_next_kernel();
+template <int Groups, bool HalfOccupancy, bool AllTypes = false>
+__global__ void __launch_bounds__(kThreads, HalfOccupancy ? 2 : 1)
+    small_m_kernel(const __grid_constant__ SmallMArguments a) {
+  pdl_trigger();
   touch_arguments(a);
-  if (block_index() >= a.product_blocks) return round_row(a.work, block_index() - a.product_blocks);
+  if (block_index() >= a.gemm_blocks) return quantise_row(a.work, block_index() - a.gemm_blocks);
   const Range range = find_range(a);
   if (thread_index() == 0) at<Range>(dynamic_shared() + kRangeOffset) = range;
-  const Product& product = a.work.products[range.product];
-  const Share& share = a.shares[range.product];
+  const Gemm& gemm = a.work.gemms[range.gemm];
+  const Share& share = a.shares[range.gemm];
   const auto [slices, parts] = share.order;
   const int warp = warp_index();
   const int lane = lane_index();
   open_ring(a.ring, warp);
-  const int team_warps = slices * matrices_of(product);
+  const int team_warps = slices * matrices_of(gemm);
   const int team = warp >> log2_of(team_warps);
   const int member = warp & (team_warps - 1);
-  const Tiles& weights = member < slices ? product.weights : product.up;
+  const Tiles& weights = member < slices ? gemm.weights : gemm.up;
   const int tiles = (range.tiles - team + share.teams - 1) >> log2_of(share.teams);
   // Neighbouring warps take the slices of one part.
   const int spread = (member & (slices - 1)) * parts;
   const Slice slice{tiles > 0 ? weights.chunks : 0, (spread & (slices - 1)) + (spread >> log2_of(slices)), slices};
-  const int steps = (slice.end - slice.index + slice.count - 1) >> log2_of(slice.count);
+  const int length = (slice.end - slice.index + slice.count - 1) >> log2_of(slice.count);
   const int list_offset = a.lists_offset + warp * a.list_length * 4;
 #pragma unroll 1
-  for (int i = lane; i <= steps * tiles; i += kWarp) {
-    const int step = i / max(tiles, 1);
-    const int tile = team + (i - step * tiles) * share.teams;
-    const int offset = (tile * weights.chunks + slice.index + step * slice.count) * (weights.chunk_size / 16);
-    at<int>(dynamic_shared() + list_offset + 4 * i) = i < steps * tiles ? offset : -1;
+  for (int i = lane; i <= length * tiles; i += kWarp) {
+    const int nth = i / max(tiles, 1);
+    const int tile = team + (i - nth * tiles) * share.teams;
+    const int offset = (tile * weights.chunks + slice.index + nth * slice.count) * (weights.chunk_size / 16);
+    at<int>(dynamic_shared() + list_offset + 4 * i) = i < length * tiles ? offset : -1;
   }
   __syncwarp();
   const ChunkList list(list_offset, weights.tile(range.first_tile));
@@ -248,10 +249,10 @@ __global__ void __launch_bounds__(kThreads, Lean ? 2 : 1) narrow_kernel(const __
 
   with_type<AllTypes>(weights.type, [&](auto tag) {
     auto stream = start_stream(tag, a.ring, warp, list);
-    // These would otherwise wait for memory after the kernel before has ended.
+    // Without these prefetches, the loads would miss L2 after the previous kernel has ended.
     if (range.tiles == 1 && team == 0 && slice.index == 0)
       prefetch(weights.tile(range.first_tile), weights.tile_bytes());
-    if (warp == 0 && writes_residual(product)) {
+    if (warp == 0 && writes_residual(gemm)) {
       prefetch(reinterpret_cast<const std::byte*>(a.work.residual.norm + range.first_tile * kTileRows),
                range.tiles * kTileRows * 4);
     }
@@ -260,29 +261,30 @@ __global__ void __launch_bounds__(kThreads, Lean ? 2 : 1) narrow_kernel(const __
 #pragma unroll
       for (int n = 0; n < Groups; ++n) at<float4>(dynamic_shared() + place + n * kGroupRows * kTileRows * 4) = {};
     }
-    wait_for_inputs();
-    if (writes_residual(product)) request_first_inputs(a, range);
+    pdl_wait();
+    if (writes_residual(gemm)) request_first_inputs(a, range);
     find_scales(a, range, warp);
-    multiply_slice<Lean>(stream, slice, rows, kept, holds_rows);
+    multiply_slice<HalfOccupancy>(stream, slice, rows, kept, holds_rows);
   });
-  if constexpr (!Lean) prefetch_next(a, warp);
-  wait_for_copies<0>();
+  if constexpr (!HalfOccupancy) prefetch_next(a, warp);
+  cp_async_wait<0>();
   __syncthreads();
   finish(a);
 }
 
 }  // namespace
 
-void launch_narrow(Context& context, const SmallMPlan& plan) {
+void launch_small_m(Context& context, const SmallMPlan& plan) {
   const SmallMArguments& arguments = plan.arguments;
   const Grid grid{context.full_grid(plan.blocks), kThreads, arguments.ring.offset + kStreamWarps * arguments.ring.bytes,
-                  plan.lean ? Footprint::Half : Footprint::Any};
-  if (plan.lean) return context.launch(narrow_kernel<1, true>, grid, arguments);
+                  plan.half_occupancy ? Footprint::Half : Footprint::Any};
+  if (plan.half_occupancy) return context.launch(small_m_kernel<1, true>, grid, arguments);
   const bool two_groups = arguments.block_rows > kGroupRows;
   if (has_generic_type(arguments.work)) {
-    return context.launch(two_groups ? narrow_kernel<2, false, true> : narrow_kernel<1, false, true>, grid, arguments);
+    return context.launch(two_groups ? small_m_kernel<2, false, true> : small_m_kernel<1, false, true>, grid,
+                          arguments);
   }
-  context.launch(two_groups ? narrow_kernel<2, false> : narrow_kernel<1, false>, grid, arguments);
+  context.launch(two_groups ? small_m_kernel<2, false> : small_m_kernel<1, false>, grid, arguments);
 }
 
 }  // namespace outrider::ops::cuda

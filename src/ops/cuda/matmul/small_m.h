@@ -1,4 +1,5 @@
-// The schedule of gemm.h for few rows, which is bound by memory or by latency.
+// The launch plan of the small-M GEMM, a GEMV for up to 16 rows at a time. Its half-occupancy variant has 64 registers
+// and half an SM's shared memory, so that with PDL the next kernel can start beside it.
 #pragma once
 
 #include <array>
@@ -9,32 +10,32 @@
 
 namespace outrider::ops::cuda {
 
-// A block's shared memory: barriers, each row's scale, its range, partial sums, old residuals, lists of chunks, rings.
+// A block's shared memory holds barriers, row scales, its Range, partial sums, old residuals, chunk lists and rings.
 inline constexpr int kScalesOffset = kBarrierBytes;
 inline constexpr int kRangeOffset = kScalesOffset + 2 * kGroupRows * static_cast<int>(sizeof(float));
 inline constexpr int kPartialsOffset = kRangeOffset + 32;
 
-// What a launch asks the L2 cache to fetch as it ends, since the next kernel cannot start beside it.
+// A full-occupancy launch prefetches these into L2 as it ends, since the next kernel cannot start beside it.
 struct NextWeights {
   MainWeights matrices;
-  int bytes = 0;   // of each of their tiles
-  int blocks = 0;  // the launch's last so many share the work
+  int bytes = 0;   // from the start of each tile
+  int blocks = 0;  // how many of the launch's last blocks share the work
 };
 
-// One product's blocks.
+// The blocks of one GEMM.
 struct Share {
   int first_block = 0;
   int tiles = 0;
   int longer_blocks = 0;  // the first blocks have one tile more
   SplitK order;
-  int run = 0;  // of slices that are added up apart; parts of one slice add as one part of all would
+  int run = 0;  // how many slices the epilogue adds up before it adds their sum to the total
   int teams = 0;
 };
 
 struct SmallMArguments {
-  TreeProducts work;
+  GemmGroup work;
   std::array<Share, kMaxProjections> shares;
-  int product_blocks;
+  int gemm_blocks;
   int row_blocks;
   int block_rows;
   int inputs_offset;
@@ -42,17 +43,17 @@ struct SmallMArguments {
   int list_length;
   RingLayout ring;
   float inverse_width;
-  int row_bits;  // of the rows that a block has at most
+  int row_bits;  // log2 of the most rows that a block has
   NextWeights next;
 };
 
 struct SmallMPlan {
   SmallMArguments arguments;
   int blocks;
-  bool lean;
+  bool half_occupancy;
 };
 
-SmallMPlan plan_narrow(const Card& card, const TreeProducts& work, const NextWeights& next);
-void launch_narrow(Context& context, const SmallMPlan& plan);
+SmallMPlan plan_small_m(const Card& card, const GemmGroup& work, const NextWeights& next);
+void launch_small_m(Context& context, const SmallMPlan& plan);
 
 }  // namespace outrider::ops::cuda

@@ -139,7 +139,7 @@ OUTRIDER_DEVICE void make_plan(const PlanArguments& a, int rows, Planning& p) {
   plan.choices[index] = 0;
   if (index == 0) p.items = 0;
   __syncthreads();
-  wait_for_inputs();
+  pdl_wait();
   CpuJobRecord* record = a.cpu_jobs.record;
   const float cpu_share = record != nullptr ? *a.cpu_jobs.cpu_share : 0;
   const std::uint32_t seqno = record != nullptr ? record->seqno + 1 : 0;
@@ -189,7 +189,7 @@ OUTRIDER_DEVICE void make_plan(const PlanArguments& a, int rows, Planning& p) {
 // Goes through every row's first choice, then every row's second, and so on.
 OUTRIDER_DEVICE void predict(const PlanArguments& a, int rows, Planning& p) {
   const NextLayer& next = a.next;
-  wait_for_inputs();
+  pdl_wait();
   const bool missing = next.states[thread_index()].slot == kNoSlot;
   for (int row = warp_index(); row < rows; row += warp_count()) {
     const int chosen = choose_experts(a.choices.next_logits + row * kMaxExperts, next.experts, a.active);
@@ -211,7 +211,7 @@ OUTRIDER_DEVICE void predict(const PlanArguments& a, int rows, Planning& p) {
 __global__ void __launch_bounds__(kMaxExperts, 2) plan_kernel(const __grid_constant__ PlanArguments a) {
   __shared__ Planning p;
   touch_arguments(a);
-  release_next_kernel();
+  pdl_trigger();
   const int rows = a.step->counts.rows;
   block_index() == 0 ? make_plan(a, rows, p) : predict(a, rows, p);
 }
@@ -219,8 +219,8 @@ __global__ void __launch_bounds__(kMaxExperts, 2) plan_kernel(const __grid_const
 __global__ void __launch_bounds__(kMaxExperts) rate_kernel(const __grid_constant__ PlanArguments a) {
   __shared__ CachePlan plan;
   const int expert = thread_index();
-  wait_for_inputs();
-  release_next_kernel();
+  pdl_wait();
+  pdl_trigger();
   if (expert >= a.experts) return;
   plan.states[expert] = a.states[expert];
   plan.choices[expert] = a.choices.counts[expert];

@@ -106,8 +106,8 @@ void ExpertCache::set_up_prefetch(Card& card) {
     side_stream_.reset(stream);
     std::ranges::generate(arrived_, make_event);
     std::ranges::generate(used_, make_event);
-    card.set_aside = std::clamp(card.multiprocessors / 24, 1, 3);
-    card.multiprocessors -= card.set_aside;
+    card.reserved_sms = std::clamp(card.sm_count / 24, 1, 3);
+    card.sm_count -= card.reserved_sms;
   }
   check(cudaStreamSynchronize(side_stream_.get()));
   for (std::size_t layer = 0; layer < layers_.size(); ++layer) {
@@ -120,8 +120,8 @@ void ExpertCache::set_up_prefetch(Card& card) {
 }
 
 void ExpertCache::begin_step(const Context& context) {
-  if (runner_) runner_->expect_cpu_jobs(!context.is_prompt());
-  if (!side_stream_ || context.is_prompt() || context.size.rows > kMostPredictedRows) return;
+  if (runner_) runner_->expect_cpu_jobs(!context.is_prefill());
+  if (!side_stream_ || context.is_prefill() || context.size.rows > kMostPredictedRows) return;
   const cudaError_t status = cudaStreamQuery(side_stream_.get());
   if (status == cudaErrorNotReady) return;
   check(status);
@@ -191,7 +191,7 @@ ExpertState* ExpertCache::states_of(std::size_t layer) const {
 }
 
 bool ExpertCache::cpu_helps(const Context& context, std::size_t layer) const {
-  return runner_ && !context.is_prompt() && context.size.rows <= kMostCpuJobRows &&
+  return runner_ && !context.is_prefill() && context.size.rows <= kMostCpuJobRows &&
          JobRunner::can_run(host_experts_[layer]);
 }
 
@@ -237,7 +237,7 @@ RoutedTiles ExpertCache::bring(Context& context, const Experts& op, Choices choi
     tiles.slots[matrix] = {orders->indices[matrix].data()};
   }
   tiles.offloaded = true;
-  tiles.streamed = context.is_prompt() && context.size.rows * op.active >= kStreamedChoices * op.router.rows;
+  tiles.streamed = context.is_prefill() && context.size.rows * op.active >= kStreamedChoices * op.router.rows;
   if (!tiles.streamed) {
     plan_cache(context, arguments);
     fetch_experts(context, arguments);

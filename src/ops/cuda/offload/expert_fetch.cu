@@ -127,8 +127,8 @@ OUTRIDER_DEVICE void start_prefetch(const PlanArguments& a) {
 
 __global__ void __launch_bounds__(2 * kCopyThreads) fetch_kernel(const __grid_constant__ PlanArguments a) {
   touch_arguments(a);
-  wait_for_inputs();
-  release_next_kernel();
+  pdl_wait();
+  pdl_trigger();
   const int blocks = static_cast<int>(gridDim.x);
   if (thread_index() >= kCopyThreads) {
     copy_from_stage(a, block_index() * kCopyThreads + thread_index() - kCopyThreads, blocks * kCopyThreads);
@@ -205,7 +205,7 @@ __global__ void __launch_bounds__(kPrefetchThreads) prefetch_kernel(PrefetchQueu
 }  // namespace
 
 void fetch_experts(Context& context, const PlanArguments& arguments) {
-  context.launch(fetch_kernel, {dim3(context.card.multiprocessors), 2 * kCopyThreads}, arguments);
+  context.launch(fetch_kernel, {dim3(context.card.sm_count), 2 * kCopyThreads}, arguments);
 }
 
 void stream_matrix(cudaStream_t stream, PlanArguments arguments, int matrix) {
@@ -218,8 +218,8 @@ void stream_matrix(cudaStream_t stream, PlanArguments arguments, int matrix) {
 void launch_prefetch(const Card& card, cudaStream_t stream, PrefetchQueue* queue) {
   check(cudaFuncSetAttribute(prefetch_kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, card.shared_bytes));
   std::array<void*, 1> arguments{static_cast<void*>(&queue)};
-  check(
-      cudaLaunchKernel(prefetch_kernel, card.set_aside, kPrefetchThreads, arguments.data(), card.shared_bytes, stream));
+  check(cudaLaunchKernel(prefetch_kernel, card.reserved_sms, kPrefetchThreads, arguments.data(), card.shared_bytes,
+                         stream));
 }
 
 }  // namespace outrider::ops::cuda

@@ -1,11 +1,11 @@
-// Reductions in a fixed order, and the activation functions.
+// Warp and block reductions, each in a fixed order, and the activation functions.
 #pragma once
 
 #include "ops/cuda/primitives/instructions.cuh"
 
 namespace outrider::ops::cuda {
 
-// Over each group of `Lanes` neighbours; all of them get the result.
+// Sums over each group of `Lanes` neighbouring lanes, and gives the result to all of them.
 template <int Lanes = kWarp>
 OUTRIDER_DEVICE float lane_sum(float value) {
 #pragma unroll
@@ -22,7 +22,7 @@ OUTRIDER_DEVICE float lane_max(float value) {
   return value;
 }
 
-// The sum over this lane and those below it.
+// An inclusive prefix sum over the warp.
 OUTRIDER_DEVICE auto running_sum(auto value) {
 #pragma unroll
   for (int distance = 1; distance < kWarp; distance *= 2) {
@@ -41,7 +41,7 @@ OUTRIDER_DEVICE float block_sum(float value) {
   return lane_sum(lane_index() < warp_count() ? partial[lane_index()] : 0.0F);
 }
 
-// Unsigned numbers in the order of the floats they stand for.
+// Maps floats to unsigned integers in the same order, for integer reductions and radix selection.
 OUTRIDER_DEVICE Word ordered_key(float value) {
   const Word bits = __float_as_uint(value + 0.0F);  // the sum turns -0 into 0
   return bits ^ (static_cast<Word>(static_cast<int>(bits) >> 31) | 0x80000000U);

@@ -1,4 +1,5 @@
-// Each warp of a tree step's matrix kernels brings its weights through a ring of its own in shared memory.
+// The weight pipeline of a tree step's GEMM and expert kernels. Each warp has a ring of stages in shared memory, with
+// an mbarrier for each, and fills it by TMA or cp.async. A stage holds whole chunks, which are aligned to 16 bytes.
 #pragma once
 
 #include "ops/cuda/primitives/ring_layout.h"
@@ -10,19 +11,19 @@ OUTRIDER_DEVICE Word ring_barrier(int warp, int stage) {
   return shared_address(dynamic_shared()) + (warp * kMaxStages + stage) * 8;
 }
 
-// Comes before each of a warp's streams.
+// A warp calls this before its first stream.
 OUTRIDER_DEVICE void open_ring(const RingLayout& ring, int warp) {
-  if (lane_index() < kMaxStages) init_barrier(ring_barrier(warp, lane_index()), ring.bulk ? 1 : kWarp);
+  if (lane_index() < kMaxStages) init_barrier(ring_barrier(warp, lane_index()), ring.tma ? 1 : kWarp);
   __syncwarp();
 }
 
-// Comes between two of them.
+// A warp calls this between two streams.
 OUTRIDER_DEVICE void reopen_ring(const RingLayout& ring, int warp) {
   if (lane_index() < kMaxStages) discard_barrier(ring_barrier(warp, lane_index()));
   open_ring(ring, warp);
 }
 
-// Which chunks of a tile one warp sums: runs of `run` chunks (a power of two), dealt out among `count` warps in turn.
+// One warp's split-K share of a tile's `end` chunks. Runs of `run` chunks, a power of two, go to `count` warps in turn.
 struct Slice {
   int end;
   int index = 0;
@@ -31,8 +32,8 @@ struct Slice {
 
   OUTRIDER_DEVICE int first() const { return index * run; }
   OUTRIDER_DEVICE bool empty() const { return first() >= end; }
-  OUTRIDER_DEVICE int chunk(int step) const { return (step / run * count + index) * run + step % run; }
-  OUTRIDER_DEVICE int steps() const {
+  OUTRIDER_DEVICE int chunk(int nth) const { return (nth / run * count + index) * run + nth % run; }
+  OUTRIDER_DEVICE int length() const {
     return end / (run * count) * run + max(0, min(run, end % (run * count) - first()));
   }
   OUTRIDER_DEVICE int after(int chunk) const {
@@ -40,10 +41,10 @@ struct Slice {
   }
 };
 
-// A warp's chunks as a list in shared memory: working out each address as it is needed takes too many registers.
+// Reads a warp's chunks from a list in shared memory, since computing each address would take too many registers.
 class ChunkList {
  public:
-  // At `list` are the chunks' distances from `base` in units of 16 bytes, and then -1.
+  // The list holds each chunk's distance from `base` in units of 16 bytes, and then -1.
   OUTRIDER_DEVICE ChunkList(int list, const std::byte* base) : base_(base), entry_(list) {}
 
   OUTRIDER_DEVICE bool done() const { return offset() < 0; }
@@ -63,8 +64,8 @@ class ChunkList {
 };
 
 // Streams the chunks that `source` names, each with the same chunk of the next `Height` - 1 tiles. A source has done(),
-// next() and tile_bytes(). Weights depend on no earlier kernel, so a stream can start before wait_for_inputs().
-// A warp takes one stream to its end before it starts another.
+// next() and tile_bytes(). No kernel writes weights, so a stream can start before pdl_wait(). A warp must take one
+// stream to its end before it starts another.
 template <WeightType Type, int Height, class Source>
 class ChunkStream {
  public:
@@ -108,20 +109,20 @@ class ChunkStream {
     if (source_.done()) return;
     const std::byte* from = source_.next();
     std::byte* to = memory(stage);
-    if (ring_.bulk) {
+    if (ring_.tma) {
       if (!elect_lane()) return;
       expect_bytes(barrier(stage), Height * kBytes);
 #pragma unroll
       for (int i = 0; i < Height; ++i)
-        copy_bulk(to + i * kBytes, from + i * source_.tile_bytes(), kBytes, barrier(stage));
+        tma_load_evict_first(to + i * kBytes, from + i * source_.tile_bytes(), kBytes, barrier(stage));
       return;
     }
 #pragma unroll 1
     for (int done = lane_not_hoisted() * 16; done < kBytes; done += kWarp * 16) {
 #pragma unroll
-      for (int i = 0; i < Height; ++i) copy_async(to + i * kBytes + done, from + i * source_.tile_bytes() + done);
+      for (int i = 0; i < Height; ++i) cp_async(to + i * kBytes + done, from + i * source_.tile_bytes() + done);
     }
-    arrive_after_copies(barrier(stage));
+    cp_async_arrive(barrier(stage));
   }
 
   const RingLayout& ring_;

@@ -1,4 +1,7 @@
-// Writing the residual stream together with the operand of the norm that follows it.
+// Writes the FP32 residual stream, fused with the RMSNorm that follows it. Rows are aligned to 16 bytes.
+// In prefill a block owns a whole row, and writes the finished norm as an FP16 operand. In a tree step a block owns
+// only 16 columns, so the norm is deferred: the operand gets x * weight * kDeferredNormScale, each 16 columns leave
+// their sum of squares, and the next GEMM's epilogue divides by the root mean square.
 #pragma once
 
 #include "ops/cuda/primitives/arithmetic.cuh"
@@ -9,8 +12,7 @@ OUTRIDER_DEVICE half* operand_row(const Operand& operand, int row) {
   return reinterpret_cast<half*>(operand.data) + row * operand_stride(operand.width);
 }
 
-// For tree steps, where a block owns only a few columns: each tile of 16 columns leaves its sum of squares.
-// Called by whole warps, with 16 neighbouring lanes on one tile.
+// Whole warps call this in a tree step, with 16 neighbouring lanes on the 16 columns of a tile.
 OUTRIDER_DEVICE void store_residual(const Residual& residual, int row, int column, float value, float norm, bool real) {
   const float squares = lane_sum<kTileRows>(value * value);
   if (!real) return;
@@ -20,8 +22,7 @@ OUTRIDER_DEVICE void store_residual(const Residual& residual, int row, int colum
   if (column % kTileRows == 0) residual.normed.squares[index / kTileRows] = squares;
 }
 
-// The sum of squares of a row that store_residual() wrote. Called by whole warps, with 16 neighbouring lanes on one
-// row.
+// Adds up the squares that store_residual() left for a row. Whole warps call it, with 16 neighbouring lanes on a row.
 OUTRIDER_DEVICE float deferred_squares(const Operand& operand, int row) {
   const int pairs = operand.width / (2 * kTileRows);
   const float2* squares = reinterpret_cast<const float2*>(operand.squares) + row * pairs;
@@ -37,8 +38,8 @@ OUTRIDER_DEVICE float deferred_squares(const Operand& operand, int row) {
   return lane_sum<kTileRows>(sum);
 }
 
-// Hands `store` each four columns of norm * n(values). A thread reads only the columns 4 * (thread + i * threads).
-OUTRIDER_DEVICE void normalise_row(const float* values, const float* norm, int width, float epsilon, auto&& store) {
+// Gives `store` the RMSNorm of a row, four columns at a time. The number of threads decides the order of the sum.
+OUTRIDER_DEVICE void rms_norm_row(const float* values, const float* norm, int width, float epsilon, auto&& store) {
   float squares = 0;
 #pragma unroll 2
   for (int column = 4 * thread_index(); column < width; column += 4 * thread_count()) {
@@ -54,16 +55,15 @@ OUTRIDER_DEVICE void normalise_row(const float* values, const float* norm, int w
   }
 }
 
-OUTRIDER_DEVICE void store_operand(half* row, int column, float4 values, bool prompt) {
-  at<Word>(row + (prompt ? prompt_column(column) : column)) = pack_halves(values.x, values.y);
-  at<Word>(row + (prompt ? prompt_column(column + 2) : column + 2)) = pack_halves(values.z, values.w);
+OUTRIDER_DEVICE void store_operand(half* row, int column, float4 values, bool prefill) {
+  at<Word>(row + (prefill ? prefill_column(column) : column)) = pack_halves(values.x, values.y);
+  at<Word>(row + (prefill ? prefill_column(column + 2) : column + 2)) = pack_halves(values.z, values.w);
 }
 
-// For prompt steps, where a block owns a whole row.
-OUTRIDER_DEVICE void normalise_prompt_row(const Residual& residual, int row) {
+OUTRIDER_DEVICE void prefill_rms_norm_row(const Residual& residual, int row) {
   const Operand& out = residual.normed;
-  normalise_row(residual.values + row * out.width, residual.norm, out.width, out.epsilon,
-                [&](int column, float4 values) { store_operand(operand_row(out, row), column, values, true); });
+  rms_norm_row(residual.values + row * out.width, residual.norm, out.width, out.epsilon,
+               [&](int column, float4 values) { store_operand(operand_row(out, row), column, values, true); });
 }
 
 }  // namespace outrider::ops::cuda

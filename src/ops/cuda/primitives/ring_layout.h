@@ -1,4 +1,4 @@
-// Where the rings of chunk_stream.cuh lie in a block's shared memory.
+// Says where the weight rings of chunk_stream.cuh lie in a block's shared memory.
 #pragma once
 
 #include <algorithm>
@@ -15,21 +15,21 @@ inline constexpr int kBarrierBytes = kStreamWarps * kMaxStages * 8;
 
 struct RingLayout {
   int offset = 0;
-  int bytes = 0;      // of one warp
-  bool bulk = false;  // the copy engine fills it, which keeps weights out of the way of the other loads
-  // Cycles between a block's first requests. Made all at once, they would stall the kernel that is still running.
+  int bytes = 0;     // of one warp's ring
+  bool tma = false;  // TMA fills it, which keeps weights out of the way of the other loads
+  // A block's first requests are this many cycles apart, or they would stall the kernel that is still running.
   int pace = 0;
 };
 
-// Rings from `offset` on, of `wanted` bytes each if that fits, but no fewer than `least`.
+// Lays out rings from `offset` on, of `wanted` bytes each if that fits, but of no fewer than `least`.
 inline RingLayout fit_rings(const Card& card, int offset, int warps, int least, int wanted, bool half) {
   const int room = (card.shared_bytes - offset) / warps;
   if (room < least)
     throw std::runtime_error(
         "this GPU has too little shared memory for this many rows of such wide weights; lower --max-requests");
   const int half_room = std::max(least, (card.half_shared_bytes() - offset) / warps);
-  const int bytes = std::min(wanted, half && card.overlaps_kernels ? half_room : room);
-  return {offset, bytes / 16 * 16, card.has_bulk_copies};
+  const int bytes = std::min(wanted, half && card.has_pdl ? half_room : room);
+  return {offset, bytes / 16 * 16, card.has_tma};
 }
 
 }  // namespace outrider::ops::cuda

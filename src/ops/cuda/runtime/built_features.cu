@@ -1,3 +1,4 @@
+// A kernel reports the architecture that it was compiled for, since only the driver knows which code it chose.
 #include "ops/cuda/runtime/built_features.h"
 #include "ops/cuda/runtime/handles.h"
 

@@ -4,15 +4,15 @@
 namespace outrider::ops::cuda {
 
 struct Card {
-  int multiprocessors = 0;
-  int set_aside = 0;  // further SMs, which run the prefetch kernel of offloaded experts
-  int cache_bytes = 0;
-  int shared_bytes = 0;           // the most shared memory that one block may have
-  int cycles_per_kilobyte = 0;    // SMs that load no faster than this leave DRAM room to answer other loads quickly
-  bool overlaps_kernels = false;  // programmatic dependent launch: a kernel may start before the previous one ends
-  bool has_warpgroups = false;
-  bool has_bulk_copies = false;
-  bool always_wide = false;  // see CudaOptions
+  int sm_count = 0;
+  int reserved_sms = 0;  // further SMs, which run the prefetch kernel of offloaded experts
+  int l2_bytes = 0;
+  int shared_bytes = 0;         // the most shared memory that one block may have
+  int cycles_per_kilobyte = 0;  // SMs that load no faster than this leave DRAM room to answer other loads quickly
+  bool has_pdl = false;         // programmatic dependent launch: a kernel may start before the previous one ends
+  bool has_wgmma = false;
+  bool has_tma = false;
+  bool always_large_m = false;  // see CudaOptions
 
   // This is a little under half of an SM's shared memory; Context::spread() says why.
   [[nodiscard]] int half_shared_bytes() const { return (shared_bytes - (3 << 10)) / 2; }

@@ -1,25 +1,26 @@
+// Launches kernels with PDL, and sizes their shared memory so that consecutive kernels share the SMs evenly.
 #include "ops/cuda/runtime/context.h"
 
 namespace outrider::ops::cuda {
 
-// Returns the kernel's static shared memory.
+// Sets a kernel's attributes at its first launch. Returns its static shared memory.
 int Context::prepare(const void* kernel) {
   if (const auto known = static_shared_bytes_.find(kernel); known != static_shared_bytes_.end()) return known->second;
   cudaFuncAttributes attributes{};
   check(cudaFuncGetAttributes(&attributes, kernel));
   const int bytes = static_cast<int>(attributes.sharedSizeBytes);
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, card.shared_bytes - bytes));
-  // Kernels can share a multiprocessor only if they divide its cache alike.
+  // Two kernels can share an SM only if they divide it alike between L1 and shared memory.
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, cudaSharedmemCarveoutMaxShared));
   return static_shared_bytes_[kernel] = bytes;
 }
 
-// Returns the dynamic shared memory to ask for. Left alone, the card often puts two blocks of one kernel on one
-// multiprocessor and none on another, and the kernel takes twice as long. So every other kernel asks for just over
-// half the shared memory: its blocks cannot pair up, and they leave room for one block of the next kernel on each.
+// Returns the dynamic shared memory to ask for. Left alone, the card often puts two blocks of one kernel on one SM and
+// none on another, and the kernel takes twice as long. So every other kernel asks for just over half the shared memory:
+// its blocks cannot pair up, and they leave room on each SM for one block of the next kernel.
 int Context::spread(const Grid& grid, int static_bytes) {
-  if (grid.footprint == Footprint::Slight || !card.overlaps_kernels) return grid.shared_bytes;
-  const bool half = grid.footprint == Footprint::Half && static_cast<int>(grid.blocks.x) <= card.multiprocessors &&
+  if (grid.footprint == Footprint::Slight || !card.has_pdl) return grid.shared_bytes;
+  const bool half = grid.footprint == Footprint::Half && static_cast<int>(grid.blocks.x) <= card.sm_count &&
                     grid.shared_bytes + static_bytes <= card.half_shared_bytes();
   follows_larger_half_ = half && !follows_larger_half_;
   return follows_larger_half_ ? card.half_shared_bytes() + (2 << 10) - static_bytes : grid.shared_bytes;
@@ -35,7 +36,7 @@ void Context::launch_untyped(const void* kernel, const Grid& grid, void* argumen
                                   .dynamicSmemBytes = static_cast<std::size_t>(shared_bytes),
                                   .stream = stream,
                                   .attrs = &overlap,
-                                  .numAttrs = card.overlaps_kernels && !separated_ ? 1U : 0U};
+                                  .numAttrs = card.has_pdl && !separated_ ? 1U : 0U};
   separated_ = false;
   check(cudaLaunchKernelExC(&config, kernel, &arguments));
 }

@@ -1,4 +1,4 @@
-// What an operator needs to launch its kernels.
+// What an operator needs to launch its kernels: the stream, the step, the card and scratch memory.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -15,11 +15,11 @@
 
 namespace outrider::ops::cuda {
 
-// How a kernel of a tree step sits on the multiprocessors.
+// How much of an SM a kernel of a tree step takes. With PDL that decides whether the next kernel can start beside it.
 enum class Footprint : std::uint8_t {
   Any,
-  Slight,  // fits beside two halves
-  Half,    // one block on each, with at most half the registers, so that the next kernel can wait beside it
+  Slight,  // it fits beside two halves
+  Half,    // one block on each SM, with at most half the registers and shared memory
 };
 
 struct Grid {
@@ -35,23 +35,21 @@ class Context : public ScratchMemory {
   Lookahead lookahead;
   cudaStream_t stream = nullptr;
   StepSize size;
-  const StepData* step = nullptr;            // on the device; a kernel may read it before wait_for_inputs()
-  std::span<const BoundSequence> sequences;  // for prefill, whose launches are never recorded
+  const StepData* step = nullptr;            // on the device; a kernel may read it before pdl_wait()
+  std::span<const BoundSequence> sequences;  // for prefill, which never runs as a CUDA graph
 
-  [[nodiscard]] bool is_prompt() const { return size.kind == StepKind::Prefill; }
+  [[nodiscard]] bool is_prefill() const { return size.kind == StepKind::Prefill; }
 
-  // The kernel must call wait_for_inputs() before it touches anything that an earlier kernel of the step uses.
+  // The kernel must call pdl_wait() before it touches anything that an earlier kernel of the step uses.
   template <class Arguments>
   void launch(void (*kernel)(Arguments), const Grid& grid, Arguments arguments) {
     launch_untyped(reinterpret_cast<const void*>(kernel), grid, &arguments);
   }
 
-  // Idle blocks hold their multiprocessor's place, so that the next kernel does not crowd on it.
-  [[nodiscard]] dim3 full_grid(int blocks) const {
-    return {static_cast<unsigned>(std::max(blocks, card.multiprocessors))};
-  }
+  // Pads a grid to one block for each SM. The idle blocks keep the next kernel's blocks from crowding on their SMs.
+  [[nodiscard]] dim3 full_grid(int blocks) const { return {static_cast<unsigned>(std::max(blocks, card.sm_count))}; }
 
-  // The next kernel starts only when all earlier work has ended.
+  // Launches the next kernel without PDL, so that it starts only when all earlier work has ended.
   void separate() {
     separated_ = true;
     follows_larger_half_ = false;

@@ -1,3 +1,4 @@
+// Captures the launches of a step as a CUDA graph, which then serves every step of that size.
 #pragma once
 
 #include <functional>
@@ -7,7 +8,6 @@
 
 namespace outrider::ops::cuda {
 
-// The launches of a step as a CUDA graph.
 class Graph {
  public:
   // Calls `launches` twice; see Lookahead::rehearse().

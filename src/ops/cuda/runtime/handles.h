@@ -44,7 +44,7 @@ Pinned<T> allocate_pinned(std::size_t count) {
   return Pinned<T>(static_cast<T*>(memory));
 }
 
-// Safe while a graph is being recorded, since it leaves the recording stream alone.
+// This is safe during the capture of a CUDA graph, since it leaves the capturing stream alone.
 inline Buffer allocate_zeroed(std::size_t bytes) {
   void* memory = nullptr;
   check(cudaMalloc(&memory, bytes));

@@ -14,7 +14,7 @@ struct FetchArguments {
   StepSize size;
 };
 
-// Reading pinned memory from a kernel is quicker than a copy node. Each block takes one of the arrays.
+// A kernel reads pinned memory sooner than cudaMemcpyAsync() does. Each block takes one of the arrays.
 __global__ void fetch_kernel(FetchArguments a) {
   const auto copy = [](void* to, const void* from, std::size_t bytes) {
 #pragma unroll 4

@@ -1,4 +1,4 @@
-// A step as kernels read it. It stays at one address, so a recorded graph serves every step of its size.
+// A step as kernels read it. It stays at one address, so a CUDA graph serves every step of its size.
 #pragma once
 
 #include <array>

@@ -1,5 +1,6 @@
-// The first kernel scores all columns and sums up each part of 256. The second gives each draw one block, which
-// looks again only at the parts whose best score could matter.
+// Sampling without a sort. The first kernel applies penalties, masks and temperature to FP32 logits [draws, stride],
+// and reduces each part of 256 columns to its best score and softmax mass. The second gives each draw one block, which
+// revisits only the parts that could matter, and finds the top-k and top-p thresholds by radix selection.
 #include <stdexcept>
 
 #include "ops/cuda/operators.h"
@@ -24,7 +25,7 @@ struct Part {
   bool finite = true;
 };
 
-// The winner of a race and its runners-up.
+// The best score and the runners-up, best first.
 struct alignas(16) Leaders {
   static constexpr int kCount = 1 + kRunnersUp;
   std::array<float, kCount> scores;
@@ -84,7 +85,7 @@ struct SampleArguments {
   OUTRIDER_DEVICE float& score(int draw, int column) const { return scores[draw * part_count * kLogitPart + column]; }
 };
 
-// Over a warp; the lowest column wins a tie.
+// Merges the summaries of a warp. The lowest column wins a tie.
 OUTRIDER_DEVICE Summary merge_lanes(const Summary& own) {
   const Word key = ordered_key(own.best);
   const Word best_key = __reduce_max_sync(kAllLanes, key);
@@ -113,7 +114,7 @@ OUTRIDER_DEVICE void include(Summary& summary, float value, int column) {
 }
 
 __global__ void __launch_bounds__(kScoreWarps* kWarp) score_kernel(const __grid_constant__ SampleArguments a) {
-  release_next_kernel();
+  pdl_trigger();
   const int index = static_cast<int>(blockIdx.y);
   const int part = block_index() * kScoreWarps + warp_index();
   const int first = part * kLogitPart + lane_index();
@@ -126,7 +127,7 @@ __global__ void __launch_bounds__(kScoreWarps* kWarp) score_kernel(const __grid_
   std::array<int, kPerLane> tokens;
 #pragma unroll
   for (int i = 0; i < kPerLane; ++i) tokens[i] = a.token(first + i * kWarp);
-  wait_for_inputs();
+  pdl_wait();
 
   std::array<float, kPerLane> values;
 #pragma unroll
@@ -181,8 +182,8 @@ OUTRIDER_DEVICE void visit(float best, float floor, auto&& value_of, auto&& use)
   }
 }
 
-// The lowest value such that those strictly above it weigh less than `target`, or -infinity if all together do.
-// `for_each(add)` calls add(value, weight). Integer sums make the order of the atomics irrelevant.
+// Radix selection. It finds the lowest value such that those strictly above it weigh less than `target`, or -infinity
+// if all together do. `for_each(add)` calls add(value, weight). Weights are integers, so the atomics' order is moot.
 OUTRIDER_DEVICE float threshold(Word target, auto&& for_each) {
   constexpr int kBins = 256;
   __shared__ std::array<Word, kBins> bins;
@@ -213,7 +214,7 @@ OUTRIDER_DEVICE float threshold(Word target, auto&& for_each) {
   return key_value(prefix);
 }
 
-// At least `count` values are as good as the count-th best part.
+// Gives the count-th best of the parts' best values, so at least `count` values reach it.
 OUTRIDER_DEVICE float floor_of_best(int count, float part_best) {
   return threshold(count, [&](auto&& add) {
     if (part_best > -INFINITY) add(part_best, 1);
@@ -283,10 +284,10 @@ OUTRIDER_DEVICE void report_logprobs(const SampleArguments& a, int count, const 
   const float log_mass = logf(last.mass);
   if (thread_index() == 0) drawn.logprob = logit_of(winner) - best - log_mass;
   const float floor = count > 1 ? floor_of_best(count, part.best) : best;
-  for (int rank = 0; rank < count; ++rank) {
+  for (int place = 0; place < count; ++place) {
     if (thread_index() == 0) {
-      drawn.top_tokens[rank] = a.token(last.column);
-      drawn.top_logprobs[rank] = last.best - best - log_mass;
+      drawn.top_tokens[place] = a.token(last.column);
+      drawn.top_logprobs[place] = last.best - best - log_mass;
     }
     Summary own;
     visit(part.best, floor, logit_of, [&](float logit, int column) {
@@ -305,7 +306,7 @@ __global__ void __launch_bounds__(kThreads) choose_kernel(const __grid_constant_
   const bool runners_up = draw.runners_up;
   std::int32_t* token_out = draw.token_out;
   Drawn& drawn = a.step->counts.drawn[index];
-  wait_for_inputs();
+  pdl_wait();
   if (!real) return;
   const int part_index = part_of(lane_index());
   const Part part = part_index < a.part_count ? a.parts[index * a.part_count + part_index] : Part{};
