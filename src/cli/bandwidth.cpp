@@ -37,7 +37,7 @@ double copy_bandwidth(ops::Device& device) {
 double bus_bandwidth(ops::Device& gpu) {
   const std::size_t bytes = large_bytes(gpu) / 4;
   const ops::Buffer block = gpu.allocate(bytes);
-  const ops::Buffer host = gpu.offload()->allocate_host(bytes);
+  const ops::Buffer host = gpu.allocate_host(bytes);
   return best_rate(gpu, bytes, [&] { gpu.upload(block.get(), {host.get(), bytes}); });
 }
 

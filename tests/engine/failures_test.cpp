@@ -3,8 +3,9 @@
 
 #include "engine/harness.h"
 #include "engine/scheduler.h"
-#include "model/faulty_device.h"
 #include "model/test_models.h"
+#include "ops/cpu/open.h"
+#include "ops/faulty_device.h"
 
 namespace outrider::harness {
 namespace {
@@ -46,7 +47,7 @@ TEST_P(Failures, LogitsThatAreNotFiniteFailOnlyTheirRequest) {
 
 class LosableDevice final : public FaultyDevice {
  public:
-  LosableDevice() : FaultyDevice(Fault::LmHead) {}
+  LosableDevice() : FaultyDevice(ops::open_cpu({.threads = 1}), "", 0) {}
 
   std::span<const ops::Drawn> wait() override {
     if (errors_left > 0) {

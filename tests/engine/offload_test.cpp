@@ -8,8 +8,9 @@
 #include <set>
 
 #include "engine/harness.h"
-#include "model/faulty_device.h"
 #include "model/model.h"
+#include "ops/cpu/open.h"
+#include "ops/faulty_device.h"
 #include "ops/offload/cache_policy.h"
 #include "ops/offload/expert_slots.h"
 
@@ -168,7 +169,7 @@ class WatchedDevice : public FaultyDevice {
  public:
   static constexpr int kKept = 2;
 
-  WatchedDevice() : FaultyDevice(Fault::LmHead) {}
+  WatchedDevice() : FaultyDevice(ops::open_cpu({.threads = 1}), "", 0) {}
 
   using FaultyDevice::apply;
   void apply(const ops::Experts& op) override {

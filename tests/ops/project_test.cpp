@@ -157,7 +157,7 @@ TEST_P(ProjectTest, TheOtherMatricesOfALaunchChangeNoBit) {
     matrices.push_back(bench().matrix(random_weights(bench().random, type, rows, 2048)));
   }
   for (const int rows : {1, 40}) {
-    Step step = tree_step(bench().random, rows);
+    BoundStep step = tree_step(bench().random, rows);
     for (int row = 0; row < rows; ++row) step.rows[row].token = row % kTokens;
     const auto product = [&](std::vector<Matrix> together) {
       int width = 0;
