@@ -6,8 +6,6 @@
 //   scales(block, half)   what multiplies those quants; only quantised types have these last two
 #pragma once
 
-#include <cuda/ptx>
-
 #include "ops/cuda/primitives/instructions.cuh"
 #include "ops/tiles/generic_chunk.h"
 #include "ops/tiles/native_chunk.h"
@@ -19,7 +17,9 @@ static __device__ const CodeBooks kDeviceCodeBooks = kCodeBooks;
 
 struct GpuMachine {
   OUTRIDER_DEVICE static Word pick_bytes(Word low, Word high, Word selector) {
-    return ::cuda::ptx::prmt(low, high, selector);
+    Word word = 0;
+    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(word) : "r"(low), "r"(high), "r"(selector));
+    return word;
   }
   OUTRIDER_DEVICE static float from_half(Word word) { return __half2float(__ushort_as_half(word)); }
   OUTRIDER_DEVICE static float from_bits(Word word) { return __uint_as_float(word); }
