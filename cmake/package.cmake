@@ -7,8 +7,6 @@ install(DIRECTORY src/api/include/ TYPE INCLUDE)
 install(DIRECTORY docs examples TYPE DOC)
 install(FILES README.md TYPE DOC)
 install(FILES LICENSE TYPE DOC RENAME copyright)
-get_target_property(xgrammar_root xgrammar XGRAMMAR_ROOT)
-install(FILES ${xgrammar_root}/NOTICE TYPE DOC RENAME NOTICE.xgrammar)
 
 # Appends the static libraries of this project that `target` is made of to `archives`.
 function(collect_archives target)

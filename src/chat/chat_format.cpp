@@ -78,7 +78,7 @@ struct ChatFormat::Parts {
   Tokenizer tokenizer;
   ChatSettings settings;
   std::optional<PromptWriter> writer;
-  std::unique_ptr<const GrammarCompiler> compiler;
+  std::unique_ptr<const ConstraintMaker> constraints;
 };
 
 ChatFormat::ChatFormat(const Checkpoint& checkpoint) : ChatFormat(open_format(checkpoint)) {}
@@ -87,30 +87,30 @@ ChatFormat::ChatFormat(const Tokenizer& tokenizer, const ChatSettings& settings)
     : parts_(std::make_shared<const Parts>(Parts{.tokenizer = tokenizer,
                                                  .settings = settings,
                                                  .writer = make_writer(tokenizer, settings),
-                                                 .compiler = std::make_unique<GrammarCompiler>(tokenizer)})) {}
+                                                 .constraints = std::make_unique<ConstraintMaker>(tokenizer)})) {}
 
 PreparedRequest ChatFormat::prepare(const Conversation& conversation, const std::stop_token& cancelled) const {
   Prompt prompt = write_prompt(parts_->writer, conversation);
   if (cancelled.stop_requested()) throw std::runtime_error("the request was cancelled");
   const ReplyLimits limits = reply_limits(conversation, settings().generation, prompt.tokens.size());
   const bool may_call = conversation.tool_choice.mode != ToolChoice::Mode::None;
+  // The engine refuses a prompt that is too long, and a grammar for it would only hold up the refusal.
+  const bool is_too_long = std::ssize(prompt.tokens) >= conversation.context_tokens.value_or(kNoCap);
+  ReplyRules rules = is_too_long ? ReplyRules() : make_reply_rules(conversation, cancelled, prompt.notes);
   ReplyParser parser(tokenizer(), {.starts_in_reasoning = prompt.in_reasoning,
                                    .tools = may_call ? conversation.tools : std::vector<Tool>(),
+                                   .grammar = rules.call,
                                    .parallel_calls = conversation.tool_choice.parallel,
                                    .stop = limits.stop,
                                    .stop_tokens = joined(limits.rules.stop_tokens, settings().stop_tokens)});
-  // The engine refuses such a prompt, and a grammar for it would only hold up the refusal.
-  if (std::ssize(prompt.tokens) >= conversation.context_tokens.value_or(kNoCap)) {
-    return {.request = {.prompt = std::move(prompt.tokens)}, .parser = std::move(parser)};
-  }
-  ReplyRules rules = make_reply_rules(conversation, *parts_->compiler, prompt.notes);
+  if (is_too_long) return {.request = {.prompt = std::move(prompt.tokens)}, .parser = std::move(parser)};
   rules.starts_in_reasoning = prompt.in_reasoning;
   rules.thinking_budget = thinking_budget(conversation.thinking.budget, limits.max_tokens);
   rules.stop_tokens = settings().stop_tokens;
   Request request{.sampling = settings().sampling,
                   .max_tokens = limits.max_tokens,
                   .stop_tokens = settings().stop_tokens,
-                  .constraint = make_constraint(tokenizer(), std::move(rules)),
+                  .constraint = parts_->constraints->make(std::move(rules)),
                   .branch_points = find_branch_points(tokenizer(), prompt.tokens)};
   request.prompt = std::move(prompt.tokens);
   add_token_rules(request, limits.rules, tokenizer().size());

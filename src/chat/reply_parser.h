@@ -11,6 +11,9 @@
 #include "text/tokenizer.h"
 
 namespace outrider {
+namespace grammar {
+struct Grammar;
+}  // namespace grammar
 
 // Turns generated tokens into events. <think> and <tool_call> count as markup only as single tokens, never by their
 // spelling. Apart from where the text is cut into events, the result does not depend on how tokens arrive.
@@ -19,7 +22,8 @@ class ReplyParser {
   struct Options {
     bool raw = false;  // a plain completion: everything is Content
     bool starts_in_reasoning = false;
-    std::vector<Tool> tools;  // with none, calls are text
+    std::vector<Tool> tools;                          // with none, calls are text
+    std::shared_ptr<const grammar::Grammar> grammar;  // if one holds the calls
     bool parallel_calls = true;
     std::vector<std::string> stop;  // at most 64, of at most 4096 bytes each
     std::vector<TokenId> stop_tokens;

@@ -5,6 +5,7 @@
 #include <charconv>
 #include <cmath>
 #include <optional>
+#include <set>
 
 #include "chat/jinja/operators.h"
 #include "chat/jinja/strings.h"
@@ -32,7 +33,7 @@ class TypeFinder {
     const auto narrow = [&](std::optional<JsonTypes> more) {
       if (more) types = types.value_or(kJsonAny) & *more;
     };
-    narrow(find(resolve_reference(root_, schema.member("$ref")), key, depth + 1));
+    narrow(find(target_of(schema), key, depth + 1));
     for (const Value& part : listed(schema.member("allOf"))) narrow(find(part, key, depth + 1));
     for (const char* keyword : {"anyOf", "oneOf"}) {
       JsonTypes either = 0;
@@ -44,9 +45,27 @@ class TypeFinder {
     return types;
   }
 
+  void find_names(const Value& schema, std::vector<std::string>& names, int depth = 0) {
+    if (!schema.is(Type::Dict) || depth > kMaxDepth || ++visits_ > kMaxVisits) return;
+    if (const Value properties = schema.member("properties");
+        properties.is(Type::Dict) && seen_.insert(&schema.as_dict()).second) {
+      for (const auto& entry : properties.as_dict()) names.push_back(entry.first);
+    }
+    find_names(target_of(schema), names, depth + 1);
+    for (const char* keyword : {"allOf", "anyOf", "oneOf"}) {
+      for (const Value& part : listed(schema.member(keyword))) find_names(part, names, depth + 1);
+    }
+  }
+
  private:
+  [[nodiscard]] Value target_of(const Value& schema) const {
+    const Value reference = schema.member("$ref");
+    return reference.is(Type::String) ? resolve_reference(root_, reference.as_string()) : Value();
+  }
+
   std::optional<JsonTypes> of_property(const Value& schema, std::string_view key, int depth) {
     const Value property = schema.member("properties").member(key);
+    if (property.is(Type::Undefined) && schema.has_key("patternProperties")) return std::nullopt;
     return find(property.is(Type::Undefined) ? schema.member("additionalProperties") : property, {}, depth + 1);
   }
 
@@ -65,7 +84,21 @@ class TypeFinder {
 
   Value root_;
   int visits_ = 0;
+  std::set<const void*> seen_;
 };
+
+std::string percent_decoded(std::string_view text) {
+  std::string decoded;
+  for (std::size_t at = 0; at < text.size(); ++at) {
+    unsigned char code = 0;
+    const std::string_view digits = text.substr(at + 1, 2);
+    const bool escaped = text[at] == '%' && digits.size() == 2 &&
+                         std::from_chars(digits.begin(), digits.end(), code, 16).ptr == digits.end();
+    decoded += escaped ? static_cast<char>(code) : text[at];
+    at += escaped ? 2 : 0;
+  }
+  return decoded;
+}
 
 }  // namespace
 
@@ -81,17 +114,17 @@ JsonTypes type_of(const Value& value) {
 JsonTypes types_named(std::string_view name) {
   using Named = std::pair<std::string_view, JsonTypes>;
   constexpr std::array kNames{Named{"null", kJsonNull},       Named{"boolean", kJsonBoolean},
-                              Named{"integer", kJsonInteger}, Named{"number", kJsonInteger | kJsonFraction},
+                              Named{"integer", kJsonInteger}, Named{"number", kJsonNumber},
                               Named{"string", kJsonString},   Named{"array", kJsonArray},
                               Named{"object", kJsonObject}};
   const auto* found = std::ranges::find(kNames, name, &Named::first);
   return found == kNames.end() ? 0 : found->second;
 }
 
-Value resolve_reference(const Value& root, const Value& reference) {
-  if (!reference.is(Type::String)) return {};
-  const std::vector<std::string_view> steps = jinja::split(reference.as_string(), "/");
-  if (steps[0] != "#") return {};
+Value resolve_reference(const Value& root, std::string_view reference) {
+  const std::string pointer = percent_decoded(reference);
+  const std::vector<std::string_view> steps = jinja::split(pointer, "/");
+  if (steps[0] != "#" && !pointer.empty()) return {};
   Value target = root;
   for (std::size_t i = 1; i < steps.size(); ++i) {
     std::int64_t index = 0;
@@ -104,8 +137,10 @@ Value resolve_reference(const Value& root, const Value& reference) {
   return target;
 }
 
-JsonTypes allowed_types(const Value& root, const Value& schema) {
-  return TypeFinder(root).find(schema, {}).value_or(kJsonAny);
+std::vector<std::string> property_names(const Value& root) {
+  std::vector<std::string> names;
+  TypeFinder(root).find_names(root, names);
+  return names;
 }
 
 JsonTypes property_types(const Value& root, std::string_view key) {

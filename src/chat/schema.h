@@ -2,7 +2,9 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
 #include <string_view>
+#include <vector>
 
 #include "chat/jinja/value.h"
 
@@ -14,6 +16,7 @@ constexpr JsonTypes kJsonNull = 1;
 constexpr JsonTypes kJsonBoolean = 2;
 constexpr JsonTypes kJsonInteger = 4;
 constexpr JsonTypes kJsonFraction = 8;
+constexpr JsonTypes kJsonNumber = kJsonInteger | kJsonFraction;
 constexpr JsonTypes kJsonString = 16;
 constexpr JsonTypes kJsonArray = 32;
 constexpr JsonTypes kJsonObject = 64;
@@ -23,11 +26,11 @@ JsonTypes type_of(const jinja::Value& value);
 // 0 if there is no such type.
 JsonTypes types_named(std::string_view name);
 
-// Undefined unless it points into `root`.
-jinja::Value resolve_reference(const jinja::Value& root, const jinja::Value& reference);
+// Undefined unless it is a JSON pointer into `root`, as in "#/$defs/name".
+jinja::Value resolve_reference(const jinja::Value& root, std::string_view reference);
 
 // Both look through unions and references.
-JsonTypes allowed_types(const jinja::Value& root, const jinja::Value& schema);
 JsonTypes property_types(const jinja::Value& root, std::string_view key);
+std::vector<std::string> property_names(const jinja::Value& root);
 
 }  // namespace outrider

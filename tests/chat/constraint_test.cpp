@@ -89,7 +89,7 @@ TEST(Constraint, ABoundedArgumentDoesNotCountItsClosingTag) {
   for (const char* bad : {"", "nul", "abcdefg", "abcdef\n"}) {
     EXPECT_FALSE(allows(forced, "</think>\n\n" + call("note", "a", bad))) << bad;
   }
-  EXPECT_FALSE(allows(forced, "</think>\n\n<tool_call>\n<function=note>\n<parameter=a>\na\n</parameter"));
+  EXPECT_FALSE(allows(forced, "</think>\n\n<tool_call>\n<function=note>\n<parameter=a>\na\n</parameter>"));
 }
 
 TEST(Constraint, WithAFormatAndToolsTheAnswerIsJsonOrCalls) {
@@ -131,10 +131,11 @@ TEST(Constraint, AStrictToolBindsOnlyItsOwnCalls) {
 }
 
 TEST(Constraint, AnAwkwardSchemaFailsOnlyAStrictTool) {
-  const Tool odd{.name = "odd", .parameters = R"j({"properties": {"p": {"pattern": "(?!x)"}}})j"};
+  const Tool odd{.name = "odd", .parameters = R"j({"properties": {"p": {"pattern": "(?<!x)"}}})j"};
   Conversation many{.tools = {odd, {.name = "empty", .parameters = R"({"properties": {}})"}, {.name = "bare"}},
                     .tool_choice = {.mode = Mode::Required}};
-  EXPECT_THAT(prepare(many).notes, testing::ElementsAre(HasSubstr("odd")));
+  EXPECT_THAT(prepare(many).notes,
+              testing::ElementsAre("the schema of tool odd: these keywords are not enforced: pattern"));
   many.tools.push_back({.name = "void", .parameters = R"({"properties": {"n": {"minimum": 2, "maximum": 1}}})"});
   EXPECT_TRUE(allows(many, "</think>\n\n" + call("odd", "p", "x")));
   for (int i = 0; i < 100; ++i) {
@@ -146,13 +147,75 @@ TEST(Constraint, AnAwkwardSchemaFailsOnlyAStrictTool) {
               testing::ThrowsMessage<std::invalid_argument>(HasSubstr("strict tool odd: the keyword \"pattern\"")));
 }
 
+// The call that a client gets when the model writes these arguments, or "masked" if it may not.
+std::string forced_call(const Tool& tool, const std::string& arguments) {
+  const Conversation forced{.tools = {tool}, .tool_choice = {.mode = Mode::Required}};
+  const std::string text = fmt::format("</think>\n\n<tool_call>\n<function={}>\n{}</function>\n</tool_call><|im_end|>",
+                                       tool.name, arguments);
+  if (!allows(forced, text)) return "masked";
+  PreparedRequest prepared = prepare(forced);
+  return parse_tokens(prepared.parser, pocket_tokenizer().encode(text)).calls.at(0).arguments;
+}
+
+std::string argument(const std::string& key, const std::string& value) {
+  return fmt::format("<parameter={}>\n{}\n</parameter>\n", key, value);
+}
+
+const Tool kEdit{.name = "edit", .parameters = R"({"required": ["path"], "properties": {
+    "path": {"type": "string"}, "offset": {"type": "integer", "maximum": 300}, "on": {"type": "boolean"},
+    "text": {"type": "string", "pattern": "\\S"}, "tags": {"type": "array", "items": {"type": "string"}, "maxItems": 2},
+    "range": {"properties": {"from": {"type": "number"}, "to": {"type": "number"}}, "required": ["from", "to"]}}})"};
+
+TEST(Constraint, ArgumentsComeInAnyOrderAndInPythonsSpelling) {
+  const std::string path = argument("path", "a");
+  for (const Tool& tool : {kEdit, strict(kEdit)}) {
+    EXPECT_EQ(forced_call(tool, argument("on", "True") + path + argument("offset", "300")),
+              R"({"on": true, "path": "a", "offset": 300})");
+    EXPECT_EQ(
+        forced_call(tool, argument("range", R"({"to": 1e-7, "from": 1.50})") + argument("tags", "['x', 'y']") + path),
+        R"({"range": {"to": 1e-7, "from": 1.50}, "tags": ["x", "y"], "path": "a"})");
+    EXPECT_EQ(forced_call(tool, "<parameter=path>\na\n" + argument("offset", "1")), R"({"path": "a", "offset": 1})");
+    EXPECT_EQ(forced_call(tool, argument("offset", "1")), "masked");
+    EXPECT_EQ(forced_call(tool, path + path), "masked");
+  }
+}
+
+TEST(Constraint, AFileWithManyLinesAndTagsStaysWhole) {
+  for (const Tool& tool : {kEdit, strict(kEdit)}) {
+    for (const std::string& file :
+         {std::string("#!/bin/sh\n\techo \"a\\b\"\n"), std::string("use </parameter> and </tool_call><think>"),
+          std::string("<a>\n  </parameter>\n</a>\n</parameter>\nb"), "So:\n" + call("edit", "path", "b") + "\nends"}) {
+      EXPECT_EQ(jinja::parse_json(forced_call(tool, argument("text", file) + argument("path", "a")))
+                    .member("text")
+                    .as_string(),
+                file);
+    }
+  }
+}
+
+TEST(Constraint, AToolThatIsNotStrictIsNotNarrowed) {
+  const std::string beyond = argument("why", "b") + argument("offset", "5000") + argument("text", " ") +
+                             argument("tags", R"(["a", "b", "c"])") + argument("path", "a");
+  EXPECT_EQ(forced_call(kEdit, beyond),
+            R"({"why": "b", "offset": 5000, "text": " ", "tags": ["a", "b", "c"], "path": "a"})");
+  EXPECT_EQ(forced_call(strict(kEdit), beyond), "masked");
+  const std::string two = argument("x", "1") + argument("y", "2");
+  EXPECT_NE(forced_call(kEdit, two + argument("path", "a") + argument("z", "3")), "masked");
+  EXPECT_EQ(forced_call(kEdit, two + argument("z", "3") + argument("path", "a")), "masked");
+}
+
+TEST(Constraint, ACallWithoutItsTagCountsOnlyIfItKeepsToAStrictSchema) {
+  for (const auto& [value, calls] : {std::pair("1", 1), std::pair("x", 0)}) {
+    PreparedRequest prepared = prepare({.tools = {strict(kAdd)}, .thinking = {.enabled = false}});
+    const std::string text = "<function=add>\n" + argument("a", value) + "</function>";
+    EXPECT_EQ(parse_tokens(prepared.parser, pocket_tokenizer().encode(text)).calls.size(), calls);
+  }
+}
+
 TEST(Constraint, RefusesABrokenSchemaInOneLine) {
-  std::string deep = "{}";
-  for (int i = 0; i < 80; ++i) deep = fmt::format(R"({{"items": {}}})", deep);
-  for (const std::string& schema :
-       std::vector<std::string>{"", "{", "false", "3", deep, R"({"type": "text"})", R"({"enum": []})",
-                                R"({"required": 1})", R"({"$ref": "#"})", R"({"minimum": 2, "maximum": 1})",
-                                R"({"minItems": 2, "maxItems": 1})", R"({"pattern": "[z-a]"})"}) {
+  for (const std::string& schema : std::vector<std::string>{
+           "", "{", "false", "3", R"({"type": "text"})", R"({"enum": []})", R"({"required": 1})", R"({"$ref": "#"})",
+           R"({"minimum": 2, "maximum": 1})", R"({"minItems": 2, "maxItems": 1})", R"({"pattern": "[z-a]"})"}) {
     EXPECT_THAT(([&] { return prepare({.response_format = {ResponseFormat::Kind::JsonSchema, schema}}); }),
                 testing::ThrowsMessage<std::invalid_argument>(
                     testing::AllOf(HasSubstr("response format"), testing::Not(testing::ContainsRegex("\n|\\.cc")))))
@@ -183,8 +246,9 @@ TEST(Constraint, DraftsCanBeTakenBackAcrossEveryBoundary) {
   std::mt19937 random(1);
   int with_several = 0;
   for (int round = 0; round < 40; ++round) {
-    PreparedRequest prepared = prepare(
-        {.tools = {kAdd, {.name = "bare"}}, .tool_choice = {.mode = Mode::Required}, .thinking = {.budget = 4}});
+    PreparedRequest prepared = prepare({.tools = {strict(kAdd), strict({.name = "bare"})},
+                                        .tool_choice = {.mode = Mode::Required},
+                                        .thinking = {.budget = 4}});
     const Reply reply = random_reply(prepared, random);
     if (reply.end == ReplyEnd::Length) continue;
     ASSERT_EQ(reply.end, ReplyEnd::ToolCalls) << describe(reply);

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <array>
 #include <map>
 #include <stdexcept>
 
@@ -43,7 +44,7 @@ void add_events(const std::vector<ReplyEvent>& events, Reply& reply) {
 TokenId draw(const std::vector<TokenId>& allowed, std::mt19937& random) {
   check(!allowed.empty(), "no token is allowed");
   const Tokenizer& tokenizer = pocket_tokenizer();
-  constexpr std::array<std::string_view, 6> kFavourites{"\"", "]}", "\",]}\n", "\\\t\x01<", "ud8", ""};
+  constexpr std::array<std::string_view, 6> kFavourites{"\"", "]}", "\",]}\n", "\\\t\x01<'.-e", "ud8", ""};
   const std::string_view wanted = kFavourites[random() % kFavourites.size()];
   std::vector<TokenId> favoured;
   std::ranges::copy_if(allowed, std::back_inserter(favoured), [&](TokenId token) {
@@ -77,6 +78,26 @@ const ChatFormat& pocket_format(const std::string& name) {
   return formats.at(name);
 }
 
+std::vector<TokenId> encode_in_pieces(const std::string& text, std::uint64_t seed) {
+  static const auto kByteTokens = [] {
+    std::array<TokenId, 256> tokens{};
+    for (TokenId token = 0; token < 256; ++token)
+      tokens[static_cast<unsigned char>(pocket_tokenizer().token_bytes(token)[0])] = token;
+    return tokens;
+  }();
+  std::mt19937_64 random(seed);
+  std::vector<TokenId> tokens;
+  for (const TokenId token : pocket_tokenizer().encode(text)) {
+    if (pocket_tokenizer().kind(token) != TokenKind::Ordinary || random() % 3 == 0) {
+      tokens.push_back(token);
+      continue;
+    }
+    for (const char byte : pocket_tokenizer().token_bytes(token))
+      tokens.push_back(kByteTokens[static_cast<unsigned char>(byte)]);
+  }
+  return tokens;
+}
+
 std::string describe(const Reply& reply) {
   constexpr std::array kEnds{"stop", "stop string", "calls", "length"};
   std::string text = fmt::format("[{}][{}]", reply.reasoning, reply.content);
@@ -106,7 +127,8 @@ std::vector<TokenId> allowed_tokens(Constraint& constraint) {
 Reply random_reply(PreparedRequest& prepared, std::mt19937& random) {
   Constraint& constraint = *prepared.request.constraint;
   const TokenId stop = prepared.request.stop_tokens[0];
-  const std::vector<TokenId> value_end = pocket_tokenizer().encode("\n</parameter>\n");
+  const std::array endings{pocket_tokenizer().encode("\n</parameter>\n<parameter="),
+                           pocket_tokenizer().encode("\n</parameter>\n</function>\n</tool_call>")};
   std::vector<TokenId> tokens;
   while (tokens.size() < 400 && (tokens.empty() || tokens.back() != stop)) {
     const std::vector<TokenId> allowed = allowed_tokens(constraint);
@@ -121,6 +143,7 @@ Reply random_reply(PreparedRequest& prepared, std::mt19937& random) {
     }
     // Chance alone would never end a free argument.
     if (random() % 3 == 0) {
+      const std::vector<TokenId>& value_end = endings[random() % endings.size()];
       const auto refused = std::ranges::find_if_not(value_end, [&](TokenId token) { return constraint.accept(token); });
       if (refused == value_end.end()) {
         tokens.insert(tokens.end(), value_end.begin(), value_end.end());

@@ -1,6 +1,7 @@
 // The pocket model's vocabulary under any of the templates, and replies put back together.
 #pragma once
 
+#include <cstdint>
 #include <random>
 #include <stdexcept>
 #include <string>
@@ -16,6 +17,9 @@ std::string read_text(const std::string& path);
 ChatFormat format_from_source(const std::string& source);
 // `name` is the middle of a file's name in tests/data/templates.
 const ChatFormat& pocket_format(const std::string& name = "qwen3.6");
+
+// Cuts the ordinary text at random places, also inside characters.
+std::vector<TokenId> encode_in_pieces(const std::string& text, std::uint64_t seed);
 
 struct Reply {
   std::string reasoning;

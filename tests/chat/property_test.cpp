@@ -123,27 +123,6 @@ TEST(JinjaProperty, TextWithoutTagsIsKept) {
   });
 }
 
-// Cuts the ordinary text at random places, also inside characters.
-std::vector<TokenId> encode_in_pieces(const std::string& text, std::uint64_t seed) {
-  static const auto kByteTokens = [] {
-    std::array<TokenId, 256> tokens{};
-    for (TokenId token = 0; token < 256; ++token)
-      tokens[static_cast<unsigned char>(pocket_tokenizer().token_bytes(token)[0])] = token;
-    return tokens;
-  }();
-  std::mt19937_64 random(seed);
-  std::vector<TokenId> tokens;
-  for (const TokenId token : pocket_tokenizer().encode(text)) {
-    if (pocket_tokenizer().kind(token) != TokenKind::Ordinary || random() % 3 == 0) {
-      tokens.push_back(token);
-      continue;
-    }
-    for (const char byte : pocket_tokenizer().token_bytes(token))
-      tokens.push_back(kByteTokens[static_cast<unsigned char>(byte)]);
-  }
-  return tokens;
-}
-
 TEST(ReplyParserProperty, TheResultDoesNotDependOnChunking) {
   const std::vector<std::string> parts{"<tool_call>\n<function=f>\n<parameter=s>\n",
                                        "<tool_call>\n<function=f>\n</function>\n</tool_call>",
@@ -154,6 +133,11 @@ TEST(ReplyParserProperty, TheResultDoesNotDependOnChunking) {
                                        "<function=",
                                        "</parameter>",
                                        "</function>",
+                                       "\n<function=f>\n",
+                                       "\n<parameter=s>",
+                                       "</s>",
+                                       "{\"name\": \"f\"}",
+                                       "```",
                                        "<think>",
                                        "</think>",
                                        "\n",

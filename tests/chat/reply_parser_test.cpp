@@ -95,8 +95,9 @@ TEST(ReplyParser, FindsCallsAmongProse) {
 }
 
 TEST(ReplyParser, ReturnsWhatIsNoCallAsText) {
-  for (const std::string text : {"See <tool_call> tags", "<tool_call>\n{\"name\": \"f\"}\n</tool_call>",
-                                 "<tool_call>\n<function=f>\n{}\n</function>\n</tool_call>", "a <tool_call>\n<func"}) {
+  for (const std::string text :
+       {"See <tool_call> tags", "<tool_call>\n{\"name\": \"g\"}\n</tool_call>",
+        "<tool_call>\n<function=f>\nwords\n</function>\n</tool_call>", "a <tool_call>\n<func"}) {
     EXPECT_EQ(parse(text, kAnswering), "[][" + text + "] stop");
   }
   EXPECT_EQ(parse("<read_file>a</read_file>" + kCall, {}), "[][<read_file>a</read_file>" + kCall + "] stop");

@@ -97,8 +97,8 @@ def test_awkward_tool_schemas_are_accepted(scripted, new_chat):
 
 
 def test_a_schema_that_cannot_be_enforced_is_refused_by_keyword(scripted, new_chat):
-    with pytest.raises(API_ERRORS, match="uniqueItems") as refusal:
-        new_chat(scripted.url).ask("Go.", schema={"type": "array", "items": {"type": "integer"}, "uniqueItems": True})
+    with pytest.raises(API_ERRORS, match="contains") as refusal:
+        new_chat(scripted.url).ask("Go.", schema={"type": "array", "contains": {"type": "integer"}})
     assert refusal.value.status_code == 400
 
 

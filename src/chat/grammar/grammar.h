@@ -1,73 +1,76 @@
-// The part of XGrammar that we use. Grammars see only ordinary tokens: the caller deals with markup and stop tokens.
+// What a reply's JSON or its calls may be, as plain data. schema_compiler.h makes it, and reader.h follows it.
 #pragma once
 
 #include <cstdint>
 #include <memory>
-#include <mutex>
-#include <optional>
-#include <span>
 #include <string>
 #include <vector>
 
-#include "chat/grammar/string_length.h"
-#include "chat/jinja/value.h"
-#include "text/tokenizer.h"
+#include "chat/grammar/dfa.h"
+#include "chat/grammar/number_rule.h"
+#include "chat/grammar/regex.h"
+#include "chat/reply/value_end.h"
 
-namespace xgrammar {
-class GrammarCompiler;
-class GrammarMatcher;
-}  // namespace xgrammar
+namespace outrider::grammar {
 
-namespace outrider {
+inline constexpr int kMaxValueDepth = 64;         // of arrays and objects in each other
+inline constexpr std::size_t kMaxReadings = 256;  // of one text, where the options of unions begin alike
 
-struct CompiledFormat;
-using Grammar = std::shared_ptr<const CompiledFormat>;
+// Every grammar begins with these nodes.
+using NodeId = int;
+inline constexpr NodeId kNothing = 0;
+inline constexpr NodeId kAnything = 1;
+inline constexpr NodeId kAnyObject = 2;
 
-// Keeps the most recently used grammars, up to 256 MiB. Any thread may call it.
-class GrammarCompiler {
- public:
-  explicit GrammarCompiler(Tokenizer tokenizer) : tokenizer_(std::move(tokenizer)) {}
-
-  // `format` is an element of a structural tag, from formats.h. Throws std::invalid_argument.
-  [[nodiscard]] Grammar compile(const jinja::Value& format) const;
-
- private:
-  Tokenizer tokenizer_;
-  // Made on first use, since they sort the vocabulary.
-  mutable std::once_flag made_;
-  mutable std::shared_ptr<xgrammar::GrammarCompiler> compiler_;
-  mutable std::shared_ptr<const TokenLengths> tokens_;
+// A set of strings: either a list, or those that an automaton and limits of length allow, less a list.
+struct TextRule {
+  bool listed = false;
+  std::vector<std::u32string> words;  // sorted; those that are left out, unless `listed`
+  std::shared_ptr<const Dfa> dfa;     // null if any text will do; it keeps to `least` by itself
+  int least = 0;
+  int most = kUnlimited;
 };
 
-// Follows one text through a grammar.
-class GrammarMatcher {
- public:
-  explicit GrammarMatcher(Grammar grammar);
+// One kind of value, with no choice left in it but those of its parts.
+struct Shape {
+  enum class Kind : std::uint8_t { Word, Number, String, Array, Object };  // a Word is a constant without quotes
 
-  void fill_mask(std::span<std::uint32_t> mask);
-  bool accept(TokenId ordinary_token);
-  void undo();
-  [[nodiscard]] bool may_end() const;
-
- private:
-  // What one token did.
-  struct Step {
-    int pieces = 0;  // that XGrammar has accepted
-    Utf8Check text;
-    std::optional<CountedString> string;
+  struct OtherKeys {
+    TextRule keys;
+    NodeId value = kNothing;
   };
 
-  bool accept_counting(std::string_view bytes, Step& step);
-  void enter_string(Step& step);
-  bool would_accept(const std::string& text);
-
-  Grammar grammar_;
-  std::shared_ptr<xgrammar::GrammarMatcher> matcher_;
-  std::vector<std::uint32_t> words_;
-  std::vector<Step> steps_{Step()};
+  Kind kind = Kind::Word;
+  TextRule text;  // of an object, its listed keys
+  NumberRule number;
+  int least = 0;  // items or properties
+  int most = kUnlimited;
+  std::vector<NodeId> children;  // the first items, or the value of each listed key
+  NodeId rest = kNothing;        // the other items
+  bool unique = false;
+  std::vector<int> turns;  // of each listed key: how many required keys the schema puts before it, or -1 if optional
+  int required = 0;
+  std::vector<OtherKeys> others;
+  int depth = 0;  // of its shallowest value; more than kMaxValueDepth if it has none
 };
 
-// Whether XGrammar can hold a JSON string to this pattern and keep the JSON valid.
-bool fits_in_json_string(const std::string& pattern);
+struct Node {
+  std::vector<Shape> shapes;
+  int depth = kMaxValueDepth + 1;
+};
 
-}  // namespace outrider
+struct ToolRule {
+  NodeId arguments = kAnyObject;
+  bool strict = false;
+  ValueEndings endings;
+};
+
+// With tools it is the inside of one call, from after <tool_call> to the end of </tool_call>, and otherwise an answer.
+struct Grammar {
+  std::vector<Node> nodes;
+  NodeId answer = kAnything;
+  TextRule tool_names;
+  std::vector<ToolRule> tools;  // in the order of their names
+};
+
+}  // namespace outrider::grammar

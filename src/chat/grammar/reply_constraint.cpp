@@ -1,7 +1,9 @@
 #include "chat/grammar/reply_constraint.h"
 
 #include <algorithm>
+#include <stdexcept>
 
+#include "chat/grammar/matcher.h"
 #include "chat/markup.h"
 
 namespace outrider {
@@ -9,13 +11,14 @@ namespace {
 
 class ReplyConstraint : public Constraint {
  public:
-  ReplyConstraint(const Tokenizer& tokenizer, ReplyRules rules)
+  ReplyConstraint(const Tokenizer& tokenizer, const std::shared_ptr<const grammar::TokenIndex>& index, ReplyRules rules)
       : tokenizer_(tokenizer),
         markup_(find_markup(tokenizer)),
         rules_(std::move(rules)),
         line_break_(tokenizer.encode_plain("\n").at(0)),
         blank_line_(tokenizer.encode_plain("\n\n").at(0)) {
-    if (rules_.answer) answer_.emplace(rules_.answer);
+    if (rules_.answer) answer_.emplace(rules_.answer, index);
+    if (rules_.call) call_.emplace(rules_.call, index);
     history_.push_back({.phase = rules_.starts_in_reasoning ? Phase::Reasoning : first_answer_phase()});
   }
 
@@ -39,23 +42,21 @@ class ReplyConstraint : public Constraint {
   bool accept(TokenId token) override {
     const Choices choices = next_choices();
     const bool listed = std::ranges::count(choices.listed, token) > 0;
-    const bool matched = !listed && choices.matcher != nullptr && tokenizer_.kind(token) == TokenKind::Ordinary &&
-                         choices.matcher->accept(token);
+    const bool matched = !listed && choices.matcher != nullptr && choices.matcher->accept(token);
     if (listed == choices.free && !matched) return false;
     const Phase phase = phase_after(token);
-    if (phase == Phase::Call && !matched) calls_.emplace_back(rules_.call);
-    history_.push_back({.phase = phase, .token = token, .matched = matched});
+    grammar::Matcher* moved = matched ? choices.matcher : nullptr;
+    if (phase == Phase::Call && !matched) {
+      moved = &*call_;
+      moved->restart();
+    }
+    history_.push_back({.phase = phase, .token = token, .moved = moved});
     return true;
   }
 
   void undo(int count) override {
     for (; count > 0 && history_.size() > 1; --count, history_.pop_back()) {
-      const Step& step = history_.back();
-      if (step.matched) {
-        (step.phase == Phase::Call ? calls_.back() : *answer_).undo();
-      } else if (step.phase == Phase::Call) {
-        calls_.pop_back();
-      }
+      if (grammar::Matcher* moved = history_.back().moved) moved->undo();
     }
   }
 
@@ -65,14 +66,14 @@ class ReplyConstraint : public Constraint {
   struct Step {
     Phase phase = Phase::Reasoning;  // that it leads to
     TokenId token = -1;
-    bool matched = false;  // a grammar took the token
+    grammar::Matcher* moved = nullptr;  // by the token
   };
 
   // If free, anything but the listed tokens; otherwise only those, and what the matcher takes.
   struct Choices {
     bool free = false;
     std::vector<TokenId> listed;
-    GrammarMatcher* matcher = nullptr;
+    grammar::Matcher* matcher = nullptr;
   };
 
   [[nodiscard]] Phase first_answer_phase() const {
@@ -114,9 +115,7 @@ class ReplyConstraint : public Constraint {
         choices.matcher = &*answer_;
         return choices;
       case Phase::Call:
-        if (calls_.back().may_end()) choices.listed.push_back(*markup_.call_close);
-        choices.matcher = &calls_.back();
-        return choices;
+        return {.matcher = &*call_};
       case Phase::AfterCall:
         choices.listed = rules_.stop_tokens;
         if (rules_.several_calls) choices.listed.push_back(line_break_);
@@ -129,8 +128,10 @@ class ReplyConstraint : public Constraint {
     return {.listed = rules_.stop_tokens};
   }
 
-  [[nodiscard]] Phase phase_after(TokenId token) const {
+  // A matcher that takes the token has taken it already.
+  Phase phase_after(TokenId token) {
     const Phase phase = history_.back().phase;
+    if (phase == Phase::Call) return call_->may_end() ? Phase::AfterCall : phase;
     if (std::ranges::count(rules_.stop_tokens, token) > 0) return Phase::Ended;
     if (token == markup_.call_open && rules_.call) return Phase::Call;
     if (phase == Phase::Reasoning && token == markup_.think_close) {
@@ -138,7 +139,6 @@ class ReplyConstraint : public Constraint {
     }
     if (phase == Phase::Gap) return first_answer_phase();
     if (phase == Phase::Choice) return Phase::Answer;
-    if (phase == Phase::Call && token == markup_.call_close) return Phase::AfterCall;
     return phase == Phase::AfterCall ? Phase::BeforeCall : phase;
   }
 
@@ -147,20 +147,25 @@ class ReplyConstraint : public Constraint {
   ReplyRules rules_;
   TokenId line_break_;
   TokenId blank_line_;
-  std::optional<GrammarMatcher> answer_;
-  std::vector<GrammarMatcher> calls_;
+  std::optional<grammar::Matcher> answer_;
+  std::optional<grammar::Matcher> call_;
   std::vector<Step> history_;
 };
 
 }  // namespace
 
-std::shared_ptr<Constraint> make_constraint(const Tokenizer& tokenizer, ReplyRules rules) {
-  if (!rules.starts_in_reasoning || !find_markup(tokenizer).think_close) {
+std::shared_ptr<Constraint> ConstraintMaker::make(ReplyRules rules) const {
+  if (!rules.starts_in_reasoning || !find_markup(tokenizer_).think_close) {
     rules.starts_in_reasoning = false;
     rules.thinking_budget.reset();
   }
   if (!rules.thinking_budget && !rules.answer && !rules.call && !rules.calls_banned) return nullptr;
-  return std::make_shared<ReplyConstraint>(tokenizer, std::move(rules));
+  if (rules.call && !find_markup(tokenizer_).call_open) {
+    throw std::invalid_argument("this model has no <tool_call> token, so its calls cannot be forced or strict");
+  }
+  const bool has_grammar = rules.answer || rules.call;
+  if (has_grammar) std::call_once(indexed_, [&] { index_ = std::make_shared<const grammar::TokenIndex>(tokenizer_); });
+  return std::make_shared<ReplyConstraint>(tokenizer_, has_grammar ? index_ : nullptr, std::move(rules));
 }
 
 }  // namespace outrider

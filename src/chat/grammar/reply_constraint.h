@@ -1,28 +1,44 @@
 #pragma once
 
 #include <memory>
+#include <mutex>
 #include <optional>
 #include <vector>
 
-#include "chat/grammar/grammar.h"
 #include "engine/request.h"
 #include "text/tokenizer.h"
 
 namespace outrider {
+namespace grammar {
+struct Grammar;
+class TokenIndex;
+}  // namespace grammar
 
 // What a reply must keep to. Its reasoning is free, but for its length.
 struct ReplyRules {
   bool starts_in_reasoning = false;
   std::optional<int> thinking_budget;
-  Grammar answer;  // if set, the answer is this or calls
-  Grammar call;    // if set, the inside of each call
+  std::shared_ptr<const grammar::Grammar> answer;  // if set, the answer is this or calls
+  std::shared_ptr<const grammar::Grammar> call;    // if set, what follows each <tool_call>
   bool calls_banned = false;
   bool call_required = false;
   bool several_calls = true;
   std::vector<TokenId> stop_tokens;
 };
 
-// Null if the rules rule nothing out.
-std::shared_ptr<Constraint> make_constraint(const Tokenizer& tokenizer, ReplyRules rules);
+// Makes the constraints for one vocabulary. Any thread may call it.
+class ConstraintMaker {
+ public:
+  explicit ConstraintMaker(Tokenizer tokenizer) : tokenizer_(std::move(tokenizer)) {}
+
+  // Null if the rules rule nothing out.
+  [[nodiscard]] std::shared_ptr<Constraint> make(ReplyRules rules) const;
+
+ private:
+  Tokenizer tokenizer_;
+  // The index is made for the first grammar, since it sorts the vocabulary.
+  mutable std::once_flag indexed_;
+  mutable std::shared_ptr<const grammar::TokenIndex> index_;
+};
 
 }  // namespace outrider

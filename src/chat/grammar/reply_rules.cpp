@@ -3,76 +3,134 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <map>
+#include <optional>
+#include <set>
 #include <stdexcept>
 
-#include "chat/grammar/formats.h"
+#include "chat/grammar/schema_compiler.h"
 #include "chat/jinja/parse_json.h"
 
 namespace outrider {
 namespace {
 
+using grammar::Budget;
+using grammar::Grammar;
+using grammar::NodeId;
+using grammar::Rigour;
+using jinja::Value;
 using Mode = ToolChoice::Mode;
 
-// Schemas that nobody asked to enforce must not hold a request up.
-constexpr std::size_t kMaxLenientSchemaBytes = 16384;
+Value parse_schema(const std::string& text, Budget& budget) {
+  if (text.size() > kMaxSchemaBytes) {
+    throw std::invalid_argument(fmt::format("it is larger than {} MiB", kMaxSchemaBytes >> 20U));
+  }
+  // Parsing cannot be interrupted, so it is paid for beforehand.
+  budget.allocate(8 * text.size());
+  budget.spend(4 * text.size());
+  return jinja::parse_json(text);
+}
 
-Grammar answer_grammar(const ResponseFormat& format, const GrammarCompiler& compiler) {
+// Gives nothing if the schema is not strict and cannot be enforced at all. `subject` names it in messages.
+template <class Read>
+std::optional<NodeId> add_schema(Read read, const std::string& subject, Rigour rigour, bool of_call, Grammar& grammar,
+                                 Budget& budget, std::vector<std::string>& notes) {
+  try {
+    const auto [node, unenforced] = grammar::compile_schema(read(), rigour, of_call, grammar, budget);
+    if (!unenforced.empty()) {
+      notes.push_back(fmt::format("{}: these keywords are not enforced: {}", subject, fmt::join(unenforced, ", ")));
+    }
+    return node;
+  } catch (const std::invalid_argument& error) {
+    if (rigour == Rigour::Strict) throw std::invalid_argument(fmt::format("{}: {}", subject, error.what()));
+    notes.push_back(fmt::format("{} is not enforced: {}", subject, error.what()));
+    return std::nullopt;
+  }
+}
+
+std::shared_ptr<const Grammar> answer_grammar(const ResponseFormat& format, Budget& budget,
+                                              std::vector<std::string>& notes) {
   if (format.kind == ResponseFormat::Kind::Text) return nullptr;
-  const bool any_object = format.kind == ResponseFormat::Kind::JsonObject;
-  try {
-    return compiler.compile(json_format(jinja::parse_json(any_object ? R"({"type": "object"})" : format.schema)));
-  } catch (const std::invalid_argument& error) {
-    throw std::invalid_argument(fmt::format("the response format's schema: {}", error.what()));
+  Grammar grammar = grammar::make_grammar(false);
+  grammar.answer = grammar::kAnyObject;
+  if (format.kind == ResponseFormat::Kind::JsonSchema) {
+    grammar.answer = add_schema([&] { return parse_schema(format.schema, budget); }, "the response format's schema",
+                                format.strict ? Rigour::Strict : Rigour::BestEffort, false, grammar, budget, notes)
+                         .value_or(grammar::kAnything);
   }
+  return std::make_shared<const Grammar>(std::move(grammar));
 }
 
-jinja::Value tool_format(const Tool& tool, bool follow_schema, std::vector<std::string>& notes) {
-  if (!tool.strict && !follow_schema) return call_format_with_any_arguments(tool.name);
-  try {
-    return call_format(tool.name,
-                       jinja::parse_json(tool.parameters.empty() ? R"({"properties": {}})" : tool.parameters));
-  } catch (const std::invalid_argument& error) {
-    if (tool.strict)
-      throw std::invalid_argument(fmt::format("the schema of strict tool {}: {}", tool.name, error.what()));
-    notes.push_back(fmt::format("the arguments of tool {} are not checked: {}", tool.name, error.what()));
-    return call_format_with_any_arguments(tool.name);
-  }
+// A strict tool that lists no properties takes no arguments, unless it says otherwise.
+Value arguments_schema(const Tool& tool, Budget& budget) {
+  Value schema = parse_schema(tool.parameters.empty() ? R"({"properties": {}})" : tool.parameters, budget);
+  if (!tool.strict || schema.member("properties") != Value::dict({}) || schema.member("required").truthy())
+    return schema;
+  jinja::Entries entries = schema.as_dict();
+  if (!schema.has_key("unevaluatedProperties")) entries.emplace_back("unevaluatedProperties", Value::boolean(false));
+  return Value::dict(std::move(entries));
 }
 
-Grammar call_grammar(const std::vector<Tool>& tools, bool follow_schemas, const GrammarCompiler& compiler,
-                     std::vector<std::string>& notes) {
-  jinja::List formats;
-  for (const Tool& tool : tools) formats.push_back(tool_format(tool, follow_schemas, notes));
-  try {
-    return compiler.compile(one_of_formats(std::move(formats)));
-  } catch (const std::invalid_argument& error) {
-    if (!follow_schemas) throw std::invalid_argument(fmt::format("the schema of a strict tool: {}", error.what()));
-    notes.push_back(fmt::format("only the arguments of strict tools are checked: {}", error.what()));
-    return call_grammar(tools, false, compiler, notes);
+grammar::ToolRule tool_rule(const Tool& tool, bool forced, Grammar& grammar, Budget& budget,
+                            std::vector<std::string>& notes) {
+  grammar::ToolRule rule{.strict = tool.strict};
+  if (!tool.strict && !forced) return rule;
+  rule.arguments = add_schema([&] { return arguments_schema(tool, budget); },
+                              fmt::format("the schema of {}tool {}", tool.strict ? "strict " : "", tool.name),
+                              tool.strict ? Rigour::Strict : Rigour::Loose, true, grammar, budget, notes)
+                       .value_or(grammar::kAnyObject);
+  std::set<std::string> keys;
+  for (const grammar::Shape& shape : grammar.nodes[rule.arguments].shapes) {
+    for (const std::u32string& key : shape.text.words) keys.insert(grammar::to_utf8(key));
   }
+  rule.endings = ValueEndings({keys.begin(), keys.end()});
+  return rule;
+}
+
+// Strict tools come first in `tools`, so that the others cannot use up their budget.
+std::shared_ptr<const Grammar> call_grammar(const std::vector<const Tool*>& tools, bool forced, Budget& budget,
+                                            std::vector<std::string>& notes) {
+  Grammar grammar = grammar::make_grammar(true);
+  std::map<std::u32string, grammar::ToolRule> rules;
+  for (const Tool* tool : tools) {
+    if (tool->name.find_first_of("<>\n") != std::string::npos) {
+      throw std::invalid_argument("a tool's name cannot hold <, > or a line break");
+    }
+    const std::u32string name = grammar::to_characters(tool->name);
+    if (!rules.contains(name)) rules.emplace(name, tool_rule(*tool, forced, grammar, budget, notes));
+  }
+  grammar.tool_names.listed = true;
+  for (auto& [name, rule] : rules) {
+    grammar.tool_names.words.push_back(name);
+    grammar.tools.push_back(std::move(rule));
+  }
+  return std::make_shared<const Grammar>(std::move(grammar));
 }
 
 }  // namespace
 
-ReplyRules make_reply_rules(const Conversation& conversation, const GrammarCompiler& compiler,
+ReplyRules make_reply_rules(const Conversation& conversation, const std::stop_token& cancelled,
                             std::vector<std::string>& notes) {
   const ToolChoice& choice = conversation.tool_choice;
-  ReplyRules rules{.answer = answer_grammar(conversation.response_format, compiler),
-                   .calls_banned = choice.mode == Mode::None && !conversation.tools.empty(),
+  ReplyRules rules{.calls_banned = choice.mode == Mode::None && !conversation.tools.empty(),
                    .call_required = choice.mode == Mode::Required || choice.mode == Mode::Named,
                    .several_calls = choice.parallel && choice.mode != Mode::Named};
-  std::vector<Tool> tools = conversation.tools;
-  std::erase_if(tools, [&](const Tool& tool) {
-    return choice.mode == Mode::None || (choice.mode == Mode::Named && tool.name != choice.name);
-  });
-  if (tools.empty()) {
-    if (rules.call_required) throw std::invalid_argument("tool_choice asks for a tool that is not in tools");
-    return rules;
+  std::vector<const Tool*> tools;
+  for (const Tool& tool : conversation.tools) {
+    if (choice.mode != Mode::None && (choice.mode != Mode::Named || tool.name == choice.name)) tools.push_back(&tool);
   }
-  if (rules.call_required || rules.answer || std::ranges::any_of(tools, &Tool::strict)) {
-    std::size_t bytes = 0;
-    for (const Tool& tool : tools) bytes += tool.strict ? 0 : tool.parameters.size();
-    rules.call = call_grammar(tools, rules.call_required && bytes <= kMaxLenientSchemaBytes, compiler, notes);
+  if (tools.empty() && rules.call_required) {
+    throw std::invalid_argument("tool_choice asks for a tool that is not in tools");
+  }
+  std::ranges::stable_partition(tools, &Tool::strict);
+  // Each of the two has a budget of its own, so that one that is not strict cannot make the other fail.
+  {
+    Budget budget(cancelled);
+    rules.answer = answer_grammar(conversation.response_format, budget, notes);
+  }
+  if (!tools.empty() && (rules.call_required || rules.answer || tools[0]->strict)) {
+    Budget budget(cancelled);
+    rules.call = call_grammar(tools, rules.call_required, budget, notes);
   }
   return rules;
 }

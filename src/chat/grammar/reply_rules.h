@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cstddef>
+#include <stop_token>
 #include <string>
 #include <vector>
 
@@ -8,9 +10,11 @@
 
 namespace outrider {
 
-// The rules that a request's response format, tools and tool choice set. A response format or a strict tool that cannot
-// be enforced is a std::invalid_argument; any other tool's schema is followed in a forced call if it can be.
-ReplyRules make_reply_rules(const Conversation& conversation, const GrammarCompiler& compiler,
+inline constexpr std::size_t kMaxSchemaBytes = std::size_t{2} << 20U;
+
+// The rules that a request's response format, tools and tool choice set. A strict schema that cannot be enforced is a
+// std::invalid_argument. Of any other, the notes name what is not enforced.
+ReplyRules make_reply_rules(const Conversation& conversation, const std::stop_token& cancelled,
                             std::vector<std::string>& notes);
 
 }  // namespace outrider

@@ -1,7 +1,10 @@
 #pragma once
 
+#include <functional>
+#include <optional>
 #include <string>
 #include <string_view>
+#include <utility>
 
 #include "chat/schema.h"
 
@@ -11,7 +14,9 @@ namespace outrider {
 // back only while it may still turn out to be something other than a string.
 class ArgumentWriter {
  public:
-  explicit ArgumentWriter(JsonTypes types) : types_(types) {}
+  // If there is a `judge`, it alone says whether the text is something other than a string.
+  explicit ArgumentWriter(JsonTypes types, std::function<bool(std::string_view)> judge = {})
+      : types_(types), judge_(std::move(judge)) {}
 
   // Both return the next piece of JSON.
   std::string push(std::string_view text);
@@ -19,8 +24,10 @@ class ArgumentWriter {
 
  private:
   [[nodiscard]] bool may_convert() const;
+  [[nodiscard]] std::optional<std::string> convert(std::string_view text) const;
 
   JsonTypes types_;
+  std::function<bool(std::string_view)> judge_;
   std::string held_;
   bool is_string_ = false;
 };

@@ -1,68 +1,64 @@
-#pragma once
-
-#include <cstddef>
-#include <cstdint>
-#include <optional>
-#include <string>
-#include <string_view>
-#include <vector>
-
-#include "chat/jinja/value.h"
-#include "chat/reply.h"
-#include "chat/reply/argument_writer.h"
-
-namespace outrider {
-
-// An event, and the bytes of the reply that it stands for.
-struct ReplyPiece {
-  ReplyEvent::Kind kind = ReplyEvent::Kind::Content;
-  std::string text;
-  std::size_t begin = 0;
-  std::size_t end = 0;
-};
-
-// Reads what follows <tool_call>:
+// Readers of one call:
 //
+//   <tool_call>
 //   <function=NAME>
 //   <parameter=KEY>
 //   VALUE
 //   </parameter>
 //   </function>
-//
-// A value ends only where the tags after it fit, so it may itself contain these tags. The call is announced with its
-// first key or its end, and from then on it cannot fail.
+//   </tool_call>
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <string_view>
+
+#include "chat/jinja/value.h"
+#include "chat/reply/call_writer.h"
+
+namespace outrider {
+namespace grammar {
+struct Grammar;
+}  // namespace grammar
+
+// A reply as far as it has come.
+struct ReplyText {
+  std::string_view text;
+  bool is_whole = false;
+  bool turn_ended = false;  // it is whole, and was not cut off
+};
+
 class CallReader {
  public:
-  // `schemas` are the tools' by name; `position` is that of the first byte to come.
-  CallReader(const jinja::Variables& schemas, std::size_t position) : schemas_(&schemas), position_(position) {}
+  enum class Status : std::uint8_t {
+    Open,  // of a whole reply: the call was cut off
+    NoCall,
+    Closed,
+  };
 
-  // Returns false if the text is not a call after all.
-  bool feed(char byte);
-  // At </tool_call> or the end of the turn. Returns false, and changes nothing, if the call cannot end here.
-  bool close(bool at_closing_tag);
+  CallReader(const CallReader&) = delete;
+  CallReader& operator=(const CallReader&) = delete;
+  virtual ~CallReader() = default;
 
-  [[nodiscard]] bool announced() const { return announced_; }
-  // What has been found since the last time. Call it only between whole characters.
-  std::vector<ReplyPiece> take();
+  // Reads on. It decides nothing that more text could change, and a call that it has announced stays one.
+  virtual Status read(const ReplyText& reply) = 0;
+  // Of a closed call, where its markup ends.
+  [[nodiscard]] std::size_t position() const { return position_; }
+  CallWriter& writer() { return writer_; }
 
- private:
-  enum class State : std::uint8_t { Header, ValueStart, Value };
+ protected:
+  CallReader(const jinja::Variables& schemas, std::size_t begin) : schemas_(schemas), position_(begin) {}
 
-  bool feed_header(char byte);
-  void feed_value(char byte);
-  void begin_argument(std::string_view key);
-  void announce(std::string_view name);
-  void add_json(const std::string& json);
-
-  const jinja::Variables* schemas_;
+  const jinja::Variables& schemas_;  // of the tools, by name
   std::size_t position_;
-  State state_ = State::Header;
-  std::string held_;  // bytes that may be part of a tag
-  jinja::Value schema_;
-  bool announced_ = false;
-  std::optional<ArgumentWriter> argument_;
-  std::size_t reported_ = 0;
-  std::vector<ReplyPiece> pieces_;
+  CallWriter writer_;
 };
+
+// Both begin after <tool_call>. The first reads what the model wrote freely, and mends its slips. The second reads a
+// call exactly as the grammar that held it did.
+std::unique_ptr<CallReader> read_free_call(const jinja::Variables& schemas, std::size_t begin);
+std::unique_ptr<CallReader> read_constrained_call(const jinja::Variables& schemas, const grammar::Grammar& grammar,
+                                                  std::size_t begin);
 
 }  // namespace outrider

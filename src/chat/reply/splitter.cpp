@@ -3,143 +3,214 @@
 #include <algorithm>
 #include <utility>
 
+#include "chat/grammar/reader.h"
 #include "chat/jinja/parse_json.h"
+#include "chat/jinja/strings.h"
+#include "chat/reply/call_tags.h"
 
 namespace outrider {
 namespace {
 
 using Kind = ReplyEvent::Kind;
+using Status = CallReader::Status;
+
+constexpr std::string_view kBareOpening = "<function=";
 
 bool is_space(char byte) { return byte == ' ' || (byte >= '\t' && byte <= '\r'); }
 
-void append(std::vector<ReplyPiece>& pieces, std::vector<ReplyPiece> more) {
-  std::ranges::move(more, std::back_inserter(pieces));
+// A call that no mask has held must still keep to the tool's strict schema.
+bool keeps_to(const grammar::Grammar& grammar, const std::vector<ReplyPiece>& pieces) {
+  const grammar::ToolRule* tool = nullptr;
+  return std::ranges::all_of(pieces, [&](const ReplyPiece& piece) {
+    if (piece.kind == Kind::CallStart) tool = grammar::find_tool(grammar, piece.text);
+    return tool != nullptr && (piece.kind != Kind::CallArguments || !tool->strict ||
+                               grammar::allows_arguments(grammar, *tool, piece.text));
+  });
 }
 
 }  // namespace
 
 ReplySplitter::ReplySplitter(const ReplyParser::Options& options)
-    : parallel_calls_(options.parallel_calls),
+    : grammar_(options.grammar),
+      parallel_calls_(options.parallel_calls),
       stops_(options.stop),
       state_(options.starts_in_reasoning ? State::Reasoning : State::Content) {
   for (const Tool& tool : options.tools) schemas_.emplace(tool.name, jinja::try_parse_json(tool.parameters));
 }
 
-void ReplySplitter::add_text(std::string_view text) {
-  for (const char byte : text) add_byte(byte);
-}
-
-void ReplySplitter::add_byte(char byte) {
-  const std::size_t at = text_.size();
-  text_ += byte;
-  if (call_ && call_->feed(byte)) return;
-  if (call_) abandon_call(at);
-  add_prose(at);
-}
-
-void ReplySplitter::add_prose(std::size_t at) {
-  const char byte = text_[at];
-  if (stopped()) return;
-  if (state_ == State::Reasoning) {
-    if (!is_space(byte)) {
-      quoted_calls_.clear();
-      solid_end_ = at + 1;
-    } else if (solid_end_ == 0 && quoted_calls_.empty()) {
-      released_ = at + 1;
-    }
-    return;
-  }
-  if ((state_ == State::AfterReasoning && byte == '\n') || (state_ == State::AfterCall && is_space(byte))) {
-    released_ = at + 1;
-    return;
-  }
-  state_ = State::Content;
-  if (!is_space(byte)) solid_end_ = at + 1;
-  if (const std::string* stop = stops_.feed(byte)) {
-    release(at + 1 - stop->size());
-    stop_string_ = *stop;
-    state_ = State::Stopped;
-  }
-}
-
 void ReplySplitter::add_tag(Tag tag, std::string_view spelling) {
-  if (tag == Tag::CallClose && call_ && close_call(true)) {
-    text_ += spelling;
-    if (!in_reasoning()) released_ = text_.size();
-    return;
-  }
-  if (call_ && (!call_->announced() || (in_reasoning() && tag == Tag::ThinkClose))) abandon_call(text_.size());
-  if (call_ || stopped() || !take_tag(tag)) return add_text(spelling);
-  if (tag == Tag::CallOpen && !stopped()) {
-    call_begin_ = text_.size();
-    call_.emplace(schemas_, call_begin_ + spelling.size());
-  }
+  marks_[text_.size()] = {.tag = tag, .end = text_.size() + spelling.size()};
   text_ += spelling;
-  if (!call_) released_ = text_.size();
+  think_closed_ = think_closed_ || tag == Tag::ThinkClose;
 }
 
-// Returns false if the tag is only text here.
-bool ReplySplitter::take_tag(Tag tag) {
-  if (tag == Tag::CallClose) return false;
-  if (tag == Tag::CallOpen) {
-    if (schemas_.empty()) return false;
-    if (calls_ > 0 && !parallel_calls_) {
-      release(solid_end_);
-      state_ = State::Stopped;
-    }
-    return true;
+void ReplySplitter::read_on() {
+  while (cursor_ < text_.size() && !stopped()) {
+    const auto mark = marks_.find(cursor_);
+    const Verdict verdict = mark != marks_.end() ? take_tag(mark->second)
+                            : may_be_bare_call() ? take_bare_call()
+                                                 : Verdict::Text;
+    if (verdict == Verdict::Wait) return;
+    if (verdict == Verdict::Text) add_prose(mark != marks_.end() ? mark->second.end : cursor_ + 1);
   }
-  if (tag == Tag::ThinkOpen) {
-    if (text_.empty()) {
-      state_ = State::Reasoning;
-      return true;
+}
+
+void ReplySplitter::add_prose(std::size_t end) {
+  while (cursor_ < end && !stopped()) {
+    const char byte = text_[cursor_++];
+    if (!is_space(byte)) solid_end_ = cursor_;
+    if ((state_ == State::Reasoning && solid_end_ == 0) || (state_ == State::AfterReasoning && byte == '\n') ||
+        (state_ == State::AfterCall && is_space(byte))) {
+      released_ = cursor_;
+    } else if (state_ != State::Reasoning) {
+      state_ = State::Content;
+      if (const std::string* stop = stops_.feed(byte)) {
+        release(cursor_ - stop->size());
+        stop_string_ = *stop;
+        state_ = State::Stopped;
+      }
     }
-    unclosed_thinks_ += in_reasoning() ? 0 : 1;
-    return false;
   }
-  if (in_reasoning()) {
-    if (!quoted_calls_.empty()) abandon_call(text_.size());
+}
+
+ReplySplitter::Verdict ReplySplitter::take_tag(const Mark& mark) {
+  const bool reasoning = state_ == State::Reasoning;
+  if (mark.tag == Tag::CallOpen) {
+    if (schemas_.empty()) return Verdict::Text;
+    return reasoning ? take_calls_in_reasoning() : take_call(mark);
+  }
+  if (mark.tag == Tag::CallClose) return Verdict::Text;
+  if (mark.tag == Tag::ThinkOpen) {
+    if (cursor_ > 0) {
+      unclosed_thinks_ += reasoning ? 0 : 1;
+      return Verdict::Text;
+    }
+    state_ = State::Reasoning;
+  } else if (reasoning) {
     release(solid_end_);
     state_ = State::AfterReasoning;
+    section_begin_ = mark.end;
   } else if (unclosed_thinks_ > 0) {
     --unclosed_thinks_;
-    return false;
+    return Verdict::Text;
   } else {
-    release(text_.size());
+    release(cursor_);
     stops_.reset();
   }
-  return true;
+  cursor_ = released_ = mark.end;
+  return Verdict::Taken;
 }
 
-bool ReplySplitter::close_call(bool at_closing_tag) {
-  if (!call_->close(at_closing_tag)) return false;
-  if (!in_reasoning()) {
-    take_call_pieces();
-    ++calls_;
-    state_ = State::AfterCall;
-    stops_.reset();
-  } else if (parallel_calls_ || quoted_calls_.empty()) {
-    append(quoted_calls_, call_->take());
+ReplySplitter::Verdict ReplySplitter::take_call(const Mark& mark) {
+  if (!call_ && calls_ > 0 && !parallel_calls_) {
+    release(solid_end_);
+    state_ = State::Stopped;
+    return Verdict::Taken;
   }
+  if (!call_)
+    call_ = grammar_ ? read_constrained_call(schemas_, *grammar_, mark.end) : read_free_call(schemas_, mark.end);
+  const Status status = call_->read(reply());
+  add_call_pieces(call_->writer().take());
+  if (status == Status::Open) return Verdict::Wait;
+  if (status == Status::Closed) end_calls_at(call_->position());
   call_.reset();
-  return true;
+  return status == Status::Closed ? Verdict::Taken : Verdict::Text;
 }
 
-// What looked like a call, up to `end`, is text.
-void ReplySplitter::abandon_call(std::size_t end) {
-  call_.reset();
-  for (std::size_t at = call_begin_; at < end; ++at) add_prose(at);
+// Models sometimes leave <tool_call> out. A call that is only shown has the tag spelled out before it, or stands within
+// a line or a code fence.
+bool ReplySplitter::may_be_bare_call() const {
+  const std::string_view next = std::string_view(text_).substr(cursor_, kBareOpening.size());
+  if (schemas_.empty() || !kBareOpening.starts_with(next)) return false;
+  const std::string_view before = std::string_view(text_).substr(section_begin_, cursor_ - section_begin_);
+  if (!before.empty() && !before.ends_with('\n') && state_ != State::AfterCall) return false;
+  return next != kBareOpening ||
+         (!jinja::strip_right(before).ends_with("<tool_call>") && jinja::split(before, "```").size() % 2 == 1);
 }
 
-void ReplySplitter::take_call_pieces() {
-  release(solid_end_);
-  released_ = text_.size();
-  append(pieces_, call_->take());
+// It counts if it calls a tool that is on offer, and is closed by the token or followed by no prose.
+ReplySplitter::Verdict ReplySplitter::take_bare_call() {
+  const CallTag tag = read_tag(reply(), cursor_);
+  if (tag.kind == CallTag::Kind::Unfinished) return Verdict::Wait;
+  if (!tag.names(CallTag::Element::Function) || !schemas_.contains(tag.name)) return Verdict::Text;
+  if (state_ == State::Reasoning) return take_calls_in_reasoning();
+  if (!is_whole_) return Verdict::Wait;
+  std::vector<ReplyPiece> pieces;
+  const std::optional<std::size_t> end = read_doubtful_call(reply(), cursor_, pieces);
+  if (!end) return Verdict::Text;
+  const CallTag next = read_tag(reply(), skip_spaces(text_, *end));
+  const bool has_token = std::any_of(marks_.lower_bound(cursor_), marks_.lower_bound(*end),
+                                     [](const auto& mark) { return mark.second.tag == Tag::CallClose; });
+  if (!has_token && next.begin < text_.size() && !next.opens(CallTag::Element::Call) &&
+      !next.names(CallTag::Element::Function)) {
+    return Verdict::Text;
+  }
+  add_call_pieces(std::move(pieces));
+  end_calls_at(*end);
+  return Verdict::Taken;
+}
+
+// Calls in the reasoning count only if the turn ends with them, or with them and an empty answer.
+ReplySplitter::Verdict ReplySplitter::take_calls_in_reasoning() {
+  const auto is_followed_by_prose = [&](const Mark& mark, std::string_view markup) {
+    const std::size_t next = skip_spaces(text_, mark.end);
+    return next < text_.size() && markup.find(text_[next]) == std::string_view::npos;
+  };
+  std::size_t end = text_.size();
+  for (auto mark = marks_.lower_bound(cursor_); mark != marks_.end() && mark->first < end; ++mark) {
+    const Tag tag = mark->second.tag;
+    if (tag == Tag::ThinkClose) end = mark->first;
+    if ((mark->first == cursor_ && is_followed_by_prose(mark->second, "<{")) ||
+        (tag == Tag::CallClose && is_followed_by_prose(mark->second, "<")) ||
+        (tag == Tag::ThinkClose && is_followed_by_prose(mark->second, ""))) {
+      return Verdict::Text;
+    }
+  }
+  if (!turn_ended_) return is_whole_ ? Verdict::Text : Verdict::Wait;
+  const ReplyText thoughts{.text = std::string_view(text_).substr(0, end), .is_whole = true, .turn_ended = true};
+  std::vector<ReplyPiece> pieces;
+  for (std::size_t at = cursor_; at < end; at = skip_spaces(thoughts.text, at)) {
+    const std::optional<std::size_t> call_end = read_doubtful_call(thoughts, at, pieces);
+    if (!call_end) return Verdict::Text;
+    at = *call_end;
+  }
+  add_call_pieces(std::move(pieces));
+  end_calls_at(text_.size());
+  return Verdict::Taken;
+}
+
+// Gives the end of the call at `at` in a whole reply, if there is one, and appends its pieces.
+std::optional<std::size_t> ReplySplitter::read_doubtful_call(const ReplyText& reply, std::size_t at,
+                                                             std::vector<ReplyPiece>& pieces) {
+  const auto mark = marks_.find(at);
+  const bool has_tag = mark != marks_.end() && mark->second.tag == Tag::CallOpen;
+  if (!has_tag && !reply.text.substr(at).starts_with(kBareOpening)) return std::nullopt;
+  const std::unique_ptr<CallReader> call = read_free_call(schemas_, has_tag ? mark->second.end : at);
+  if (call->read(reply) != Status::Closed) return std::nullopt;
+  std::vector<ReplyPiece> own = call->writer().take();
+  if (grammar_ && !keeps_to(*grammar_, own)) return std::nullopt;
+  std::ranges::move(own, std::back_inserter(pieces));
+  return call->position();
+}
+
+void ReplySplitter::add_call_pieces(std::vector<ReplyPiece> pieces) {
+  if (!pieces.empty()) release(solid_end_);
+  for (ReplyPiece& piece : pieces) {
+    if (calls_ > 0 && !parallel_calls_) return;
+    calls_ += piece.kind == Kind::CallEnd ? 1 : 0;
+    pieces_.push_back(std::move(piece));
+  }
+}
+
+void ReplySplitter::end_calls_at(std::size_t end) {
+  cursor_ = released_ = section_begin_ = end;
+  state_ = State::AfterCall;
+  stops_.reset();
 }
 
 void ReplySplitter::release(std::size_t end) {
   if (end <= released_) return;
-  pieces_.push_back({.kind = in_reasoning() ? Kind::Reasoning : Kind::Content,
+  pieces_.push_back({.kind = state_ == State::Reasoning ? Kind::Reasoning : Kind::Content,
                      .text = text_.substr(released_, end - released_),
                      .begin = released_,
                      .end = end});
@@ -147,31 +218,21 @@ void ReplySplitter::release(std::size_t end) {
 }
 
 std::vector<ReplyPiece> ReplySplitter::take() {
-  if (in_reasoning()) {
+  read_on();
+  if (state_ == State::Reasoning) {
     release(solid_end_);
-  } else if (call_ && call_->announced()) {
-    take_call_pieces();
   } else if (!stopped()) {
-    const std::size_t end = call_ ? call_begin_ : text_.size();
-    release(std::min(schemas_.empty() ? end : solid_end_, end - stops_.undecided()));
+    release(std::min(schemas_.empty() ? cursor_ : solid_end_, cursor_ - stops_.undecided()));
   }
   return std::exchange(pieces_, {});
 }
 
 ReplyEnd ReplySplitter::finish(bool turn_ended) {
-  if (call_ && turn_ended) close_call(false);
-  const bool call_cut_off = call_ && call_->announced() && !in_reasoning();
-  if (call_cut_off) {
-    take_call_pieces();
-  } else if (call_ || (!quoted_calls_.empty() && !turn_ended)) {
-    abandon_call(text_.size());
-  }
-  if (!stopped()) release(in_reasoning() ? solid_end_ : text_.size());
-  calls_ += quoted_calls_.empty() ? 0 : 1;
-  append(pieces_, std::exchange(quoted_calls_, {}));
-  call_.reset();
-
-  const bool cut_off = call_cut_off || (!turn_ended && !stopped());
+  is_whole_ = true;
+  turn_ended_ = turn_ended;
+  read_on();
+  if (!stopped() && !call_) release(state_ == State::Reasoning ? solid_end_ : text_.size());
+  const bool cut_off = call_ || (!turn_ended && !stopped());
   state_ = State::Stopped;
   if (!stop_string_.empty()) return ReplyEnd::StopString;
   if (cut_off) return ReplyEnd::Length;

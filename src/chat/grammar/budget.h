@@ -1,0 +1,45 @@
+// What one request may spend on preparing its grammars. Time is counted in steps and not read from a clock, so that the
+// same request always gets the same grammar.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <stdexcept>
+#include <stop_token>
+#include <utility>
+
+namespace outrider::grammar {
+
+class OverBudget : public std::invalid_argument {
+ public:
+  using std::invalid_argument::invalid_argument;
+};
+
+// Work that turns out not to be quick goes on only in one of a few turns, which the whole process shares. So slow
+// schemas wait for each other, their memory has a total, and quick ones wait for nothing.
+class Budget {
+ public:
+  static constexpr std::int64_t kMaxSteps = 100'000'000;  // a step is about 10 ns
+  static constexpr std::size_t kMaxBytes = std::size_t{64} << 20U;
+  static constexpr int kSlowTurns = 2;
+  static constexpr int kQuickShare = 16;  // work is quick until it passes this fraction of either limit
+
+  explicit Budget(std::stop_token cancelled = {}) : cancelled_(std::move(cancelled)) {}
+  Budget(const Budget&) = delete;
+  Budget& operator=(const Budget&) = delete;
+  ~Budget();
+
+  // Both throw OverBudget, or std::runtime_error once the request is cancelled. Bytes are never given back.
+  void spend(std::size_t steps);
+  void allocate(std::size_t bytes);
+
+  [[nodiscard]] std::int64_t steps() const { return steps_; }
+
+ private:
+  std::stop_token cancelled_;
+  std::int64_t steps_ = 0;
+  std::size_t bytes_ = 0;
+  bool has_turn_ = false;
+};
+
+}  // namespace outrider::grammar
