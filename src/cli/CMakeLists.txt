@@ -4,7 +4,7 @@ pkg_check_modules(EDIT REQUIRED IMPORTED_TARGET libedit)
 outrider_room(cli
   SOURCES
     arguments.cpp bandwidth.cpp console.cpp downloads.cpp figures.cpp flag_values.cpp line_editor.cpp load.cpp
-    prompt_text.cpp run.cpp serve.cpp suggestion.cpp
+    log_queue.cpp prompt_text.cpp run.cpp serve.cpp suggestion.cpp
     bench/bench.cpp bench/measure.cpp bench/report.cpp bench/statistics.cpp bench/workloads.cpp
     doctor.cpp table.cpp tune/crossovers.cpp tune/expert_bench.cpp tune/tune.cpp
   LINKS outrider_server outrider_chat outrider_engine outrider_hub CLI11::CLI11 PkgConfig::EDIT)

@@ -209,7 +209,11 @@ void add_serve_flags(CLI::App& command, ServerOptions& to, EngineOptions& engine
   // An unset shell variable, in this flag or the key, must not open the server to all.
   add.nonempty("--host", "ADDRESS", fmt::format("Where to listen (default {})", to.host), to.host);
   add.number("--port", fmt::format("0 takes any free port (default {})", to.port), to.port, 0, 65535);
-  add.nonempty("--api-key", "KEY", "Ask every client for this key", to.api_key);
+  add.value("--api-key", "KEY", "Ask clients for this key; repeat it, and those with different keys share no cache",
+            [&to](const std::string& given) {
+              if (given.empty()) throw std::invalid_argument("the value is empty");
+              to.api_keys.push_back(given);
+            });
   add.texts("--allow-host", "NAME", "A Host name to accept besides localhost and IP addresses", to.allowed_hosts);
   add.texts("--allow-origin", "URL", "A web page that may call the server", to.allowed_origins);
   add.number("--max-requests", fmt::format("Requests that run at once (default {})", engine.requests_at_once()),
@@ -220,6 +224,10 @@ void add_serve_flags(CLI::App& command, ServerOptions& to, EngineOptions& engine
              1, 1 << 16);
   add.mebibytes("--max-body-mb", fmt::format("Size of a request (default {})", to.max_body_bytes >> 20),
                 to.max_body_bytes, 1);
+  add.mebibytes("--max-in-flight-mb",
+                fmt::format("Memory for all requests being read, and again for all unread replies (default {})",
+                            to.max_in_flight_bytes >> 20),
+                to.max_in_flight_bytes, 1);
 }
 
 void add_bench_flags(CLI::App& command, BenchOptions& to, SpeculationOptions& speculation) {

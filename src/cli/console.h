@@ -19,4 +19,10 @@ std::string one_line(std::string_view text);
 // One line on stderr, whatever the text holds.
 void note(std::string_view line);
 
+// Sends the log to stderr.
+void start_log();
+
+// From now on the log and notes go through a LogQueue, so that a reader of stderr who stalls or leaves stops nothing.
+void queue_log();
+
 }  // namespace outrider::cli

@@ -1,6 +1,3 @@
-#include <spdlog/sinks/stdout_color_sinks.h>
-#include <spdlog/spdlog.h>
-
 #include <cstddef>
 #include <exception>
 #include <new>
@@ -15,6 +12,7 @@
 #include "cli/run.h"
 #include "cli/serve.h"
 #include "cli/tune/tune.h"
+#include "formats/mapped_file.h"
 
 namespace outrider::cli {
 namespace {
@@ -59,8 +57,8 @@ int fail(const std::string& reason, int status) {
 int main(int argc, char** argv) {
   namespace cli = outrider::cli;
   try {
-    spdlog::set_default_logger(spdlog::stderr_color_mt("outrider"));
-    spdlog::set_pattern("%T %^%l%$ %v");
+    cli::start_log();
+    outrider::exit_when_a_file_is_cut_short("outrider: ");
     cli::carry_out(cli::parse_arguments({argv, static_cast<std::size_t>(argc)}));
     return 0;
   } catch (const cli::UsageError& error) {

@@ -9,6 +9,7 @@
 namespace outrider::cli {
 
 void serve(const Arguments& arguments) {
+  queue_log();
   // A server's log also tells where a prompt parted from the cache, and when a request was paused.
   spdlog::set_level(spdlog::level::debug);
   // The port is taken first, so that a taken one shows before a long download.

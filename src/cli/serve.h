@@ -4,7 +4,7 @@
 
 namespace outrider::cli {
 
-// Returns once a signal has shut the server down.
+// Returns once a signal has shut the server down, and throws if the engine has failed.
 void serve(const Arguments& arguments);
 
 }  // namespace outrider::cli

@@ -1,12 +1,18 @@
 #include "formats/mapped_file.h"
 
 #include <fcntl.h>
+#include <poll.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <cerrno>
+#include <csignal>
+#include <functional>
+#include <map>
+#include <mutex>
+#include <optional>
 #include <system_error>
 
 namespace outrider {
@@ -29,7 +35,83 @@ struct Descriptor {
   int number;
 };
 
+// The files that are mapped now, by their first byte.
+class Mappings {
+ public:
+  void report_with(std::string_view prefix) {
+    const std::scoped_lock lock(mutex_);
+    prefix_ = prefix;
+  }
+
+  void add(const std::byte* start, const std::filesystem::path& path, const struct stat& status) {
+    const FileError error(path, "the file was cut short, or could not be read, while it was being loaded");
+    const std::scoped_lock lock(mutex_);
+    if (prefix_) files_[start] = {.path = path, .status = status, .error_line = *prefix_ + error.what() + '\n'};
+  }
+
+  // A cut within the last page raises no signal: the lost bytes read as zeros.
+  void remove(const std::byte* start) {
+    const std::scoped_lock lock(mutex_);
+    const auto removed = files_.extract(start);
+    if (!removed) return;
+    const File& file = removed.mapped();
+    struct stat now{};
+    if (stat(file.path.c_str(), &now) == 0 && now.st_dev == file.status.st_dev && now.st_ino == file.status.st_ino &&
+        now.st_size < file.status.st_size) {
+      exit_with(file.error_line);
+    }
+  }
+
+  // The signal handler may take the lock, since no thread reads a mapping while it holds it.
+  void exit_if_mapped(const std::byte* address) {
+    const std::scoped_lock lock(mutex_);
+    const auto found = files_.lower_bound(address);
+    if (found != files_.end() && address - found->first < found->second.status.st_size) {
+      exit_with(found->second.error_line);
+    }
+  }
+
+ private:
+  struct File {
+    std::filesystem::path path;
+    struct stat status;
+    std::string error_line;
+  };
+
+  [[noreturn]] static void exit_with(const std::string& line) {
+    pollfd room{.fd = STDERR_FILENO, .events = POLLOUT};
+    if (poll(&room, 1, 1000) == 1) {
+      [[maybe_unused]] const ssize_t written = write(STDERR_FILENO, line.data(), line.size());
+    }
+    _exit(1);
+  }
+
+  std::mutex mutex_;
+  std::optional<std::string> prefix_;
+  std::map<const std::byte*, File, std::greater<>> files_;
+};
+
+// It is never destroyed, since a static object may hold a MappedFile.
+Mappings& mappings() {
+  static auto* const all = new Mappings;
+  return *all;
+}
+
+void on_bus_error(int number, siginfo_t* signal, void* /*context*/) {
+  if (signal->si_code > 0) mappings().exit_if_mapped(static_cast<const std::byte*>(signal->si_addr));
+  std::signal(number, SIG_DFL);
+  std::raise(number);
+}
+
 }  // namespace
+
+void exit_when_a_file_is_cut_short(std::string_view prefix) {
+  mappings().report_with(prefix);
+  struct sigaction action{};
+  action.sa_sigaction = on_bus_error;
+  action.sa_flags = SA_SIGINFO;
+  sigaction(SIGBUS, &action, nullptr);
+}
 
 FileError::FileError(const std::filesystem::path& path, std::string_view problem)
     : std::runtime_error(one_line(path.string() + ": " + std::string(problem))) {}
@@ -45,7 +127,11 @@ MappedFile::MappedFile(const std::filesystem::path& path) {
   size_ = static_cast<std::size_t>(status.st_size);
   void* const data = mmap(nullptr, size_, PROT_READ, MAP_SHARED, file.number, 0);
   if (data == MAP_FAILED) throw system_error();
-  data_.reset(static_cast<std::byte*>(data), [size = size_](std::byte* start) { munmap(start, size); });
+  data_.reset(static_cast<std::byte*>(data), [size = size_](std::byte* start) {
+    mappings().remove(start);
+    munmap(start, size);
+  });
+  mappings().add(data_.get(), path, status);
   if (text().starts_with("version https://git-lfs")) {
     throw FileError(path, "this is a Git LFS pointer, not the file itself; run `git lfs pull` in its repository");
   }

@@ -30,4 +30,9 @@ class MappedFile {
   std::size_t size_ = 0;
 };
 
+// Reading a MappedFile that was truncated meanwhile, or whose disk fails, raises SIGBUS on any thread, where nothing
+// can be thrown. After this call the process instead writes `prefix` and the error to stderr, and exits with status 1.
+// It takes the signal for the whole process, so only a program's main() should call it.
+void exit_when_a_file_is_cut_short(std::string_view prefix);
+
 }  // namespace outrider

@@ -67,10 +67,13 @@ void check_host_and_origin(const HttpRequest& request, const ServerOptions& opti
   }
 }
 
-void check_api_key(const HttpRequest& request, const ServerOptions& options) {
-  if (options.api_key.empty() || is_key(request.header("x-api-key"), options.api_key) ||
-      is_key(authorization_secret(request.header("authorization")), options.api_key)) {
-    return;
+std::size_t check_api_key(const HttpRequest& request, const ServerOptions& options) {
+  const std::vector<std::string>& keys = options.api_keys;
+  if (keys.empty()) return 0;
+  for (const std::string& given :
+       {std::string(request.header("x-api-key")), authorization_secret(request.header("authorization"))}) {
+    const auto found = std::ranges::find_if(keys, [&](const std::string& key) { return is_key(given, key); });
+    if (found != keys.end()) return found - keys.begin();
   }
   throw ApiError(401, "the API key is missing or wrong; send it as a bearer token or in x-api-key", "invalid_api_key");
 }

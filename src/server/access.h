@@ -7,8 +7,8 @@ namespace outrider {
 
 // Throws a 403 unless the request's Host and Origin are this server's own or were allowed.
 void check_host_and_origin(const HttpRequest& request, const ServerOptions& options);
-// Throws a 401 if there is a key and the request does not carry it.
-void check_api_key(const HttpRequest& request, const ServerOptions& options);
+// Gives the index of the key that the request carries, or 0 if the server has none. Otherwise it throws a 401.
+std::size_t check_api_key(const HttpRequest& request, const ServerOptions& options);
 // Empty unless the request comes from an origin that was allowed.
 HttpHeaders cors_headers(const HttpRequest& request, const ServerOptions& options);
 

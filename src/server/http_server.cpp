@@ -2,14 +2,14 @@
 #include <utility>
 
 #include <fmt/format.h>
+#include <spdlog/spdlog.h>
 
 #include <atomic>
+#include <boost/asio/executor_work_guard.hpp>
 #include <boost/asio/ip/tcp.hpp>
 #include <boost/asio/post.hpp>
-#include <boost/asio/signal_set.hpp>
 #include <boost/asio/steady_timer.hpp>
 #include <boost/asio/strand.hpp>
-#include <boost/asio/thread_pool.hpp>
 #include <boost/beast/core/buffers_to_string.hpp>
 #include <boost/beast/core/flat_buffer.hpp>
 #include <boost/beast/http.hpp>
@@ -36,10 +36,10 @@ using Clock = std::chrono::steady_clock;
 using Timer = asio::basic_waitable_timer<Clock, asio::wait_traits<Clock>, Strand>;
 
 constexpr int kIoThreads = 3;
-constexpr int kWorkerThreads = 8;
 constexpr std::uint32_t kMaxHeaderBytes = 60 << 10;
 constexpr std::size_t kMaxUnsentBytes = 4 << 20;
 constexpr std::size_t kReadBytes = 64 << 10;
+constexpr std::size_t kMaxUnparsedBytes = 4 * kReadBytes;  // Beast sets no limit on a chunk's header or the trailer.
 constexpr std::chrono::seconds kPartingTime{2};  // for a client that is being sent away to take its last response
 
 class Connection;
@@ -51,8 +51,9 @@ struct Site {
   std::mutex mutex;
   std::condition_variable changed;
   std::list<std::weak_ptr<Connection>> connections;
-  int signals = 0;
-  asio::thread_pool workers{kWorkerThreads};
+  bool listening = true;
+  ByteBudget bodies{options.max_in_flight_bytes};
+  ByteBudget unsent{options.max_in_flight_bytes};
 };
 
 // A place in Site::connections.
@@ -113,7 +114,19 @@ class Connection final : public Exchange, public std::enable_shared_from_this<Co
   void post(std::function<void()> task) override {
     asio::post(strand_, [self = shared_from_this(), task = std::move(task)] { task(); });
   }
-  void offload(std::function<void()> task) override { asio::post(site_.workers, std::move(task)); }
+  void read_body(BodyTask task) override {
+    phase_ = Phase::Reading;
+    parser_->eager(true);
+    set_deadline();
+    auto body = std::make_shared<HttpBody>(site_.bodies);
+    if (!make_room(*body)) return;
+    if (beast::iequals(parser_->get()[http::field::expect], "100-continue")) {
+      queued_ += "HTTP/1.1 100 Continue\r\n\r\n";
+      flush();
+    }
+    read_more(std::move(body), std::move(task));
+  }
+
   [[nodiscard]] bool is_open() const override { return open_; }
   void watch(std::weak_ptr<ExchangeWatcher> watcher) override { watcher_ = std::move(watcher); }
   void add_headers(const HttpHeaders& headers) override {
@@ -155,71 +168,103 @@ class Connection final : public Exchange, public std::enable_shared_from_this<Co
     parser_->header_limit(kMaxHeaderBytes);
     parser_->body_limit(site_.options.max_body_bytes);
     set_deadline();
-    http::async_read_header(socket_, input_, *parser_, [self = shared_from_this()](ErrorCode error, std::size_t) {
-      if (error || self->seat_.over_limit()) return self->on_request(error);
-      self->read_body();
-    });
+    http::async_read_header(socket_, input_, *parser_,
+                            [self = shared_from_this()](ErrorCode error, std::size_t) { self->on_head(error); });
   }
 
-  void read_body() {
-    if (beast::iequals(parser_->get()[http::field::expect], "100-continue")) {
-      queued_ += "HTTP/1.1 100 Continue\r\n\r\n";
-      flush();
+  void on_head(ErrorCode error) {
+    take_head();
+    if (error || !open_) return on_read_error(error);
+    if (seat_.over_limit()) {
+      const int limit = site_.options.max_connections;
+      return refuse({503, fmt::format("all {} connections are in use (--max-connections)", limit)});
     }
-    set_deadline();
-    if (!parser_->is_done()) input_.reserve(kReadBytes);
-    http::async_read(socket_, input_, *parser_,
-                     [self = shared_from_this()](ErrorCode error, std::size_t) { self->on_request(error); });
+    begin_answer();
+    keep_alive_ = !draining_ && parser_->get().keep_alive();
+    site_.handler.handle(request_, shared_from_this());
   }
 
-  void on_request(ErrorCode error) {
-    const bool bad_http = error.category() == make_error_code(http::error::bad_method).category() &&
-                          error != http::error::end_of_stream && error != http::error::partial_message;
-    if (!open_ || (error && !bad_http)) return close();
-    phase_ = Phase::Answering;
-    deadline_.expires_at(Clock::time_point::max());
-    keep_alive_ = !error && !seat_.over_limit() && !draining_ && parser_->get().keep_alive();
-    HttpRequest request = take_request();
-    if (error || seat_.over_limit()) return site_.handler.refuse(request, describe(error), *this);
-    await_hang_up();
-    site_.handler.handle(std::move(request), shared_from_this());
-  }
-
-  HttpRequest take_request() {
-    auto message = parser_->release();
+  void take_head() {
+    const auto& message = parser_->get();
     head_only_ = message.method() == http::verb::head;
     head_.version(message.version());
-    HttpRequest request{.method = head_only_ ? "GET" : std::string(message.method_string()),
-                        .path = std::string(message.target().substr(0, message.target().find('?'))),
-                        .body = std::move(message.body())};
+    request_ = {.method = head_only_ ? "GET" : std::string(message.method_string()),
+                .path = std::string(message.target().substr(0, message.target().find('?')))};
+    if (request_.path.size() > 1 && request_.path.ends_with('/')) request_.path.pop_back();
     for (const auto& field : message) {
       std::string name(field.name_string());
       for (char& c : name) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
-      request.headers.emplace(std::move(name), std::string(field.value()));
+      request_.headers.emplace(std::move(name), std::string(field.value()));
     }
-    return request;
   }
 
-  [[nodiscard]] ApiError describe(ErrorCode error) const {
-    const ServerOptions& options = site_.options;
-    if (!error) return {503, fmt::format("all {} connections are in use (--max-connections)", options.max_connections)};
+  // A body of a declared length takes its share before it is read, and a chunked one as it arrives.
+  bool make_room(HttpBody& body) {
+    if (body.share.resize(parser_->content_length().value_or(parser_->get().body().size()))) return true;
+    refuse(too_much_in_flight(site_.options));
+    return false;
+  }
+
+  void read_more(std::shared_ptr<HttpBody> body, BodyTask task) {
+    if (parser_->is_done()) return on_body(std::move(body), std::move(task));
+    input_.reserve(kReadBytes);
+    http::async_read_some(socket_, input_, *parser_,
+                          [self = shared_from_this(), body = std::move(body), task = std::move(task)](
+                              ErrorCode error, std::size_t) mutable {
+                            if (error || !self->open_) return self->on_read_error(error);
+                            if (self->make_room(*body)) self->read_more(std::move(body), std::move(task));
+                          });
+  }
+
+  void on_body(std::shared_ptr<HttpBody> body, BodyTask task) {
+    body->text = std::move(parser_->get().body());
+    begin_answer();
+    await_hang_up();
+    try {
+      // The thread gives up the connection last, since a shutdown waits for the connections and not for their threads.
+      std::thread([self = shared_from_this(), body = std::move(body), task = std::move(task)]() mutable {
+        std::exchange(task, {})(*std::exchange(body, {}), self->hang_up_.get_token());
+      }).detach();
+    } catch (const std::system_error& error) {
+      refuse({503, fmt::format("the server cannot start a thread for this request: {}", error.what())});
+    }
+  }
+
+  void on_read_error(ErrorCode error) {
+    const bool bad_http = error.category() == make_error_code(http::error::bad_method).category() &&
+                          error != http::error::end_of_stream && error != http::error::partial_message;
+    if (!open_ || !bad_http) return close();
     if (error == http::error::body_limit) {
-      return {413, fmt::format("the request body is larger than {} bytes (--max-body-mb)", options.max_body_bytes)};
+      const std::size_t limit = site_.options.max_body_bytes;
+      return refuse({413, fmt::format("the request body is larger than {} bytes (--max-body-mb)", limit)});
     }
     if (error == http::error::header_limit) {
-      return {431, fmt::format("the request's headers are larger than {} bytes", kMaxHeaderBytes)};
+      return refuse({431, fmt::format("the request's headers are larger than {} bytes", kMaxHeaderBytes)});
     }
-    return {400, "this is not a plain HTTP request: " + error.message()};
+    refuse({400, "this is not a plain HTTP request: " + error.message()});
+  }
+
+  void refuse(const ApiError& error) {
+    std::string().swap(parser_->get().body());
+    begin_answer();
+    keep_alive_ = false;
+    site_.handler.refuse(request_, error, *this);
+  }
+
+  void begin_answer() {
+    phase_ = Phase::Answering;
+    deadline_.expires_at(Clock::time_point::max());
   }
 
   // Only reading shows that a client has gone. What it sends meanwhile is kept for the next request.
   void await_hang_up() {
+    if (input_.size() >= kReadBytes) return;
     socket_.async_wait(Socket::wait_read, [self = shared_from_this(), turn = turn_](ErrorCode error) {
       if (turn != self->turn_) return;
       if (!error) self->socket_.non_blocking(true, error);
       if (!error) self->input_.commit(self->socket_.read_some(self->input_.prepare(kReadBytes), error));
       if (error && error != asio::error::would_block) return self->close();
-      if (self->input_.size() < kReadBytes) self->await_hang_up();
+      self->await_hang_up();
     });
   }
 
@@ -231,15 +276,19 @@ class Connection final : public Exchange, public std::enable_shared_from_this<Co
     if (!open_) silence_.cancel();
   }
 
-  void set_deadline() {
+  void set_deadline() { set_deadline(Clock::now() + patience_); }
+
+  void set_deadline(Clock::time_point time) {
     if (!open_) return;
-    deadline_.expires_after(patience_);
+    deadline_.expires_at(time);
     deadline_.async_wait([self = shared_from_this()](ErrorCode error) {
       if (!error && self->deadline_.expiry() <= Clock::now()) self->close();
     });
   }
 
   void queue_head() {
+    // The next request could not be told from the rest of a body that was left unread.
+    keep_alive_ = keep_alive_ && parser_->is_done();
     head_.keep_alive(keep_alive_);
     head_.set(http::field::cache_control, "no-store");
     head_.set("X-Content-Type-Options", "nosniff");
@@ -271,6 +320,7 @@ class Connection final : public Exchange, public std::enable_shared_from_this<Co
   }
 
   void flush() {
+    if (!unsent_.resize(queued_.size() + sending_.size())) return close();
     if (!open_ || !sending_.empty()) return;
     if (queued_.empty()) return on_all_sent();
     sending_ = std::exchange(queued_, {});
@@ -297,16 +347,18 @@ class Connection final : public Exchange, public std::enable_shared_from_this<Co
     if (keep_alive_) return read_head();
     // Closing with input unread would reset the connection, and the client might never see the response.
     socket_.shutdown(Socket::shutdown_send, ignored);
-    patience_ = kPartingTime;
-    set_deadline();
-    discard_input();
+    input_.clear();
+    discard_input(Clock::now());
   }
 
-  void discard_input() {
-    socket_.async_read_some(input_.prepare(kReadBytes), [self = shared_from_this()](ErrorCode error, std::size_t) {
-      if (error) return self->close();
-      self->discard_input();
-    });
+  // Goes on while input keeps coming, since many clients send their whole body before they look for a response.
+  void discard_input(Clock::time_point since) {
+    set_deadline(std::min(Clock::now() + kPartingTime, since + patience_));
+    socket_.async_read_some(input_.prepare(kReadBytes),
+                            [self = shared_from_this(), since](ErrorCode error, std::size_t) {
+                              if (error) return self->close();
+                              self->discard_input(since);
+                            });
   }
 
   void close() {
@@ -315,6 +367,7 @@ class Connection final : public Exchange, public std::enable_shared_from_this<Co
     socket_.close(ignored);
     deadline_.cancel();
     silence_.cancel();
+    hang_up_.request_stop();
     if (const auto watcher = std::exchange(watcher_, {}).lock()) watcher->on_hang_up();
   }
 
@@ -326,12 +379,14 @@ class Connection final : public Exchange, public std::enable_shared_from_this<Co
   Timer silence_{strand_};
   std::chrono::milliseconds patience_ = site_.options.io_timeout;
   std::atomic<bool> open_ = true;
+  std::stop_source hang_up_;
   bool draining_ = false;
 
   Phase phase_ = Phase::Reading;
   std::uint64_t turn_ = 0;  // counts requests
-  beast::flat_buffer input_;
+  beast::flat_buffer input_{kMaxUnparsedBytes};
   std::optional<http::request_parser<http::string_body>> parser_;
+  HttpRequest request_;
   bool keep_alive_ = false;
   bool head_only_ = false;
 
@@ -340,9 +395,15 @@ class Connection final : public Exchange, public std::enable_shared_from_this<Co
   bool streaming_ = false;
   std::string queued_;
   std::string sending_;
+  ByteBudget::Share unsent_{site_.unsent};
 };
 
 }  // namespace
+
+ApiError too_much_in_flight(const ServerOptions& options) {
+  return {503, fmt::format("this request and the others being read would take over {} bytes (--max-in-flight-mb)",
+                           options.max_in_flight_bytes)};
+}
 
 class HttpServer::Listener {
  public:
@@ -358,22 +419,18 @@ class HttpServer::Listener {
     const std::string address = bound.address().to_string();
     url_ = fmt::format("http://{}:{}", bound.address().is_v6() ? "[" + address + "]" : address, bound.port());
     accept();
-    for (int i = 0; i < kIoThreads; ++i) threads_.emplace_back([this] { io_.run(); });
+    for (int i = 0; i < kIoThreads; ++i) threads_.emplace_back([this] { run(); });
   }
 
   ~Listener() { io_.stop(); }
 
   [[nodiscard]] const std::string& url() const { return url_; }
 
-  void run_until_signal(const std::function<void()>& on_ready) {
-    signals_.add(SIGINT);
-    signals_.add(SIGTERM);
-    asio::post(strand_, [this] { await_signal(); });
-    on_ready();
+  void shut_down(std::chrono::milliseconds grace) {
+    asio::post(strand_, [this] { stop_listening(); });
     std::unique_lock lock(site_.mutex);
-    site_.changed.wait(lock, [this] { return site_.signals > 0; });
-    site_.changed.wait_for(lock, site_.options.shutdown_grace,
-                           [this] { return site_.signals > 1 || site_.connections.empty(); });
+    site_.changed.wait(lock, [this] { return !site_.listening; });
+    site_.changed.wait_for(lock, grace, [this] { return site_.connections.empty(); });
     lock.unlock();
     tell_connections(&Connection::close_soon);
     lock.lock();
@@ -383,12 +440,23 @@ class HttpServer::Listener {
  private:
   using Acceptor = asio::basic_socket_acceptor<Tcp, Strand>;
 
+  // An exception, such as for want of memory, costs only the connection whose work threw it.
+  void run() {
+    while (!io_.stopped()) {
+      try {
+        io_.run();
+      } catch (const std::exception& error) {
+        spdlog::error("a connection failed: {}", error.what());
+      }
+    }
+  }
+
   void accept() {
     acceptor_.async_accept(asio::make_strand(io_), [this](ErrorCode error, Socket socket) {
       if (!acceptor_.is_open()) return;
       if (!error) {
-        std::make_shared<Connection>(site_, std::move(socket))->start();
-        return accept();
+        accept();
+        return std::make_shared<Connection>(site_, std::move(socket))->start();
       }
       // Out of file descriptors, most likely: trying again at once would spin.
       pause_.expires_after(std::chrono::milliseconds(100));
@@ -396,16 +464,13 @@ class HttpServer::Listener {
     });
   }
 
-  void await_signal() {
-    signals_.async_wait([this](ErrorCode error, int) {
-      if (error) return;
-      acceptor_.close(error);
-      tell_connections(&Connection::close_when_idle);
-      await_signal();
-      const std::scoped_lock lock(site_.mutex);
-      ++site_.signals;
-      site_.changed.notify_all();
-    });
+  void stop_listening() {
+    ErrorCode ignored;
+    acceptor_.close(ignored);
+    tell_connections(&Connection::close_when_idle);
+    const std::scoped_lock lock(site_.mutex);
+    site_.listening = false;
+    site_.changed.notify_all();
   }
 
   void tell_connections(void (Connection::*action)()) {
@@ -422,7 +487,7 @@ class HttpServer::Listener {
   Strand strand_ = asio::make_strand(io_);
   Acceptor acceptor_{strand_};
   Timer pause_{strand_};
-  asio::basic_signal_set<Strand> signals_{strand_};
+  asio::executor_work_guard<asio::io_context::executor_type> keep_running_{io_.get_executor()};
   std::string url_;
   std::vector<std::jthread> threads_;
 };
@@ -432,6 +497,6 @@ HttpServer::HttpServer(const ServerOptions& options, HttpHandler& handler)
 HttpServer::~HttpServer() = default;
 
 std::string HttpServer::url() const { return listener_->url(); }
-void HttpServer::run_until_signal(const std::function<void()>& on_ready) { listener_->run_until_signal(on_ready); }
+void HttpServer::shut_down(std::chrono::milliseconds grace) { listener_->shut_down(grace); }
 
 }  // namespace outrider

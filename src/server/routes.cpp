@@ -3,6 +3,8 @@
 #include <fmt/chrono.h>
 #include <spdlog/spdlog.h>
 
+#include <algorithm>
+
 #include "server/access.h"
 #include "server/dialects/reply_json.h"
 #include "server/generation.h"
@@ -35,6 +37,12 @@ Job read_job(const Dialect& dialect, const Field& body, const ServedModel& model
   }
 }
 
+// An upper estimate of what a parsed body takes. For a list of small numbers that is many times its text.
+std::size_t parsed_bytes(std::string_view body) {
+  const std::size_t values = std::ranges::count_if(body, [](char c) { return c == ',' || c == '[' || c == '{'; });
+  return body.size() + std::min(values, kMaxJsonValues) * sizeof(JsonNode);
+}
+
 // OpenAI's clients want /v1 in their base URL and Anthropic's do not, so either is often set up wrongly.
 std::string_view base_url_advice(const std::string& path) {
   if (find_dialect("/v1" + path) != nullptr || path == "/models") return "; add /v1 to the client's base URL";
@@ -61,7 +69,7 @@ const ServedModel& Routes::model() const {
   return model_;
 }
 
-void Routes::handle(HttpRequest request, const std::shared_ptr<Exchange>& exchange) {
+void Routes::handle(const HttpRequest& request, const std::shared_ptr<Exchange>& exchange) {
   try {
     exchange->add_headers(cors_headers(request, options_));
     route(request, exchange);
@@ -75,14 +83,13 @@ void Routes::refuse(const HttpRequest& request, const ApiError& error, Exchange&
   send_error(request.path, error, exchange);
 }
 
-void Routes::route(HttpRequest& request, const std::shared_ptr<Exchange>& exchange) {
+void Routes::route(const HttpRequest& request, const std::shared_ptr<Exchange>& exchange) {
   check_host_and_origin(request, options_);
   // A browser sends its preflight without the key.
   if (request.method == "OPTIONS") return exchange->send({.content_type = "text/plain"});
-  if (request.path.size() > 1 && request.path.ends_with('/')) request.path.pop_back();
-  if (request.path != "/health") check_api_key(request, options_);
+  const std::size_t key_index = request.path == "/health" ? 0 : check_api_key(request, options_);
   const bool takes_post = find_dialect(request.path) != nullptr || request.path == kCountTokensPath;
-  if (takes_post && request.method == "POST") return post(request, exchange);
+  if (takes_post && request.method == "POST") return post(request, key_index, exchange);
   if (takes_post) {
     exchange->add_headers({{"Allow", "POST"}});
     throw ApiError(405, request.path + " takes POST");
@@ -92,10 +99,7 @@ void Routes::route(HttpRequest& request, const std::shared_ptr<Exchange>& exchan
 }
 
 HttpResponse Routes::get(const std::string& path) const {
-  if (path == "/health") {
-    if (ready_) return {.body = R"({"status":"ok"})"};
-    return {.status = 503, .body = R"({"status":"loading"})", .headers = {{"Retry-After", "1"}}};
-  }
+  if (path == "/health") return health();
   if (path == "/v1/models" || path.starts_with("/v1/models/")) return {.body = describe_models(path == "/v1/models")};
   if (path == "/metrics") {
     return {.body = metrics_.report(model().generator->stats()), .content_type = "text/plain; version=0.0.4"};
@@ -106,27 +110,42 @@ HttpResponse Routes::get(const std::string& path) const {
   throw no_route("GET", path);
 }
 
-void Routes::post(HttpRequest& request, const std::shared_ptr<Exchange>& exchange) {
+HttpResponse Routes::health() const {
+  if (!ready_) return {.status = 503, .body = R"({"status":"loading"})", .headers = {{"Retry-After", "1"}}};
+  if (model_.generator->failure()) return {.status = 503, .body = R"({"status":"failed"})"};
+  return {.body = R"({"status":"ok"})"};
+}
+
+void Routes::post(const HttpRequest& request, std::size_t key_index, const std::shared_ptr<Exchange>& exchange) {
   if (const auto encoding = request.header("content-encoding"); !encoding.empty() && encoding != "identity") {
     throw ApiError(415, fmt::format("Content-Encoding {} is not supported; send the body uncompressed", encoding));
   }
-  Generation::Caller caller{.exchange = exchange,
-                            .send_error = [this, exchange, path = request.path](
-                                              const ApiError& error) { send_error(path, error, *exchange); },
-                            .arrival = std::chrono::steady_clock::now()};
-  exchange->offload([this, &model = model(), dialect = find_dialect(request.path), body = std::move(request.body),
-                     caller = std::move(caller)]() mutable {
-    Exchange& client = *caller.exchange;
-    if (!client.is_open()) return;
+  if (const auto failure = model().generator->failure()) {
+    throw ApiError(503, "the engine has failed: " + *failure, "engine_failed");
+  }
+  exchange->read_body([this, exchange, key_index, path = request.path](HttpBody& body, const std::stop_token& gone) {
+    // A reply's writer refers to this copy, so the caller holds it for as long as the Generation lives.
+    const auto model = std::make_shared<ServedModel>(model_);
+    model->cancelled = gone;
+    const Generation::Caller caller{
+        .exchange = exchange,
+        .send_error = [this, exchange, path, model](const ApiError& error) { send_error(path, error, *exchange); },
+        .arrival = std::chrono::steady_clock::now()};
+    Exchange& client = *exchange;
     try {
-      const JsonNode json = parse_request_json(std::move(body));
+      if (!body.share.resize(parsed_bytes(body.text))) throw too_much_in_flight(options_);
+      const JsonNode json = parse_request_json(std::move(body.text));
+      const Dialect* dialect = find_dialect(path);
       if (dialect == nullptr) {
         return client.post(
-            [&client, count = count_message_tokens(Field(json), model)] { client.send({.body = count}); });
+            [&client, count = count_message_tokens(Field(json), *model)] { client.send({.body = count}); });
       }
-      client.post([generation = std::make_shared<Generation>(*dialect, read_job(*dialect, Field(json), model), caller,
-                                                             *model.generator, metrics_)] { generation->start(); });
+      Job job = read_job(*dialect, Field(json), *model);
+      job.prepared.request.cache_scope.insert(0, fmt::format("{}:", key_index));
+      client.post([generation = std::make_shared<Generation>(*dialect, std::move(job), caller, *model_.generator,
+                                                             metrics_)] { generation->start(); });
     } catch (const std::exception&) {
+      if (gone.stop_requested()) return;
       client.post([send_error = caller.send_error, error = current_api_error()] { send_error(error); });
     }
   });

@@ -17,13 +17,14 @@ class Routes final : public HttpHandler {
   // Call it once.
   void set_model(ServedModel model);
 
-  void handle(HttpRequest request, const std::shared_ptr<Exchange>& exchange) override;
+  void handle(const HttpRequest& request, const std::shared_ptr<Exchange>& exchange) override;
   void refuse(const HttpRequest& request, const ApiError& error, Exchange& exchange) override;
 
  private:
-  void route(HttpRequest& request, const std::shared_ptr<Exchange>& exchange);
+  void route(const HttpRequest& request, const std::shared_ptr<Exchange>& exchange);
   [[nodiscard]] HttpResponse get(const std::string& path) const;
-  void post(HttpRequest& request, const std::shared_ptr<Exchange>& exchange);
+  [[nodiscard]] HttpResponse health() const;
+  void post(const HttpRequest& request, std::size_t key_index, const std::shared_ptr<Exchange>& exchange);
   void send_error(const std::string& path, const ApiError& error, Exchange& exchange);
   // Throws a 503 while it is loading.
   [[nodiscard]] const ServedModel& model() const;

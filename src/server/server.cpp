@@ -1,13 +1,43 @@
 #include "server/server.h"
 
+#include <spdlog/spdlog.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <csignal>
+#include <thread>
+
 #include "server/http.h"
 #include "server/routes.h"
 
 namespace outrider {
+namespace {
+
+constexpr std::chrono::milliseconds kWatchInterval{50};
+constexpr std::chrono::seconds kFailureNotice{2};  // for which /health reports a failed engine before the server ends
+
+std::atomic<bool> signalled = false;
+
+// The second signal needs no other thread, since any of them may be what the shutdown is stuck on.
+void on_signal(int number) {
+  if (signalled.exchange(true)) _exit(128 + number);
+}
+
+void catch_signals() {
+  struct sigaction action{};
+  action.sa_handler = on_signal;
+  action.sa_flags = SA_RESTART;
+  sigaction(SIGINT, &action, nullptr);
+  sigaction(SIGTERM, &action, nullptr);
+}
+
+}  // namespace
 
 struct Server::Parts {
-  explicit Parts(const ServerOptions& options) : routes(options), http(options, routes) {}
+  explicit Parts(const ServerOptions& options)
+      : shutdown_grace(options.shutdown_grace), routes(options), http(options, routes) {}
 
+  std::chrono::milliseconds shutdown_grace;
   Routes routes;
   HttpServer http;
 };
@@ -18,8 +48,19 @@ Server::~Server() = default;
 std::string Server::url() const { return parts_->http.url(); }
 
 void Server::serve(ServedModel model, const std::function<void()>& on_ready) {
+  const Generator& generator = *model.generator;
+  catch_signals();
   parts_->routes.set_model(std::move(model));
-  parts_->http.run_until_signal(on_ready);
+  on_ready();
+  while (!signalled && !generator.failure()) std::this_thread::sleep_for(kWatchInterval);
+  if (signalled) {
+    parts_->http.shut_down(parts_->shutdown_grace);
+  } else {
+    spdlog::error("the engine has failed, so the server is shutting down");
+    std::this_thread::sleep_for(kFailureNotice);
+    parts_->http.shut_down({});
+  }
+  if (const auto failure = generator.failure()) throw std::runtime_error("the engine has failed: " + *failure);
 }
 
 }  // namespace outrider

@@ -35,6 +35,12 @@ TEST(Arguments, ServesOnLoopbackWithPlannedSpeculationByDefault) {
   EXPECT_FALSE(got.engine.speculation.draft_tokens);
 }
 
+TEST(Arguments, EveryKeyIsKept) {
+  const Arguments got = parse({"serve", "--api-key", "a,b", "m", "--api-key=c", "--max-in-flight-mb", "3"});
+  EXPECT_THAT(got.server.api_keys, ElementsAre("a,b", "c"));
+  EXPECT_EQ(got.server.max_in_flight_bytes, 3U << 20);
+}
+
 TEST(Arguments, FlagsReachTheEngineAndTheServer) {
   const Arguments got = parse({"serve",
                                "--allow-host",

@@ -32,12 +32,14 @@ struct Reply {
   int delay_ms = 0;
   bool endless = false;  // repeats the text
   std::string failure;   // in place of the end of the turn
+  bool fatal = false;    // the failure is the generator's, for good
+  bool stuck = false;    // cannot be cancelled
   bool queue_full = false;
   int cached_tokens = 0;
 };
 // NOLINTNEXTLINE(readability-identifier-naming)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Reply, text, tokens_per_update, first_delay_ms, delay_ms, endless,
-                                                failure, queue_full, cached_tokens)
+                                                failure, fatal, stuck, queue_full, cached_tokens)
 
 class ScriptedGenerator final : public Generator {
  public:
@@ -69,7 +71,7 @@ class ScriptedGenerator final : public Generator {
   void cancel(RequestId id) override {
     const std::scoped_lock lock(mutex_);
     const auto found = running_.find(id);
-    if (found == running_.end()) return;
+    if (found == running_.end() || found->second.reply.stuck) return;
     record({{"event", "cancel"}, {"generated", found->second.summary.generated_tokens}});
     found->second.cancelled = true;
     found->second.due = Clock::now();
@@ -80,6 +82,10 @@ class ScriptedGenerator final : public Generator {
   [[nodiscard]] EngineStats stats() const override {
     const std::scoped_lock lock(mutex_);
     return {.running = static_cast<int>(running_.size())};
+  }
+  [[nodiscard]] std::optional<std::string> failure() const override {
+    const std::scoped_lock lock(mutex_);
+    return failure_;
   }
 
  private:
@@ -117,6 +123,7 @@ class ScriptedGenerator final : public Generator {
             {"repetition_penalty", sampling.repetition_penalty},
             {"logit_bias", sampling.logit_bias},
             {"seed", sampling.seed},
+            {"cache_scope", request.cache_scope},
             {"speculation", request.speculation},
             {"constrained", request.constraint != nullptr}};
   }
@@ -163,6 +170,7 @@ class ScriptedGenerator final : public Generator {
       }
       Update update = step(next->second);
       Listener listener = next->second.listener;
+      if (update.summary && next->second.reply.fatal) failure_ = update.summary->error;
       if (update.summary) running_.erase(next);
       lock.unlock();
       std::exchange(listener, {})(std::move(update));
@@ -179,15 +187,17 @@ class ScriptedGenerator final : public Generator {
   bool changed_ = false;
   std::map<RequestId, Running> running_;
   RequestId last_id_ = 0;
+  std::optional<std::string> failure_;
   std::jthread thread_{[this](const std::stop_token& stop) { run(stop); }};
 };
 
 ServerOptions read_options(const Json& given) {
   ServerOptions options{.port = 0};
-  options.api_key = given.value("api_key", "");
+  options.api_keys = given.value("api_keys", options.api_keys);
   options.allowed_hosts = given.value("allowed_hosts", options.allowed_hosts);
   options.allowed_origins = given.value("allowed_origins", options.allowed_origins);
   options.max_body_bytes = given.value("max_body_bytes", options.max_body_bytes);
+  options.max_in_flight_bytes = given.value("max_in_flight_bytes", options.max_in_flight_bytes);
   options.max_connections = given.value("max_connections", options.max_connections);
   options.heartbeat = Milliseconds(given.value("heartbeat_ms", options.heartbeat.count()));
   options.io_timeout = Milliseconds(given.value("io_timeout_ms", options.io_timeout.count()));
@@ -218,5 +228,10 @@ int main(int argc, char** argv) {
     std::cerr << "usage: scripted_server MODEL FOLDER [OPTIONS_JSON]\n";
     return 2;
   }
-  outrider::serve(argv[1], argv[2], outrider::Json::parse(argc > 3 ? argv[3] : "{}"));
+  try {
+    outrider::serve(argv[1], argv[2], outrider::Json::parse(argc > 3 ? argv[3] : "{}"));
+  } catch (const std::exception& error) {
+    std::cerr << error.what() << '\n';
+    return 1;
+  }
 }

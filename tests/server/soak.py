@@ -1,10 +1,11 @@
 #!/usr/bin/env python3
-"""Starts a server and keeps it busy with good clients, ones that hang up or stop reading, and bad requests.
+"""Starts a server and keeps it busy with good clients, ones that hang up or stop reading, and bad or awkward requests.
 
     tests/server/soak.py --seconds 600 -- build/outrider serve MODEL --port 0
 
 It fails on a 5xx, on text that differs from the same request's when alone and without speculation, on memory that
-grows, on a request left running, or if the server does not then exit cleanly. Standard library only.
+grows, on a request left running, on a sanitizer's report, or if the server does not then exit cleanly. Standard library
+only.
 """
 
 import argparse
@@ -20,11 +21,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import awkward_requests
 import wire
 
 ROUTES = [*wire.CHAT_ROUTES, wire.COMPLETIONS]
 BAD_BODIES = [b"", b'{"messages": [', b"[" * 5000, b"\xff\xfe{", b'{"messages": 1, "input": 1, "prompt": [-1]}']
 TEXT_KEYS = ("reasoning_content", "content", "thinking", "text")
+AWKWARD_SHARE = 0.2
 SHORTEST_MEMORY_RUN = 60  # seconds; before that, caches are still filling
 
 
@@ -32,7 +35,7 @@ SHORTEST_MEMORY_RUN = 60  # seconds; before that, caches are still filling
 class Case:
     route: str
     body: dict[str, Any]
-    text: str = ""
+    text: str | None = None  # None for an awkward request, which may be answered or refused
 
 
 def strings(holder: dict[str, Any]) -> str:
@@ -68,19 +71,46 @@ def make_cases(url: str, count: int, tokens: int) -> list[Case]:
     return cases
 
 
+def make_awkward_cases(url: str) -> list[Case]:
+    cases = [Case(route, body) for route, body in awkward_requests.requests()]
+    for case in cases:
+        alone = wire.fetch(url, case.route, case.body)
+        assert alone.status in (200, 400), alone.text
+    return cases
+
+
 def judge(case: Case, reply: wire.Reply, streamed: bool) -> str:
     if reply.status == 429:
         return "queue full"
+    if case.text is None and reply.status in (200, 400):
+        return "awkward request settled"
     if reply.status != 200:
         return f"FAULT: status {reply.status}: {reply.text[:200]}"
     text = streamed_text(case.route, reply.events) if streamed else plain_text(case.route, reply.json)
     return "right text" if text == case.text else f"FAULT: {case.route} gave {text!r} for {case.text!r}"
 
 
+def abandon_a_schema(url: str, rng: random.Random) -> str:
+    body = awkward_requests.held_to(awkward_requests.slow_schema(rng.getrandbits(32)))
+    with wire.begin(url, wire.CHAT, body):
+        time.sleep(rng.uniform(0, 0.3))
+    return "hung up on a slow schema"
+
+
+def upload_in_vain(url: str, rng: random.Random) -> str:
+    path, headers, status = rng.choice([("/nowhere", {}, 404), (wire.CHAT, {"Host": "rebound.example"}, 403)])
+    got = wire.fetch(url, path, bytes(4 << 20), headers).status
+    return "refused unread" if got == status else f"FAULT: an upload to {path} got status {got}"
+
+
 def act(url: str, case: Case, rng: random.Random) -> str:
     """Behaves as one client, and says what came of it."""
     streamed, kind = rng.random() < 0.7, rng.random()
     body = {**case.body, "stream": streamed, "speculation": rng.choice(["auto", "always", "never"])}
+    if kind < 0.02:
+        return abandon_a_schema(url, rng)
+    if kind < 0.04:
+        return upload_in_vain(url, rng)
     if kind < 0.1:
         status = wire.fetch(url, case.route, rng.choice(BAD_BODIES)).status
         return "refused" if status == 400 else f"FAULT: a bad request got status {status}"
@@ -99,11 +129,11 @@ def act(url: str, case: Case, rng: random.Random) -> str:
         return judge(case, wire.read_reply(connection), streamed)
 
 
-def run_client(url: str, cases: list[Case], seed: int, deadline: float) -> Counter[str]:
+def run_client(url: str, cases: list[Case], awkward: list[Case], seed: int, deadline: float) -> Counter[str]:
     rng = random.Random(seed)
     outcomes: Counter[str] = Counter()
     while time.monotonic() < deadline:
-        outcomes[act(url, rng.choice(cases), rng)] += 1
+        outcomes[act(url, rng.choice(awkward if rng.random() < AWKWARD_SHARE else cases), rng)] += 1
     return outcomes
 
 
@@ -112,10 +142,10 @@ def resident_mib(pid: int) -> float:
 
 
 def soak(url: str, pid: int, args: argparse.Namespace) -> Counter[str]:
-    cases = make_cases(url, args.cases, args.tokens)
+    cases, awkward = make_cases(url, args.cases, args.tokens), make_awkward_cases(url)
     deadline, memory = time.monotonic() + args.seconds, []
     with ThreadPoolExecutor(args.clients) as pool:
-        clients = [pool.submit(run_client, url, cases, seed, deadline) for seed in range(args.clients)]
+        clients = [pool.submit(run_client, url, cases, awkward, seed, deadline) for seed in range(args.clients)]
         while time.monotonic() < deadline:
             memory.append(resident_mib(pid))
             time.sleep(min(1, args.seconds / 12))
@@ -151,6 +181,8 @@ def main() -> int:
             server.terminate()
             if status := server.wait(timeout=60):
                 outcomes[f"FAULT: the server exited with status {status}"] += 1
+            if "Sanitizer" in log.read_text(errors="replace"):
+                outcomes["FAULT: a sanitizer reported an error"] += 1
             for outcome, count in outcomes.most_common():
                 print(f"{count:8} {outcome}")
             passed = outcomes["right text"] > 0 and not any(outcome.startswith("FAULT") for outcome in outcomes)

@@ -127,15 +127,6 @@ def test_ten_times_the_prompt_costs_about_ten_times_as_much(scripted, body):
     assert cost(1000, 2) < 3 * cost(100, 20) + 0.05
 
 
-def test_connections_past_the_limit_are_told_to_retry(start_scripted):
-    scripted = start_scripted(max_connections=2)
-    with connect(scripted.url), connect(scripted.url):
-        reply = scripted.fetch("/health")
-    assert (reply.status, reply.headers["Retry-After"]) == (503, "1")
-    assert "--max-connections" in reply.message
-    wait_for(lambda: scripted.fetch("/health").status == 200)
-
-
 @pytest.mark.parametrize(
     ("headers", "status"),
     [
@@ -155,7 +146,7 @@ def test_by_default_other_pages_cannot_call(scripted, headers, status):
 
 
 def test_hosts_and_origins_can_be_allowed(start_scripted):
-    scripted = start_scripted(allowed_hosts=["gpu.example"], allowed_origins=["https://page.example/"], api_key="k")
+    scripted = start_scripted(allowed_hosts=["gpu.example"], allowed_origins=["https://page.example/"], api_keys=["k"])
     page = {"Host": "GPU.example:80", "Origin": "https://page.example"}
     preflight = scripted.fetch(CHAT, None, {**page, "Access-Control-Request-Headers": "x-api-key"}, "OPTIONS")
     assert (preflight.status, preflight.headers["Access-Control-Allow-Headers"]) == (200, "x-api-key")
@@ -166,7 +157,7 @@ def test_hosts_and_origins_can_be_allowed(start_scripted):
 
 def test_a_key_guards_every_route_but_health(start_scripted):
     key = "s3cret:key"
-    scripted = start_scripted(api_key=key)
+    scripted = start_scripted(api_keys=["other", key])
     assert scripted.fetch("/health").status == 200
     for path in "/", "/page.js", "/metrics", "/v1/models", CHAT, COMPLETIONS, RESPONSES, MESSAGES + "/count_tokens":
         assert scripted.fetch(path).status == 401
@@ -180,6 +171,20 @@ def test_a_key_guards_every_route_but_health(start_scripted):
     ):
         assert scripted.fetch(CHAT, question(CHAT), right).status == 200
     assert "s3cret" not in scripted.server.log
+
+
+def test_each_key_and_salt_has_a_cache_scope_of_its_own(start_scripted):
+    scripted = start_scripted(api_keys=[f"key{i}" for i in range(12)])
+
+    def scope(route, key, salt, header="x-api-key", scheme=""):
+        scripted.say("ok")
+        assert scripted.fetch(route, question(route, cache_salt=salt), {header: scheme + key}).status == 200
+        return scripted.request["cache_scope"]
+
+    assert len({scope(route, "key1", None) for route in (CHAT, COMPLETIONS, MESSAGES, RESPONSES)}) == 1
+    assert scope(CHAT, "key1", None) == scope(CHAT, "key1", None, "Authorization", "Bearer ")
+    callers = [("key0", None), ("key1", None), ("key1", "1"), ("key11", None), ("key0", "1:")]
+    assert len({scope(CHAT, *caller) for caller in callers}) == len(callers)
 
 
 def test_the_port_answers_while_the_model_loads(start_scripted):
@@ -216,9 +221,8 @@ def test_tokenising_does_not_hold_up_a_stream(scripted):
     wait_for(lambda: running(scripted) == 0)
 
 
-@pytest.mark.parametrize("signals", [1, 2])
-def test_shutdown_lets_replies_end_then_tells_the_rest(start_scripted, signals):
-    scripted = start_scripted(shutdown_grace_ms=2000 if signals == 1 else 600_000)
+def test_shutdown_lets_replies_end_then_tells_the_rest(start_scripted):
+    scripted = start_scripted(shutdown_grace_ms=2000)
     clients = []
     for text, how, stream in [("done", 1000, False), ("never", 600_000, False), ("never", 600_000, True)]:
         scripted.say(text, first_delay_ms=how)
@@ -231,8 +235,6 @@ def test_shutdown_lets_replies_end_then_tells_the_rest(start_scripted, signals):
         with pytest.raises(ConnectionRefusedError):
             fetch(scripted.url, "/health")
         assert read_reply(short).json["choices"][0]["text"] == "done"
-        if signals == 2:
-            scripted.server.process.send_signal(signal.SIGINT)
         assert read_reply(plain).status == 503
         assert read_reply(streamed).events[-1]["error"]["message"] == "the server is shutting down"
     assert scripted.server.process.wait(timeout=30) == 0

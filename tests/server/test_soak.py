@@ -7,7 +7,7 @@ def soak(*arguments):
     command = [sys.executable, Path(__file__).with_name("soak.py"), "--seconds", "3", *arguments]
     run = subprocess.run(command, capture_output=True, text=True, timeout=600)
     assert run.returncode == 0, run.stdout + run.stderr
-    assert all(outcome in run.stdout for outcome in ["right text", "refused", "hung up while waiting"])
+    assert all(outcome in run.stdout for outcome in ["right text", "refused", "hung up while waiting", "awkward"])
 
 
 def test_a_short_soak_of_the_server_alone(build_dir, pocket_gguf, tmp_path):

@@ -79,8 +79,9 @@ def read_reply(connection: socket.socket) -> Reply:
     return Reply(reply.status, reply.headers, reply.read().decode())
 
 
-def metrics(url: str) -> dict[str, float]:
-    lines = (line.rsplit(" ", 1) for line in fetch(url, "/metrics").text.splitlines() if not line.startswith("#"))
+def metrics(url: str, headers: dict[str, str] | None = None) -> dict[str, float]:
+    text = fetch(url, "/metrics", None, headers).text
+    lines = (line.rsplit(" ", 1) for line in text.splitlines() if not line.startswith("#"))
     return {name: float(value) for name, value in lines}
 
 

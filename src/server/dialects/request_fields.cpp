@@ -104,7 +104,7 @@ PreparedRequest Draft::prepare(const Field& body, const ServedModel& model) cons
     if (message.role != Role::Assistant) texts.emplace_back(message.content);
   }
   refuse_far_too_long(texts, model);
-  PreparedRequest prepared = model.chat->prepare(conversation);
+  PreparedRequest prepared = model.chat->prepare(conversation, model.cancelled);
   read_sampling(body, model, prepared.request);
   prepared.notes.insert(prepared.notes.end(), notes.begin(), notes.end());
   return prepared;
