@@ -158,12 +158,13 @@ OUTRIDER_DEVICE bool elect_lane() {
   return elected != 0;
 }
 
-OUTRIDER_DEVICE void expect_bytes(Word barrier, int bytes) {
+OUTRIDER_DEVICE void expect_bytes([[maybe_unused]] Word barrier, [[maybe_unused]] int bytes) {
   OUTRIDER_FROM_SM90(
       ptx::mbarrier_arrive_expect_tx(ptx::sem_release, ptx::scope_cta, ptx::space_shared, barrier_at(barrier), bytes);)
 }
 
-OUTRIDER_DEVICE void tma_load(void* to_shared, const void* from, int bytes, Word barrier) {
+OUTRIDER_DEVICE void tma_load([[maybe_unused]] void* to_shared, [[maybe_unused]] const void* from,
+                              [[maybe_unused]] int bytes, [[maybe_unused]] Word barrier) {
   OUTRIDER_FROM_SM90(
       ptx::cp_async_bulk(ptx::space_cluster, ptx::space_global, to_shared, from, bytes, barrier_at(barrier));)
 }
