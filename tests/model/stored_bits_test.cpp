@@ -37,6 +37,9 @@ const std::map<std::string, Hashes> kStored = {
     {"AVX-512 k_quants", {0x6e49ac428745fe5e, 0x3bca1b6193b84670}},
     {"AVX-512 generic_codecs", {0x0c7767f71f0c20e2, 0xbe82738430967894}},
     {"AVX-512 pocket", {0xe1567f4997676178, 0xaf70eb9a18780bc9}},
+    {"compute capability 9.0 k_quants", {0x53cb9fa8993526e4, 0xa3ebae40abe3a99b}},
+    {"compute capability 9.0 generic_codecs", {0xe9fc5d4ada885624, 0xf435f52285c915e8}},
+    {"compute capability 9.0 pocket", {0x568639d5d4f2d0cc, 0xce8a6a6a9e415551}},
 };
 
 // At a width of 1,280 the matrices have from 2 to 16 slices, and several have parts (see ops/sum_order.h). The context
