@@ -99,12 +99,14 @@ Message answer(const RunningModel& model, const std::vector<Message>& messages, 
     }
     if (interrupted || prepared.parser.stopped()) updates.cancel();
   }
+  // At a stop string the engine is cancelled, and the reply is whole.
+  const FinishReason reason = prepared.parser.stopped() ? FinishReason::Stop : summary->reason;
   printer.show(prepared.parser.finish(summary->reason));
   Message reply = printer.finish();
 
-  if (summary->reason == FinishReason::Failed) throw std::runtime_error(summary->error);
-  if (summary->reason == FinishReason::Cancelled && !prepared.parser.stopped()) note("stopped");
-  if (summary->reason == FinishReason::Length && !prepared.parser.stopped()) {
+  if (reason == FinishReason::Failed) throw std::runtime_error(summary->error);
+  if (reason == FinishReason::Cancelled) note("stopped");
+  if (reason == FinishReason::Length) {
     note(summary->generated_tokens == cap
              ? (options.max_tokens ? "stopped at --max-tokens" : "stopped at the model's own cap; -n -1 lifts it")
              : fmt::format("stopped at the end of the context of {} tokens", model.engine->context_tokens()));

@@ -1,5 +1,6 @@
 """A model's own settings for its replies, from generation_config.json and from a GGUF's keys."""
 
+import functools
 import json
 import re
 import subprocess
@@ -9,7 +10,6 @@ from pathlib import Path
 import gguf
 import pytest
 from gguf.scripts.gguf_new_metadata import MetadataDetails, copy_with_new_metadata
-from tokenizers import Tokenizer
 
 TOOL = Path(__file__).resolve().parents[2] / "tools/make_nvfp4.py"
 PROMPT = "the the the"
@@ -28,9 +28,19 @@ def run(outrider, model, *flags):
 
 
 @pytest.fixture
-def reply(outrider, folder):
-    def reply(*flags, **settings):
+def word_ids(folder):
+    vocabulary = json.loads((folder / "tokenizer.json").read_text())["model"]["vocab"]
+    return {token[1:]: number for token, number in vocabulary.items() if re.fullmatch(r"Ġw\d+", token)}
+
+
+@pytest.fixture
+def reply(outrider, folder, word_ids):
+    """The random model writes one word for each token, since all other tokens are banned."""
+    others = [[token] for token in set(range(max(word_ids.values()) + 1000)) - set(word_ids.values())]
+
+    def reply(*flags, bad_words_ids=(), **settings):
         usual = {"do_sample": False, "temperature": 1.0, "max_new_tokens": 8, "top_k": -1}
+        usual["bad_words_ids"] = [*others, *bad_words_ids]
         (folder / "generation_config.json").write_text(json.dumps(usual | settings))
         return run(outrider, folder, *flags)
 
@@ -47,18 +57,19 @@ def test_sampling(reply):
         assert len(set(reply(**{penalty: -99}).stdout.split())) == 1
 
 
-def test_caps(reply, folder):
-    prompt_tokens = len(Tokenizer.from_file(str(folder / "tokenizer.json")).encode(PROMPT).ids)
+def test_caps(reply):
     capped = reply(max_new_tokens=3)
+    prompt_tokens = int(re.search(r"prompt (\d+) tokens", capped.stderr)[1])
     assert (len(capped.stdout.split()), "the model's own cap" in capped.stderr) == (3, True)
     assert reply(max_new_tokens=None, max_length=prompt_tokens + 3).stdout == capped.stdout
     assert len(reply("-n", "5", max_new_tokens=3).stdout.split()) == 5
     assert "the end of the context" in reply("-n", "-1").stderr
 
 
-def test_rules_about_tokens(reply, folder):
+def test_rules_about_tokens(reply, word_ids):
+    reply = functools.partial(reply, presence_penalty=99)  # so that the words differ
     words = reply().stdout.split()
-    first, second, third = (Tokenizer.from_file(str(folder / "tokenizer.json")).token_to_id("Ġ" + w) for w in words[:3])
+    first, second, third = (word_ids[word] for word in words[:3])
     assert reply(stop_strings=" " + words[2]).stdout.split() == words[:2]
     assert reply(eos_token_id=third).stdout.split() == words[:2]
     assert len(reply(eos_token_id=third, min_new_tokens=5).stdout.split()) >= 5
