@@ -12,11 +12,15 @@ outrider_room(server
     access.cpp
     dialects/chat_completions.cpp
     dialects/completions.cpp
+    dialects/content.cpp
+    dialects/history.cpp
     dialects/messages.cpp
     dialects/reply_json.cpp
     dialects/request_fields.cpp
     dialects/responses_reply.cpp
     dialects/responses_request.cpp
+    dialects/sampling_fields.cpp
+    dialects/tool_list.cpp
     generation.cpp
     http_server.cpp
     metrics.cpp

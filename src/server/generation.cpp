@@ -78,24 +78,32 @@ void Generation::relay(const Update& update) {
   job_.writer->score(update.prompt_scores);
   std::string events;
   if (!parser.stopped()) {
-    events = job_.writer->add(parser.push(update.tokens));
+    events = write(parser.push(update.tokens));
     if (parser.stopped()) generator_.cancel(id_);
   }
   if (update.summary) return finish(*update.summary, std::move(events));
   caller_.exchange->stream(events);
 }
 
+std::string Generation::write(std::vector<ReplyEvent> events) const {
+  if (job_.hides_reasoning)
+    std::erase_if(events, [](const ReplyEvent& event) { return event.kind == ReplyEvent::Kind::Reasoning; });
+  return job_.writer->add(events);
+}
+
 void Generation::finish(const Summary& summary, std::string events) {
   ReplyParser& parser = job_.prepared.parser;
   if (!parser.stopped() && summary.reason == FinishReason::Failed) throw std::runtime_error(summary.error);
   if (!parser.stopped() && summary.reason == FinishReason::Cancelled) throw ApiError(503, "the engine has stopped");
-  events += job_.writer->add(parser.finish(summary.reason));
+  events += write(parser.finish(summary.reason));
+  if (job_.keeps_stop_string && parser.end() == ReplyEnd::StopString) events += write({{.text = parser.stop_string()}});
   events += job_.writer->finish({.end = parser.end(),
                                  .stop_string = parser.stop_string(),
                                  .output_tokens = parser.tokens_read(),
                                  .reasoning_tokens = parser.reasoning_tokens(),
                                  .seed = seed_,
-                                 .summary = summary});
+                                 .summary = summary,
+                                 .warnings = job_.prepared.notes});
   outcome_ = openai_finish_reason(parser.end());
   if (job_.stream) return caller_.exchange->end_stream(events);
   caller_.exchange->send({.body = std::move(events)});

@@ -35,6 +35,7 @@ class Generation final : public ExchangeWatcher, public std::enable_shared_from_
   void submit();
   void on_update(const Update& update);
   void relay(const Update& update);
+  [[nodiscard]] std::string write(std::vector<ReplyEvent> events) const;
   void finish(const Summary& summary, std::string events);
   void fail(const ApiError& error);
   void record(const Summary& summary) const;

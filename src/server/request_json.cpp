@@ -8,6 +8,7 @@
 #include <nlohmann/json.hpp>
 #include <ranges>
 
+#include "chat/jinja/print.h"
 #include "server/api_error.h"
 #include "text/utf8.h"
 
@@ -16,17 +17,23 @@ namespace {
 
 using Kind = JsonNode::Kind;
 
+// The library refuses a number that overflows its float, so that is the widest there is.
+using WideJson =
+    nlohmann::basic_json<std::map, std::vector, std::string, bool, std::int64_t, std::uint64_t, long double>;
+
 ApiError bad_json(const std::string& message) { return {400, message, "invalid_json"}; }
 
-class TreeBuilder final : public nlohmann::json_sax<nlohmann::json> {
+class TreeBuilder final : public nlohmann::json_sax<WideJson> {
  public:
   JsonNode take() { return std::move(root_); }
 
   bool null() override { return scalar(Kind::Null, "null"); }
   bool boolean(bool value) override { return scalar(Kind::Boolean, value ? "true" : "false"); }
-  bool number_integer(std::int64_t value) override { return scalar(Kind::Number, std::to_string(value)); }
+  bool number_integer(std::int64_t value) override {  // only for a number with a minus
+    return scalar(Kind::Number, value == 0 ? "-0" : std::to_string(value));
+  }
   bool number_unsigned(std::uint64_t value) override { return scalar(Kind::Number, std::to_string(value)); }
-  bool number_float(double, const std::string& spelling) override { return scalar(Kind::Number, spelling); }
+  bool number_float(long double, const std::string& spelling) override { return scalar(Kind::Number, spelling); }
   bool string(std::string& value) override { return scalar(Kind::String, std::move(value)); }
   bool binary(binary_t&) override { return false; }
   bool start_object(std::size_t) override { return open(Kind::Object); }
@@ -41,7 +48,7 @@ class TreeBuilder final : public nlohmann::json_sax<nlohmann::json> {
     return true;
   }
 
-  bool parse_error(std::size_t position, const std::string&, const nlohmann::json::exception& error) override {
+  bool parse_error(std::size_t position, const std::string&, const WideJson::exception& error) override {
     // The library's message begins with its own error id and may end by quoting any amount of the body.
     std::string_view why = error.what();
     why = why.substr(0, std::min(why.find("; last read"), why.find(" parsing '")));
@@ -80,13 +87,13 @@ class TreeBuilder final : public nlohmann::json_sax<nlohmann::json> {
 
 void write(const JsonNode& node, std::string& out) {
   if (node.kind != Kind::Array && node.kind != Kind::Object) {
-    out += node.kind == Kind::String ? nlohmann::json(node.text).dump() : node.text;
+    out += node.kind == Kind::String ? json_string(node.text) : node.text;
     return;
   }
   out += node.kind == Kind::Array ? '[' : '{';
   for (const JsonNode& child : node.children) {
     if (&child != node.children.data()) out += ',';
-    if (node.kind == Kind::Object) out += nlohmann::json(child.key).dump() + ':';
+    if (node.kind == Kind::Object) out += json_string(child.key) + ':';
     write(child, out);
   }
   out += node.kind == Kind::Array ? ']' : '}';
@@ -106,6 +113,13 @@ bool find_path(const JsonNode& node, const JsonNode* wanted, std::string& path) 
 
 }  // namespace
 
+std::string json_string(std::string_view text) {
+  std::string out = "\"";
+  jinja::append_json_escaped(out, text);
+  out += '"';
+  return out;
+}
+
 JsonNode parse_request_json(std::string body) {
   if (body.starts_with("\xff\xfe") || body.starts_with("\xfe\xff")) {
     throw bad_json("the request body is UTF-16; send it as UTF-8");
@@ -113,7 +127,7 @@ JsonNode parse_request_json(std::string body) {
   // JavaScript clients cut strings in the middle of an emoji, and would then resend a refused history for ever.
   replace_lone_surrogates(body);
   TreeBuilder builder;
-  nlohmann::json::sax_parse(body, &builder);
+  WideJson::sax_parse(body, &builder);
   JsonNode root = builder.take();
   if (root.kind != Kind::Object) throw bad_json("the request body must be a JSON object");
   return root;
@@ -128,19 +142,34 @@ void Field::expect(Kind kind, std::string_view name) const {
   if (!is(kind)) reject(*this ? fmt::format("must be {}", name) : "is required");
 }
 
-Field Field::operator[](std::string_view key) const {
-  if (*this) {
-    expect(Kind::Object, "an object");
-    for (const JsonNode& child : std::views::reverse(node_->children)) {
-      if (child.key == key) return {root_, &child};
-    }
+const JsonNode* Field::find(std::string_view key) const {
+  if (!is_object()) return nullptr;
+  for (const JsonNode& child : std::views::reverse(node_->children)) {
+    if (child.key == key) return &child;
   }
-  return {root_, node_, missing_ + "." + std::string(key)};
+  return nullptr;
 }
 
-Field Field::any_of(std::string_view key, std::string_view other) const {
-  const Field first = (*this)[key];
-  return first ? first : (*this)[other];
+Field Field::operator[](std::string_view key) const {
+  if (*this) expect(Kind::Object, "an object");
+  return peek(key);
+}
+
+Field Field::peek(std::string_view key) const {
+  const JsonNode* child = find(key);
+  return child != nullptr ? Field(root_, child) : Field(root_, node_, missing_ + "." + std::string(key));
+}
+
+std::string_view Field::peek_text(std::string_view key) const {
+  const JsonNode* child = find(key);
+  return child != nullptr && child->kind == Kind::String ? child->text : std::string_view();
+}
+
+Field Field::any_of(std::initializer_list<std::string_view> keys) const {
+  for (const std::string_view key : keys) {
+    if (const JsonNode* child = find(key); child != nullptr && child->kind != Kind::Null) return {root_, child};
+  }
+  return (*this)[*keys.begin()];
 }
 
 std::vector<Field> Field::children(Kind kind, std::string_view name) const {
@@ -180,10 +209,11 @@ bool Field::flag_or(bool fallback) const {
 
 double Field::number(double least, double most) const {
   expect(Kind::Number, "a number");
-  double value = 0;
+  long double value = 0;
   std::from_chars(node_->text.data(), node_->text.data() + node_->text.size(), value);
-  if (value < least || value > most) reject(fmt::format("must be from {} to {}", least, most));
-  return value;
+  if (static_cast<double>(value) < least || static_cast<double>(value) > most)
+    reject(fmt::format("must be from {} to {}", least, most));
+  return static_cast<double>(value);
 }
 
 int Field::integer(int least, int most) const {

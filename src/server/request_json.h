@@ -25,6 +25,9 @@ struct JsonNode {
 // The body must be an object.
 JsonNode parse_request_json(std::string body);
 
+// In quotes, with escapes.
+std::string json_string(std::string_view text);
+
 // A place in a parsed request, which must outlive it. Null counts as absent, and so does all that lies under it.
 class Field {
  public:
@@ -38,7 +41,11 @@ class Field {
 
   [[nodiscard]] Field operator[](std::string_view key) const;
   // The first of these keys that is present.
-  [[nodiscard]] Field any_of(std::string_view key, std::string_view other) const;
+  [[nodiscard]] Field any_of(std::initializer_list<std::string_view> keys) const;
+  // For JSON of any shape: absent or empty, where the others would refuse.
+  [[nodiscard]] Field peek(std::string_view key) const;
+  [[nodiscard]] std::string_view peek_text(std::string_view key) const;
+  [[nodiscard]] std::size_t size() const { return *this ? node_->children.size() : 0; }
   [[nodiscard]] std::vector<Field> items() const;
   // Takes a lone string as an array of one.
   [[nodiscard]] std::vector<Field> string_or_items() const;
@@ -60,6 +67,7 @@ class Field {
  private:
   Field(const JsonNode* root, const JsonNode* node, std::string missing = {});
   [[nodiscard]] bool is(JsonNode::Kind kind) const;
+  [[nodiscard]] const JsonNode* find(std::string_view key) const;
   void expect(JsonNode::Kind kind, std::string_view name) const;
   [[nodiscard]] std::vector<Field> children(JsonNode::Kind kind, std::string_view name) const;
 

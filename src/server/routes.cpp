@@ -32,8 +32,7 @@ Job read_job(const Dialect& dialect, const Field& body, const ServedModel& model
   try {
     return dialect.read(body, model);
   } catch (const FarTooLong& overflow) {
-    const ApiError error = dialect.overflow(overflow.estimated_tokens, model.generator->context_tokens());
-    throw ApiError(error.status, fmt::format("{} (the count is an estimate)", error.what()), error.code);
+    throw estimated_overflow(dialect, overflow, model.generator->context_tokens());
   }
 }
 

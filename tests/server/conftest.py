@@ -30,7 +30,8 @@ class Scripted:
     @property
     def request(self):
         """What the generator was last asked."""
-        return self.recorded("submit")[-1]
+        lines = (self.folder / "record.jsonl").read_text().split("\n")[:-1]
+        return next(entry for entry in map(json.loads, reversed(lines)) if entry["event"] == "submit")
 
     def cpu_seconds(self):
         """Unlike the clock, this does not depend on what else the machine is doing."""

@@ -101,7 +101,10 @@ class ChatCompletions(Chat):
             "parallel_tool_calls": parallel,
         }
         if schema:
-            request["response_format"] = {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}}
+            request["response_format"] = {
+                "type": "json_schema",
+                "json_schema": {"name": "reply", "schema": schema, "strict": True},
+            }
         return request
 
     def send(self, request: Json) -> Answer:
@@ -146,7 +149,7 @@ class Responses(Chat):
             "parallel_tool_calls": parallel,
         }
         if schema:
-            request["text"] = {"format": {"type": "json_schema", "name": "reply", "schema": schema}}
+            request["text"] = {"format": {"type": "json_schema", "name": "reply", "schema": schema, "strict": True}}
         return request
 
     def send(self, request: Json) -> Answer:

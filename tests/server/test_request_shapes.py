@@ -102,6 +102,12 @@ def test_past_reasoning_is_read_in_every_form(scripted, route, past):
         (RESPONSES, {"reasoning": {"effort": "none"}}, NOT_THINKING),
         (MESSAGES, {"max_tokens": 64, "stop_sequences": ["</v>"]}, NOT_THINKING),
         (MESSAGES, {"thinking": {"type": "enabled", "budget_tokens": 1024}}, THINKING),
+        (MESSAGES, {"thinking": {"type": "between_tools"}, "output_config": {"effort": "low"}}, NOT_THINKING),
+        (MESSAGES, {"chat_template_kwargs": {"enable_thinking": True}}, THINKING),
+        (CHAT, {"think": False}, NOT_THINKING),
+        (CHAT, {"think": "high"}, THINKING),
+        (CHAT, {"reasoning": "off"}, NOT_THINKING),
+        (CHAT, {"reasoning_budget_tokens": 0}, NOT_THINKING),
         (MESSAGES, {"thinking": {"type": "adaptive"}, "output_config": {"effort": "max"}}, THINKING),
         (MESSAGES, {"thinking": {"type": "adaptive"}, "output_config": {"effort": "none"}}, NOT_THINKING),
     ],
@@ -145,7 +151,8 @@ def test_a_request_like_claude_codes(scripted):
 
     first = scripted.submit(MESSAGES + "?beta=true", body("x-anthropic-billing-header: cch=1;"))
     assert first["tokens"] == scripted.submit(MESSAGES, body("x-anthropic-billing-header: cch=2;"))["tokens"]
-    assert "Error: found\n[image omitted]\n[The tool add is available.]\n[attachment omitted]" in first["prompt"]
+    image = "[There was an image here, which could not be shown to you. url: file:///never-opened.png]"
+    assert f'Error: found\n{image}\n[The tool add is available.]\n{{"type":"not_invented_yet"}}' in first["prompt"]
     assert not any(absent in first["prompt"] for absent in ["billing", "web_search", "xyz"])
     assert first["prompt"].count("<|im_start|>assistant") == 2
     assert "an image was replaced" in scripted.server.log
@@ -220,7 +227,7 @@ def test_half_an_emoji_does_not_end_a_conversation(scripted):
         (RESPONSES, {"previous_response_id": "resp_1"}, "previous_response_id is not supported"),
         (RESPONSES, {"input": [{"type": "compaction", "encrypted_content": "x"}]}, "compaction"),
         (RESPONSES, {"input": [{"id": "msg_1"}]}, "item_reference"),
-        (MESSAGES, {"thinking": {"type": "enabled", "budget_tokens": -1}}, "thinking.budget_tokens must be"),
+        (MESSAGES, {"thinking": {"type": "enabled", "budget_tokens": -2}}, "thinking.budget_tokens must be"),
     ],
 )
 def test_a_bad_field_is_refused_by_name(scripted, route, fields, words):
@@ -231,7 +238,7 @@ def test_a_bad_field_is_refused_by_name(scripted, route, fields, words):
 
 
 @pytest.mark.parametrize(
-    "body", [b"", b'{"messages": [', b"{'a': 1}", b"[]", b'{"a": "\n' + b"x" * 9999, b'{"a":1e999}']
+    "body", [b"", b'{"messages": [', b"{'a': 1}", b"[]", b'{"a": "\n' + b"x" * 9999, b'{"a":1e9999}']
 )
 def test_malformed_json_gets_one_short_line(scripted, body):
     reply = scripted.fetch(CHAT, body)

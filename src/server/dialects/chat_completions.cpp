@@ -26,8 +26,9 @@ Json draft_spans(std::span<const ReplyEvent> pieces) {
 
 class ChatWriter final : public ReplyWriter {
  public:
-  ChatWriter(const Field& body, const ServedModel& model)
+  ChatWriter(const Field& body, const ServedModel& model, ClientTools tools)
       : model_(model),
+        tools_(std::move(tools)),
         stream_(body["stream"].flag_or(false)),
         usage_apart_(body["stream_options"]["include_usage"].flag_or(false)),
         with_spans_(body["stream_options"]["include_draft_spans"].flag_or(false)),
@@ -38,7 +39,7 @@ class ChatWriter final : public ReplyWriter {
   std::string add(std::span<const ReplyEvent> events) override {
     std::string out;
     for (const auto& [event, pieces] : join_pieces(events)) {
-      if (event.kind == Kind::CallEnd) continue;
+      if (hold_custom_call(event, out) || event.kind == Kind::CallEnd) continue;
       if (!stream_) {
         collect(event);
       } else if (event.kind == Kind::CallStart || event.kind == Kind::CallArguments) {
@@ -85,6 +86,29 @@ class ChatWriter final : public ReplyWriter {
     return chunk({{"tool_calls", Json::array({std::move(call)})}});
   }
 
+  // A custom tool's raw input is known only once its call is whole. Returns false for any other event.
+  bool hold_custom_call(const ReplyEvent& event, std::string& out) {
+    if (event.kind == Kind::CallStart) {
+      const auto tool = tools_.find(event.text);
+      custom_call_.reset();
+      if (tool != tools_.end() && tool->second.custom) custom_call_ = {.name = event.text};
+    }
+    if (!custom_call_ || event.kind == Kind::Content) return false;
+    if (event.kind == Kind::CallArguments) custom_call_->arguments += event.text;
+    if (event.kind != Kind::CallEnd) return true;
+    Json call = {{"id", unique_id("call_")},
+                 {"type", "custom"},
+                 {"custom", {{"name", custom_call_->name}, {"input", custom_input(custom_call_->arguments)}}}};
+    if (stream_) {
+      call["index"] = event.call;
+      out += data_event(chunk({{"tool_calls", Json::array({std::move(call)})}}));
+    } else {
+      message_["tool_calls"].push_back(std::move(call));
+    }
+    custom_call_.reset();
+    return true;
+  }
+
   void collect(const ReplyEvent& event) {
     if (event.kind == Kind::CallStart) {
       message_["tool_calls"].push_back(new_call(event.text));
@@ -113,6 +137,8 @@ class ChatWriter final : public ReplyWriter {
   }
 
   const ServedModel& model_;
+  ClientTools tools_;
+  std::optional<ToolCall> custom_call_;  // being written
   bool stream_;
   bool usage_apart_;
   bool with_spans_;
@@ -123,48 +149,19 @@ class ChatWriter final : public ReplyWriter {
   Json logprobs_;  // not yet sent
 };
 
-Message read_message(const Field& field, Draft& draft) {
-  Message message{.role = read_role(field["role"]),
-                  .content = draft.read_content(field["content"]),
-                  .tool_call_id = field["tool_call_id"].text_or("")};
-  const Field reasoning = field.any_of("reasoning_content", "reasoning");
-  if (reasoning.is_string()) message.reasoning = reasoning.text();
-  for (const Field& call : field["tool_calls"].items()) {
-    message.tool_calls.push_back({.name = call["function"]["name"].text_or(""),
-                                  .arguments = read_arguments(call["function"]["arguments"]),
-                                  .id = call["id"].text_or("")});
-  }
-  return message;
-}
-
 Job read(const Field& body, const ServedModel& model) {
-  Draft draft;
-  Conversation& conversation = draft.conversation;
-  for (const Field& message : body["messages"].items()) conversation.messages.push_back(read_message(message, draft));
-  if (conversation.messages.empty()) body["messages"].reject("must hold at least one message");
-  for (const Field& tool : body["tools"].items()) {
-    if (tool["type"].text_or("function") == "function") {
-      conversation.tools.push_back(read_tool(tool["function"], "parameters"));
-    } else {
-      draft.note("a tool that is not a function was left out");
-    }
-  }
-  read_openai_tool_choice(body, conversation);
-  read_thinking(body, conversation);
-  conversation.thinking.effort =
-      read_effort(body["reasoning_effort"] ? body["reasoning_effort"] : body["reasoning"]["effort"]);
-  conversation.response_format = read_response_format(body["response_format"]);
-  conversation.stop = read_stop(body["stop"]);
-  conversation.max_tokens = read_max_tokens(body.any_of("max_completion_tokens", "max_tokens"));
-
-  PreparedRequest prepared = draft.prepare(body, model);
+  ChatRequestReader reader(body, model);
+  reader.history().read_messages(body["messages"]);
+  ClientTools tools = reader.finish();
+  Job job = reader.prepare();
   const int alternatives = body["top_logprobs"] ? body["top_logprobs"].integer(0, kMaxTopLogprobs) : 0;
   if (body["logprobs"].flag_or(false)) {
-    prepared.request.top_logprobs = alternatives;
+    job.prepared.request.top_logprobs = alternatives;
   } else if (alternatives > 0) {
     body["top_logprobs"].reject("needs logprobs to be true");
   }
-  return {std::move(prepared), body["stream"].flag_or(false), std::make_unique<ChatWriter>(body, model)};
+  job.writer = std::make_unique<ChatWriter>(body, model, std::move(tools));
+  return job;
 }
 
 }  // namespace

@@ -3,6 +3,7 @@
 
 #include "server/dialects/reply_json.h"
 #include "server/dialects/request_fields.h"
+#include "server/dialects/sampling_fields.h"
 #include "text/utf8.h"
 
 namespace outrider {
@@ -103,7 +104,7 @@ std::vector<TokenId> read_prompt(const Field& prompt, const ServedModel& model) 
   const Tokenizer& tokenizer = model.chat->tokenizer();
   if (!prompt.is_array()) {
     const std::string text = prompt.text();
-    refuse_far_too_long(std::array<std::string_view, 1>{text}, model);
+    refuse_far_too_long(tokenizer, std::array<std::string_view, 1>{text}, model.generator->context_tokens());
     return tokenizer.encode(text);
   }
   const std::vector<Field> items = prompt.items();
@@ -118,26 +119,20 @@ std::vector<TokenId> read_prompt(const Field& prompt, const ServedModel& model) 
 }
 
 Job read(const Field& body, const ServedModel& model) {
+  refuse_unsupported(body);
+  refuse_chat_fields(body);
+  Conversation limits;
+  read_limits(body, model.chat->tokenizer(), limits);
   std::vector<TokenId> prompt = read_prompt(body["prompt"], model);
   if (prompt.empty()) body["prompt"].reject("must not be empty");
-  if (read_response_format(body["response_format"]).kind != ResponseFormat::Kind::Text) {
-    body["response_format"].reject("is supported only by the chat routes");
-  }
-  const std::vector<std::string> stop = read_stop(body["stop"]);
-  PreparedRequest prepared = model.chat->prepare_completion(std::move(prompt), {.stop = stop});
-  Request& request = prepared.request;
-  if (body["ignore_eos"].flag_or(false)) {
-    request.stop_tokens.clear();
-    prepared.parser = ReplyParser(model.chat->tokenizer(), {.raw = true, .stop = stop});
-  }
-  read_sampling(body, model, request);
-  request.max_tokens = read_max_tokens(body["max_tokens"], 0);
+  Job job = make_job(body, model, model.chat->prepare_completion(std::move(prompt), limits));
+  Request& request = job.prepared.request;
   if (body["logprobs"] && body["logprobs"].json() != "false") {
     request.top_logprobs = body["logprobs"].integer(0, kMaxTopLogprobs);
     request.score_prompt = body["echo"].flag_or(false);
   }
-  auto writer = std::make_unique<CompletionWriter>(body, model, request);
-  return {std::move(prepared), body["stream"].flag_or(false), std::move(writer)};
+  job.writer = std::make_unique<CompletionWriter>(body, model, request);
+  return job;
 }
 
 }  // namespace

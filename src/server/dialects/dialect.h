@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "chat/chat_format.h"
+#include "chat/prompt/prompt_tokens.h"
 #include "server/api_error.h"
 #include "server/request_json.h"
 #include "server/server.h"
@@ -21,6 +22,7 @@ struct Outcome {
   int reasoning_tokens = 0;
   std::uint64_t seed = 0;
   Summary summary;
+  std::vector<std::string> warnings;
 };
 
 // Writes one reply. Each method returns the server-sent events that are due. If the reply is not streamed, only
@@ -40,19 +42,14 @@ class ReplyWriter {
 struct Job {
   PreparedRequest prepared;
   bool stream = false;
+  bool hides_reasoning = false;
+  bool keeps_stop_string = false;
   std::unique_ptr<ReplyWriter> writer;
-};
-
-// Thrown in place of a Job for a prompt so long that counting its tokens would keep the client waiting.
-class FarTooLong : public PromptTooLong {
- public:
-  explicit FarTooLong(int estimated_tokens)
-      : PromptTooLong("the prompt is far too long"), estimated_tokens(estimated_tokens) {}
-  int estimated_tokens;
 };
 
 struct Dialect {
   const char* name;
+  // Throws FarTooLong for a prompt whose tokens would take too long to count.
   Job (*read)(const Field& body, const ServedModel& model);
   // Clients shorten their history only when they meet the wording that they know.
   ApiError (*overflow)(int prompt_tokens, int context_tokens);
@@ -64,6 +61,7 @@ extern const Dialect kChatCompletions;
 extern const Dialect kResponses;
 extern const Dialect kMessages;
 
+ApiError estimated_overflow(const Dialect& dialect, const FarTooLong& overflow, int context_tokens);
 const char* openai_finish_reason(ReplyEnd end);
 ApiError openai_overflow(int prompt_tokens, int context_tokens);
 std::string openai_error_body(const ApiError& error);

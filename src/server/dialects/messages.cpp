@@ -143,79 +143,24 @@ class MessageWriter final : public ReplyWriter {
   int index_ = 0;
 };
 
-void read_block(const Field& block, Message& message, Draft& draft) {
-  const std::string type = block.is_string() ? "text" : block["type"].text_or("text");
-  const auto append = [](std::string& text, std::string piece) {
-    if (text.empty()) return text.swap(piece);
-    if (!piece.empty()) text.append("\n").append(piece);
-  };
-  if (type == "thinking") {
-    append(message.reasoning, block["thinking"].text_or(""));
-  } else if (type == "tool_use") {
-    message.tool_calls.push_back({block["name"].text_or(""), read_arguments(block["input"]), block["id"].text_or("")});
-  } else if (type == "tool_result") {
-    draft.conversation.messages.push_back(
-        {.role = Role::Tool,
-         .content = (block["is_error"].flag_or(false) ? "Error: " : "") + draft.read_content(block["content"]),
-         .tool_call_id = block["tool_use_id"].text_or("")});
-  } else if (type != "redacted_thinking") {
-    append(message.content, draft.read_part(block));
+void read_conversation(const Field& body, ChatRequestReader& reader) {
+  if (body["logprobs"].flag_or(false)) body["logprobs"].reject("is not supported by this route");
+  // Here the model thinks only if it is asked to, and Anthropic's effort alone does not ask.
+  Thinking& thinking = reader.conversation().thinking;
+  if (!thinking.enabled && !thinking.budget && !body["reasoning_effort"] &&
+      !body["chat_template_kwargs"]["enable_thinking"]) {
+    thinking.enabled = false;
   }
-}
-
-void read_message(const Field& field, Draft& draft) {
-  std::vector<Message>& messages = draft.conversation.messages;
-  const std::size_t before = messages.size();
-  Message message{.role = read_role(field["role"])};
-  for (const Field& block : field["content"].string_or_items()) read_block(block, message, draft);
-  const bool only_results = messages.size() > before && message.content.empty() && message.tool_calls.empty();
-  if (!only_results) messages.push_back(std::move(message));
-}
-
-ToolChoice read_tool_choice(const Field& field) {
-  ToolChoice choice{.parallel = !field["disable_parallel_tool_use"].flag_or(false)};
-  const std::string type = field ? field["type"].one_of({"auto", "any", "tool", "none"}) : "auto";
-  if (type == "any") choice.mode = ToolChoice::Mode::Required;
-  if (type == "none") choice.mode = ToolChoice::Mode::None;
-  if (type == "tool") {
-    choice.mode = ToolChoice::Mode::Named;
-    choice.name = field["name"].text();
-  }
-  return choice;
-}
-
-Draft read_conversation(const Field& body) {
-  Draft draft;
-  Conversation& conversation = draft.conversation;
-  for (const Field& block : body["system"].string_or_items()) {
-    conversation.messages.push_back({Role::System, draft.read_part(block)});
-  }
-  const std::vector<Field> messages = body["messages"].items();
-  if (messages.empty()) body["messages"].reject("must hold at least one message");
-  for (const Field& message : messages) read_message(message, draft);
-  for (const Field& tool : body["tools"].items()) {
-    if (tool["input_schema"] || tool["type"].text_or("custom") == "custom") {
-      conversation.tools.push_back(read_tool(tool, "input_schema"));
-    } else {
-      draft.note("a hosted tool was left out");
-    }
-  }
-  conversation.tool_choice = read_tool_choice(body["tool_choice"]);
-  conversation.thinking.enabled = false;
-  read_thinking(body, conversation);
-  conversation.thinking.effort = read_effort(body["output_config"]["effort"]);
-  const Field format = body["output_config"]["format"];
-  conversation.response_format = read_response_format(format ? format : body["output_format"]);
-  conversation.stop = read_stop(body["stop_sequences"]);
-  conversation.max_tokens = read_max_tokens(body["max_tokens"]);
-  return draft;
+  reader.history().read_messages(body["messages"]);
+  reader.finish();
 }
 
 Job read(const Field& body, const ServedModel& model) {
-  PreparedRequest prepared = read_conversation(body).prepare(body, model);
-  const bool stream = body["stream"].flag_or(false);
-  auto writer = std::make_unique<MessageWriter>(stream, model, static_cast<int>(prepared.request.prompt.size()));
-  return {std::move(prepared), stream, std::move(writer)};
+  ChatRequestReader reader(body, model);
+  read_conversation(body, reader);
+  Job job = reader.prepare();
+  job.writer = std::make_unique<MessageWriter>(job.stream, model, static_cast<int>(job.prepared.request.prompt.size()));
+  return job;
 }
 
 ApiError overflow(int prompt_tokens, int context_tokens) {
@@ -251,7 +196,13 @@ std::string anthropic_error_body(const ApiError& error) {
 }
 
 std::string count_message_tokens(const Field& body, const ServedModel& model) {
-  return dump({{"input_tokens", model.chat->prompt_tokens(read_conversation(body).conversation).size()}});
+  ChatRequestReader reader(body, model);
+  read_conversation(body, reader);
+  try {
+    return dump({{"input_tokens", model.chat->prompt_tokens(reader.conversation()).size()}});
+  } catch (const FarTooLong& overflow) {
+    throw estimated_overflow(kMessages, overflow, model.generator->context_tokens());
+  }
 }
 
 }  // namespace outrider

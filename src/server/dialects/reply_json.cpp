@@ -6,6 +6,9 @@
 #include <chrono>
 #include <random>
 
+#include "chat/jinja/parse_json.h"
+#include "chat/jinja/print.h"
+
 namespace outrider {
 namespace {
 
@@ -46,6 +49,15 @@ std::string unique_id(std::string_view prefix) {
 
 std::int64_t unix_seconds() { return std::chrono::system_clock::to_time_t(std::chrono::system_clock::now()); }
 
+std::string custom_input(const std::string& arguments) {
+  const jinja::Value parsed = jinja::try_parse_json(arguments);
+  if (!parsed.is(jinja::Value::Type::Dict)) return arguments;
+  if (!parsed.truthy()) return "";
+  // The model may have called the one parameter something else.
+  const jinja::Value input = parsed.has_key("input") ? parsed.member("input") : parsed.as_dict().front().second;
+  return input.is(jinja::Value::Type::String) ? input.as_string() : jinja::to_json(input);
+}
+
 std::vector<JoinedEvent> join_pieces(std::span<const ReplyEvent> events) {
   std::vector<JoinedEvent> joined;
   while (!events.empty()) {
@@ -75,6 +87,7 @@ void add_diagnostics(Json& reply, const Outcome& outcome) {
                       {"prompt_seconds", summary.prompt_seconds},
                       {"decode_seconds", summary.decode_seconds}};
   reply["seed"] = outcome.seed;
+  if (!outcome.warnings.empty()) reply["warnings"] = outcome.warnings;
 }
 
 Json with_openai_totals(Json reply, const Outcome& outcome) {
@@ -115,6 +128,11 @@ ApiError openai_overflow(int prompt_tokens, int context_tokens) {
                       "leaves no room for a reply.",
                       context_tokens, prompt_tokens),
           "context_length_exceeded"};
+}
+
+ApiError estimated_overflow(const Dialect& dialect, const FarTooLong& overflow, int context_tokens) {
+  const ApiError error = dialect.overflow(overflow.estimated_tokens, context_tokens);
+  return {error.status, fmt::format("{} (the count is an estimate)", error.what()), error.code};
 }
 
 std::string openai_error_body(const ApiError& error) {

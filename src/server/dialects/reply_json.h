@@ -23,6 +23,9 @@ std::string typed_event(const Json& data);
 std::string unique_id(std::string_view prefix);
 std::int64_t unix_seconds();
 
+// The raw text of a custom tool's call.
+std::string custom_input(const std::string& arguments);
+
 struct JoinedEvent {
   ReplyEvent event;
   std::span<const ReplyEvent> pieces;
@@ -30,7 +33,7 @@ struct JoinedEvent {
 // Joins neighbouring pieces of the same text, so that an engine update makes as few events as can be.
 std::vector<JoinedEvent> join_pieces(std::span<const ReplyEvent> events);
 
-// Adds `speculation`, `timings` and `seed`.
+// Adds `speculation`, `timings`, `seed` and any `warnings`.
 void add_diagnostics(Json& reply, const Outcome& outcome);
 
 // Adds those and `usage`.

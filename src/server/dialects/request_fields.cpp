@@ -1,241 +1,231 @@
 #include "server/dialects/request_fields.h"
 
 #include <algorithm>
-#include <charconv>
-#include <limits>
-#include <random>
 #include <set>
+
+#include "chat/jinja/strings.h"
+#include "server/dialects/sampling_fields.h"
 
 namespace outrider {
 namespace {
 
-constexpr int kMaxInt = std::numeric_limits<int>::max();
+using Kind = ResponseFormat::Kind;
 
-// Fields of other servers that change the output. Clients often send them with the value that does nothing.
-void refuse_unsupported(const Field& body) {
-  static constexpr std::pair<const char*, double> kNeutralNumbers[] = {
-      {"n", 1},     {"best_of", 1},        {"min_tokens", 0},      {"typical_p", 1},     {"mirostat", 0},
-      {"tfs_z", 1}, {"dry_multiplier", 0}, {"xtc_probability", 0}, {"dynatemp_range", 0}};
-  for (const auto& [name, neutral] : kNeutralNumbers) {
-    if (body[name] && body[name].number(-kMaxInt, kMaxInt) != neutral) {
-      body[name].reject("is not supported, except as " + std::to_string(static_cast<int>(neutral)));
-    }
+Field find_thinking_budget(const Field& body) {
+  for (const Field& field : {body["thinking"].peek("budget_tokens"), body["reasoning"].peek("max_tokens"),
+                             body["chat_template_kwargs"].peek("thinking_budget")}) {
+    if (field) return field;
   }
-  for (const char* name :
-       {"suffix", "functions", "audio", "grammar", "json_schema", "guided_json", "guided_regex", "guided_choice",
-        "guided_grammar", "structured_outputs", "stop_token_ids", "bad_words", "use_beam_search", "chat_template"}) {
-    const std::string value = body[name].json();
-    if (!value.empty() && value != "false" && value != "[]" && value != "{}" && value != "\"\"") {
-      body[name].reject("is not supported");
-    }
+  return find_setting(body, {"thinking_budget_tokens", "reasoning_budget_tokens", "reasoning_budget",
+                             "thinking_token_budget", "thinking_budget", "max_thinking_tokens"});
+}
+
+// A flag, or Ollama's and LM Studio's words for one, or an effort.
+void read_thinking_switch(const Field& field, Thinking& thinking) {
+  if (!field || field.is_object()) return;
+  const std::string word = field.is_string() ? field.text() : field.flag_or(true) ? "on" : "off";
+  thinking.enabled = word != "off";
+  if (word != "on" && word != "off") thinking.effort = read_effort(field);
+}
+
+Thinking read_thinking(const Field& body) {
+  Thinking thinking;
+  if (body["thinking"].is_object()) {
+    // between_tools is how some Claude models spell "off": they then write only short notes between their calls.
+    const std::string type = body["thinking"]["type"].one_of({"enabled", "adaptive", "disabled", "between_tools"});
+    thinking.enabled = type == "enabled" || type == "adaptive";
   }
+  const Field reasoning = body["reasoning"];
+  for (const Field& field :
+       {body["thinking"], body["think"], body["enable_thinking"], reasoning, reasoning.peek("enabled")}) {
+    read_thinking_switch(field, thinking);
+  }
+  for (const Field& field : {body["output_config"]["effort"], reasoning.peek("effort"), body["reasoning_effort"]}) {
+    if (field) thinking.effort = read_effort(field);
+  }
+  thinking.budget = read_cap(find_thinking_budget(body));
+  if (thinking.budget == kNoCap) thinking.budget.reset();
+  if (const Field context = reasoning.peek("context"); context && context.text() != "auto") {
+    thinking.preserve = context.one_of({"current_turn", "all_turns"}) == "all_turns";
+  }
+  if (const Field flag = body["preserve_thinking"]) thinking.preserve = flag.flag_or(true);
+  return thinking;
 }
 
-template <typename Integer>
-bool parse_whole(const std::string& text, Integer& value) {
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
-  return error == std::errc() && end == text.data() + text.size();
+// The fields in which other servers take a bare schema, or a word for any JSON object.
+std::vector<Field> bare_schemas(const Field& body) {
+  std::vector<Field> fields{body["json_schema"], body["guided_json"], body["format"],
+                            body["structured_outputs"].peek("json"), body["structured_outputs"].peek("json_object")};
+  std::erase_if(fields,
+                [](const Field& field) { return !is_on(field) || (field.is_string() && field.text() == "text"); });
+  return fields;
 }
 
-std::uint64_t read_seed(const Field& field) {
-  const std::string text = field.json();
-  // A drawn seed is small enough to come back unrounded from JavaScript.
-  if (text.empty() || text == "-1") return std::random_device()();
-  if (std::uint64_t seed = 0; parse_whole(text, seed)) return seed;
-  if (std::int64_t seed = 0; parse_whole(text, seed)) return static_cast<std::uint64_t>(seed);
-  field.reject("must be a whole number of at most 64 bits");
+ResponseFormat read_bare_schema(const Field& field) {
+  std::string schema = read_arguments(field);
+  if (field.key() == "json_object" || schema == "json") return {.kind = Kind::JsonObject};
+  if (!jinja::strip_left(schema).starts_with('{')) field.reject("must be a JSON schema");
+  return {.kind = Kind::JsonSchema, .schema = std::move(schema)};
 }
 
-void read_number(const Field& field, double least, double most, float& value) {
-  if (field) value = static_cast<float>(field.number(least, most));
+// The whole history is always shown, so only an edit that keeps all of it is honoured.
+void read_context_edits(const Field& field, Thinking& thinking, std::vector<std::string>& notes) {
+  bool others = false;
+  for (const Field& edit : (field.is_object() ? field["edits"] : field).items()) {
+    const Field keep = edit["keep"];
+    const bool keeps_all = edit.peek_text("type").starts_with("clear_thinking") &&
+                           (edit.peek_text("keep") == "all" || keep.peek_text("type") == "all");
+    if (keeps_all) thinking.preserve = true;
+    others = others || !keeps_all;
+  }
+  if (others) notes.emplace_back("context_management is not supported: the history was neither cleared nor compacted");
 }
 
-void keep_allowed_tools(const Field& allowed, Conversation& conversation) {
+void keep_allowed_tools(const Field& allowed, const ClientTools& tools, Conversation& conversation) {
   std::set<std::string> names;
+  std::set<std::string> groups;
   for (const Field& tool : allowed["tools"].items()) {
-    names.insert((tool["function"] ? tool["function"] : tool)["name"].text_or(""));
+    const std::string type = tool["type"].text_or("function");
+    const std::string name = (tool[type].is_object() ? tool[type] : tool)["name"].text_or(type);
+    (type == "namespace" ? groups : names).insert(model_name(tool["namespace"].text_or(""), name));
   }
-  std::erase_if(conversation.tools, [&](const Tool& tool) { return !names.contains(tool.name); });
+  std::erase_if(conversation.tools, [&](const Tool& tool) {
+    return !names.contains(tool.name) && !groups.contains(tools.at(tool.name).group);
+  });
   if (allowed["mode"].text_or("auto") == "required") conversation.tool_choice.mode = ToolChoice::Mode::Required;
+}
+
+Conversation read_settings(const Field& body, const ServedModel& model) {
+  refuse_unsupported(body);
+  for (const char* name : {"echo", "raw"}) {
+    if (is_on(body[name])) body[name].reject("is supported only by /v1/completions");
+  }
+  const Field kwargs = body["chat_template_kwargs"];
+  if (kwargs && !kwargs.is_object()) kwargs.reject("must be an object");
+  const Field continues = body["continue_final_message"];
+  if (!body["add_generation_prompt"].flag_or(true) && !is_on(continues)) {
+    body["add_generation_prompt"].reject("must be true, unless continue_final_message is");
+  }
+  Conversation conversation{.thinking = read_thinking(body),
+                            .template_kwargs = kwargs.json(),
+                            .continue_last = !continues || is_on(continues),
+                            .context_tokens = model.generator->context_tokens()};
+  read_limits(body, model.chat->tokenizer(), conversation);
+  return conversation;
 }
 
 }  // namespace
 
-void Draft::note(const std::string& text) {
-  if (std::ranges::find(notes, text) == notes.end()) notes.push_back(text);
+ChatRequestReader::ChatRequestReader(const Field& body, const ServedModel& model)
+    : body_(body), model_(model), conversation_(read_settings(body, model)), history_(body, conversation_) {
+  set_format(body["response_format"], false);
+  set_format(body["text"].peek("format"), false);
+  set_format(body["output_format"], true);
+  set_format(body["output_config"]["format"], true);
+  for (const Field& field : bare_schemas(body)) {
+    const ResponseFormat format = read_bare_schema(field);
+    const ResponseFormat& before = conversation_.response_format;
+    if (before.kind == Kind::JsonSchema && before.schema != format.schema)
+      field.reject("cannot be used with another schema");
+    conversation_.response_format = format;
+  }
+  read_context_edits(body["context_management"], conversation_.thinking, notes_);
+  if (body["output_config"]["task_budget"])
+    notes_.emplace_back("output_config.task_budget is not supported, and is not applied");
 }
 
-std::string Draft::read_part(const Field& part) {
-  if (part.is_string()) return part.text();
-  const std::string type = part["type"].text_or("text");
-  if (type == "text" || type == "input_text" || type == "output_text" || type == "reasoning_text" ||
-      type == "summary_text") {
-    return part["text"].text_or("");
+void ChatRequestReader::set_format(const Field& format, bool strict_by_default) {
+  if (!format) return;
+  const std::string type = format["type"].one_of({"text", "json_object", "json_schema"});
+  const Field details = format["json_schema"] ? format["json_schema"] : format;
+  const Field schema = details["schema"];
+  format_description_ = details["description"].text_or("");
+  if (type == "text" || (type == "json_object" && !schema)) {
+    conversation_.response_format = {.kind = type == "text" ? Kind::Text : Kind::JsonObject};
+    return;
   }
-  if (type == "refusal") return part["refusal"].text_or("");
-  if (type == "tool_reference") return "[The tool " + part["tool_name"].text_or("") + " is available.]";
-  if (type == "document" && part["source"]["type"].text_or("") == "text") return part["source"]["data"].text_or("");
-  if (type.find("image") != std::string::npos) {
-    note("an image was replaced by a placeholder: only text is read");
-    return "[image omitted]";
-  }
-  note("a part that is not text was replaced by a placeholder");
-  return "[attachment omitted]";
+  if (!schema.is_object()) schema.reject("must be a JSON schema");
+  conversation_.response_format = {
+      .kind = Kind::JsonSchema, .schema = schema.json(), .strict = details["strict"].flag_or(strict_by_default)};
 }
 
-std::string Draft::read_content(const Field& content) {
-  if (content.is_object()) return content["type"].is_string() ? read_part(content) : content.json();
-  if (!content.is_array()) return content.text_or("");
-  std::string text;
-  for (const Field& part : content.items()) {
-    const std::string piece = read_part(part);
-    if (!text.empty() && !piece.empty()) text += '\n';
-    text += piece;
-  }
-  return text;
+void ChatRequestReader::add_instruction(std::string text) {
+  std::vector<Message>& messages = conversation_.messages;
+  messages.insert(std::ranges::find_if(messages, [](const Message& message) { return message.role != Role::System; }),
+                  {Role::System, std::move(text)});
 }
 
-PreparedRequest Draft::prepare(const Field& body, const ServedModel& model) const {
-  if (body["ignore_eos"].flag_or(false)) body["ignore_eos"].reject("is supported only by /v1/completions");
-  if (!body["add_generation_prompt"].flag_or(true)) body["add_generation_prompt"].reject("must be true");
-  std::vector<std::string_view> texts;
-  for (const Message& message : conversation.messages) {
-    // An assistant's text may hold reasoning, which the template drops.
-    if (message.role != Role::Assistant) texts.emplace_back(message.content);
+void ChatRequestReader::read_tool_choice(const ClientTools& tools) {
+  ToolChoice& choice = conversation_.tool_choice;
+  const Field field = body_["tool_choice"];
+  choice.parallel =
+      body_["parallel_tool_calls"].flag_or(true) && !field.peek("disable_parallel_tool_use").flag_or(false);
+  if (!field) return;
+  const std::string type = field.is_object() ? field["type"].text() : field.one_of({"auto", "none", "required", "any"});
+  // Chat Completions nests the details under the type's name, and the others do not.
+  const Field details = field.peek(type) ? field[type] : field;
+  if (type == "allowed_tools") {
+    keep_allowed_tools(details, tools, conversation_);
+  } else if (type == "none") {
+    choice.mode = ToolChoice::Mode::None;
+  } else if (type == "required" || type == "any") {
+    choice.mode = ToolChoice::Mode::Required;
+  } else if (type != "auto") {
+    const bool by_name = type == "function" || type == "custom" || type == "tool";
+    choice.mode = ToolChoice::Mode::Named;
+    choice.name = by_name ? model_name(details["namespace"].text_or(""), details["name"].text()) : type;
   }
-  refuse_far_too_long(texts, model);
-  PreparedRequest prepared = model.chat->prepare(conversation, model.cancelled);
+}
+
+ClientTools ChatRequestReader::finish() {
+  ClientTools tools = history_.finish(notes_);
+  read_tool_choice(tools);
+  const std::vector<Message>& messages = conversation_.messages;
+  if (is_on(body_["continue_final_message"]) &&
+      (messages.empty() || messages.back().role != Role::Assistant || !messages.back().tool_calls.empty())) {
+    body_["continue_final_message"].reject("needs a last message that is the assistant's, and has no calls");
+  }
+  if (const Field verbosity = body_["verbosity"] ? body_["verbosity"] : body_["text"].peek("verbosity")) {
+    const std::string level = verbosity.one_of({"low", "medium", "high"});
+    if (level != "medium") add_instruction(level == "low" ? "Keep your answers brief." : "Answer in full detail.");
+  }
+  // A grammar holds the answer to a schema's form, but what the schema says in words has to be read.
+  if (!format_description_.empty()) add_instruction("About the form of your answer: " + format_description_);
+  const std::string& schema = conversation_.response_format.schema;
+  if (schema.find(R"("description":")") != std::string::npos ||
+      schema.find(R"("description": ")") != std::string::npos) {
+    add_instruction("Answer in JSON that follows this schema: " + schema);
+  }
+  return tools;
+}
+
+Job ChatRequestReader::prepare() const {
+  Job job = make_job(body_, model_, model_.chat->prepare(conversation_));
+  job.prepared.notes.insert(job.prepared.notes.end(), notes_.begin(), notes_.end());
+  return job;
+}
+
+Job make_job(const Field& body, const ServedModel& model, PreparedRequest prepared) {
   read_sampling(body, model, prepared.request);
-  prepared.notes.insert(prepared.notes.end(), notes.begin(), notes.end());
-  return prepared;
-}
-
-void refuse_far_too_long(std::span<const std::string_view> texts, const ServedModel& model) {
-  constexpr std::size_t kQuickBytes = 1 << 20;
-  constexpr std::size_t kPieceBytes = 1 << 16;
-  const auto context = static_cast<std::size_t>(model.generator->context_tokens());
-  std::size_t bytes = 0;
-  for (const std::string_view text : texts) bytes += text.size();
-  // Prompts that fit are seldom this large, so they are seldom tokenised twice.
-  if (bytes < std::max(kQuickBytes, 8 * context)) return;
-  std::size_t bytes_read = 0;
-  std::size_t tokens = 0;
-  for (const std::string_view text : texts) {
-    for (std::size_t at = 0; at < text.size(); at += kPieceBytes) {
-      const std::string_view piece = text.substr(at, kPieceBytes);
-      bytes_read += piece.size();
-      tokens += model.chat->tokenizer().encode(piece).size();
-      // The margin is for the tokens that cutting into pieces adds.
-      if (tokens > context + context / 4) {
-        throw FarTooLong(static_cast<int>(std::min<std::size_t>(tokens * bytes / bytes_read, kMaxInt)));
-      }
-    }
-  }
-}
-
-void read_sampling(const Field& body, const ServedModel& model, Request& request) {
-  refuse_unsupported(body);
-  const Tokenizer& tokenizer = model.chat->tokenizer();
-  Sampling& sampling = request.sampling = model.sampling;
-  read_number(body["temperature"], 0, 100, sampling.temperature);
-  read_number(body["top_p"], 0, 1, sampling.top_p);
-  read_number(body["min_p"], 0, 1, sampling.min_p);
-  read_number(body["presence_penalty"], -2, 2, sampling.presence_penalty);
-  read_number(body["frequency_penalty"], -2, 2, sampling.frequency_penalty);
-  read_number(body.any_of("repetition_penalty", "repeat_penalty"), 0.01, 100, sampling.repetition_penalty);
-  if (body["top_k"]) sampling.top_k = std::max(0, body["top_k"].integer(-1, kMaxInt));
-  if (sampling.top_p == 0) {  // keeps only the likeliest token
-    sampling.top_p = 1;
-    sampling.top_k = 1;
-  }
-  sampling.seed = read_seed(body["seed"]);
-  for (const Field& bias : body["logit_bias"].members()) {
-    TokenId token = 0;
-    if (!parse_whole(bias.key(), token) || token < 0 || token >= tokenizer.size()) {
-      bias.reject("is not a token id from 0 to " + std::to_string(tokenizer.size() - 1));
-    }
-    sampling.logit_bias.emplace_back(token, static_cast<float>(bias.number(-100, 100)));
-  }
-  if (body["speculation"]) {
-    const std::string mode = body["speculation"].one_of({"auto", "always", "never"});
-    if (mode == "always") request.speculation = SpeculationMode::Always;
-    if (mode == "never") request.speculation = SpeculationMode::Never;
-  }
-}
-
-std::optional<int> read_max_tokens(const Field& field, int least) {
-  if (!field) return std::nullopt;
-  return field.integer(least, kMaxInt);
-}
-
-std::vector<std::string> read_stop(const Field& field) {
-  std::vector<std::string> stop;
-  for (const Field& item : field.string_or_items()) stop.push_back(item.text());
-  std::erase(stop, "");
-  return stop;
-}
-
-Role read_role(const Field& field) {
-  const std::string role = field.one_of({"system", "developer", "user", "assistant", "tool", "function"});
-  if (role == "user") return Role::User;
-  if (role == "assistant") return Role::Assistant;
-  return role == "system" || role == "developer" ? Role::System : Role::Tool;
+  return {
+      .prepared = std::move(prepared),
+      .stream = body["stream"].flag_or(false),
+      .hides_reasoning = !body["include_reasoning"].flag_or(true) || body["reasoning"].peek("exclude").flag_or(false),
+      .keeps_stop_string = body["include_stop_str_in_output"].flag_or(false) || body["no_stop_trim"].flag_or(false)};
 }
 
 std::string read_effort(const Field& field) {
-  return field ? field.one_of({"none", "minimal", "low", "medium", "high", "xhigh", "max"}) : "";
+  return field.one_of({"none", "minimal", "low", "medium", "high", "xhigh", "max"});
 }
 
-void read_thinking(const Field& body, Conversation& conversation) {
-  const Field thinking = body["thinking"];
-  if (thinking) {
-    conversation.thinking.enabled = thinking["type"].one_of({"enabled", "adaptive", "disabled"}) != "disabled";
-    conversation.thinking.budget = read_max_tokens(thinking["budget_tokens"], 0);
+void refuse_chat_fields(const Field& body) {
+  std::vector<Field> fields = bare_schemas(body);
+  if (body["response_format"]["type"].text_or("text") != "text") fields.push_back(body["response_format"]);
+  if (read_cap(find_thinking_budget(body)).value_or(kNoCap) != kNoCap) fields.push_back(find_thinking_budget(body));
+  for (const char* name : {"system", "tools", "think"}) {
+    if (is_on(body[name])) fields.push_back(body[name]);
   }
-  for (const Field& flag : {body["enable_thinking"], body["reasoning"]["enabled"]}) {
-    if (flag) conversation.thinking.enabled = flag.flag_or(true);
-  }
-  const Field kwargs = body["chat_template_kwargs"];
-  if (kwargs && !kwargs.is_object()) kwargs.reject("must be an object");
-  conversation.template_kwargs = kwargs.json();
-}
-
-std::string read_arguments(const Field& field) { return field.is_string() ? field.text() : field.json(); }
-
-Tool read_tool(const Field& function, std::string_view schema_key) {
-  return {.name = function["name"].text(),
-          .description = function["description"].text_or(""),
-          .parameters = function[schema_key].json(),
-          .strict = function["strict"].flag_or(false)};
-}
-
-void read_openai_tool_choice(const Field& body, Conversation& conversation) {
-  ToolChoice& choice = conversation.tool_choice;
-  choice.parallel = body["parallel_tool_calls"].flag_or(true);
-  const Field field = body["tool_choice"];
-  if (!field) return;
-  if (!field.is_object()) {
-    const std::string mode = field.one_of({"auto", "none", "required"});
-    if (mode == "none") choice.mode = ToolChoice::Mode::None;
-    if (mode == "required") choice.mode = ToolChoice::Mode::Required;
-    return;
-  }
-  // Chat Completions nests the details under the type's name, and Responses does not.
-  const std::string type = field["type"].one_of({"function", "custom", "allowed_tools"});
-  const Field details = field[type] ? field[type] : field;
-  if (type == "allowed_tools") return keep_allowed_tools(details, conversation);
-  choice.mode = ToolChoice::Mode::Named;
-  choice.name = details["name"].text();
-}
-
-ResponseFormat read_response_format(const Field& format) {
-  if (!format) return {};
-  const std::string type = format["type"].one_of({"text", "json_object", "json_schema"});
-  const Field schema = (format["json_schema"] ? format["json_schema"] : format)["schema"];
-  if (type == "text") return {};
-  if (type == "json_object" && !schema) return {.kind = ResponseFormat::Kind::JsonObject};
-  if (!schema.is_object()) schema.reject("must be a JSON schema");
-  return {.kind = ResponseFormat::Kind::JsonSchema, .schema = schema.json()};
+  if (!fields.empty()) fields.front().reject("is supported only by the chat routes");
 }
 
 }  // namespace outrider

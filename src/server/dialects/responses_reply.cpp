@@ -11,14 +11,6 @@ using Kind = ReplyEvent::Kind;
 // Longer settings are not repeated in the response, which every heartbeat carries.
 constexpr std::size_t kMaxEchoedBytes = 1024;
 
-// The model may have called the one parameter something else.
-std::string custom_input(const std::string& arguments) {
-  const Json parsed = Json::parse(arguments, nullptr, false);
-  if (!parsed.is_object() || parsed.empty()) return parsed.is_object() ? "" : arguments;
-  const Json& input = parsed.contains("input") ? parsed.at("input") : parsed.front();
-  return input.is_string() ? input.get<std::string>() : dump(input);
-}
-
 Json usage(const Outcome& outcome) {
   return {{"input_tokens", outcome.summary.prompt_tokens},
           {"input_tokens_details", {{"cached_tokens", outcome.summary.cached_tokens}, {"cache_write_tokens", 0}}},
@@ -50,7 +42,10 @@ class ResponseWriter final : public ReplyWriter {
     for (const char* name :
          {"tool_choice", "parallel_tool_calls", "temperature", "top_p", "max_output_tokens", "metadata"}) {
       const std::string value = body[name].json();
-      if (!value.empty() && value.size() <= kMaxEchoedBytes) response_[name] = Json::parse(value);
+      if (!value.empty() && value.size() <= kMaxEchoedBytes) {
+        Json parsed = Json::parse(value, nullptr, false);
+        if (!parsed.is_discarded()) response_[name] = std::move(parsed);
+      }
     }
   }
 
@@ -120,6 +115,9 @@ class ResponseWriter final : public ReplyWriter {
     const auto found = tools_.find(name);
     const ClientTool tool = found == tools_.end() ? ClientTool{name} : found->second;
     custom_ = tool.custom;
+    arguments_key_ = tool.item_key;
+    if (arguments_key_ != nullptr)
+      return {{"type", tool.name + "_call"}, {"id", unique_id("fc_")}, {"call_id", unique_id("call_")}};
     Json call = {{"type", custom_ ? "custom_tool_call" : "function_call"},
                  {"id", unique_id(custom_ ? "ctc_" : "fc_")},
                  {"call_id", unique_id("call_")},
@@ -128,6 +126,11 @@ class ResponseWriter final : public ReplyWriter {
     if (!tool.group.empty()) call["namespace"] = tool.group;
     return call;
   }
+
+  // A built-in tool's item has no events for its arguments, so it is sent once it is whole.
+  [[nodiscard]] bool in_built_in_call() const { return item_kind_ == Kind::CallStart && arguments_key_ != nullptr; }
+
+  void announce_item() { emit("response.output_item.added", {{"output_index", output_.size()}, {"item", item_}}); }
 
   void open_item(const ReplyEvent& event) {
     close_item(item_kind_ != Kind::CallStart);
@@ -140,7 +143,7 @@ class ResponseWriter final : public ReplyWriter {
       item_ = new_call(event.text);
     }
     item_["status"] = "in_progress";
-    emit("response.output_item.added", {{"output_index", output_.size()}, {"item", item_}});
+    if (!in_built_in_call()) announce_item();
     if (event.kind != Kind::CallStart) emit_within_item("response.content_part.added", {{"part", text_part()}});
   }
 
@@ -153,16 +156,18 @@ class ResponseWriter final : public ReplyWriter {
       if (with_logprobs_) append_logprobs(logprobs, event.tokens, tokenizer_);
       logprobs_.insert(logprobs_.end(), logprobs.begin(), logprobs.end());
       emit_within_item("response.output_text.delta", {{"delta", event.text}, {"logprobs", std::move(logprobs)}});
-    } else if (!custom_) {
+    } else if (!custom_ && !in_built_in_call()) {
       emit_within_item("response.function_call_arguments.delta", {{"delta", event.text}});
     }
   }
 
   void close_item(bool whole) {
     if (!item_kind_) return;
+    const bool built_in = in_built_in_call();
+    if (built_in && whole) complete_built_in_call();
     item_["status"] = whole ? "completed" : "incomplete";
     if (item_kind_ == Kind::CallStart) {
-      close_call(whole);
+      if (!built_in) close_call(whole);
     } else {
       close_text();
     }
@@ -170,7 +175,7 @@ class ResponseWriter final : public ReplyWriter {
     if (whole || item_kind_ != Kind::CallStart) {
       emit("response.output_item.done", {{"output_index", output_.size()}, {"item", item_}});
     }
-    output_.push_back(std::exchange(item_, {}));
+    if (whole || !built_in) output_.push_back(std::exchange(item_, {}));
     item_kind_.reset();
     text_.clear();
     logprobs_.clear();
@@ -184,6 +189,18 @@ class ResponseWriter final : public ReplyWriter {
     }
     item_["content"].push_back(text_part());
     emit_within_item("response.content_part.done", {{"part", item_["content"].back()}});
+  }
+
+  void complete_built_in_call() {
+    Json arguments = Json::parse(text_, nullptr, false);
+    if (!arguments.is_object()) arguments = Json::object();
+    if (item_["type"] == "tool_search_call") item_["execution"] = "client";
+    if (item_["type"] == "local_shell_call") {
+      arguments.emplace("type", "exec");
+      arguments.emplace("env", Json::object());
+    }
+    item_[arguments_key_] = std::move(arguments);
+    announce_item();
   }
 
   void close_call(bool whole) {
@@ -211,6 +228,7 @@ class ResponseWriter final : public ReplyWriter {
   std::optional<Kind> item_kind_;
   Json item_;
   bool custom_ = false;
+  const char* arguments_key_ = nullptr;  // of a built-in tool
   std::string text_;
   Json logprobs_ = Json::array();
 };
