@@ -3,7 +3,7 @@ find_package(rapidcheck REQUIRED)
 outrider_tests(chat
   SOURCES call_slips_test.cpp constraint_test.cpp grammar_limits_test.cpp jinja_test.cpp pocket.cpp prompt_test.cpp
     property_test.cpp reply_parser_test.cpp token_rules_test.cpp
-  LINKS outrider_chat rapidcheck)
+  LINKS outrider_chat outrider_test_models rapidcheck)
 
 # The tests in Python have a real validator judge what this writes.
 add_executable(random_replies random_replies.cpp pocket.cpp)

@@ -11,6 +11,7 @@
 #include "chat/pocket.h"
 #include "chat/prompt/prompt_tokens.h"
 #include "model/checkpoint/checkpoint.h"
+#include "model/test_models.h"
 
 namespace outrider {
 namespace {
@@ -89,8 +90,8 @@ TEST(Prompt, IsWhatTransformersGivesForACleanHistory) {
 }
 
 TEST(Prompt, TakesTemplateStopTokensAndSamplingFromTheModel) {
-  for (const char* path : {"tests/data/pocket/pocket-Q4_K_M.gguf", "../shared/pocket/model"}) {
-    if (!std::filesystem::exists(path)) GTEST_SKIP() << path << " is not here; the GGUF was checked";
+  for (const std::filesystem::path& path :
+       {std::filesystem::path("tests/data/pocket/pocket-Q4_K_M.gguf"), pocket_folder()}) {
     const Request request = ChatFormat(Checkpoint(path)).prepare({.messages = {user("Hi")}}).request;
     EXPECT_EQ(text_of(request.prompt), "{user\nHi}{assistant\n<think>\n");
     EXPECT_THAT(request.stop_tokens, testing::UnorderedElementsAre(4064, 4066));
