@@ -39,16 +39,16 @@ void append_text(const Tokenizer& tokenizer, std::string_view text, std::vector<
 std::vector<TokenId> encode_prompt(const Tokenizer& tokenizer, const jinja::Text& prompt) {
   const std::string_view text = prompt.str();
   std::vector<TokenId> tokens;
-  const char* from = text.data();
+  const auto* from = text.begin();
   for (const auto& [begin, end] : prompt.own_spans()) {
     for (const Tokenizer::Piece& piece : tokenizer.split_added(text.substr(begin, end - begin))) {
       if (!piece.added || is_blank(piece.text)) continue;
-      append_text(tokenizer, {from, piece.text.data()}, tokens);
+      append_text(tokenizer, {from, piece.text.begin()}, tokens);
       tokens.push_back(*piece.added);
-      from = piece.text.data() + piece.text.size();
+      from = piece.text.end();
     }
   }
-  append_text(tokenizer, {from, text.data() + text.size()}, tokens);
+  append_text(tokenizer, {from, text.end()}, tokens);
   return tokens;
 }
 

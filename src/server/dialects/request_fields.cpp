@@ -200,7 +200,7 @@ ClientTools ChatRequestReader::finish() {
 }
 
 Job ChatRequestReader::prepare() const {
-  Job job = make_job(body_, model_, model_.chat->prepare(conversation_));
+  Job job = make_job(body_, model_, model_.chat->prepare(conversation_, model_.cancelled));
   job.prepared.notes.insert(job.prepared.notes.end(), notes_.begin(), notes_.end());
   return job;
 }
