@@ -10,9 +10,8 @@
 #include "engine/startup/loaded_model.h"
 #include "engine/stopwatch.h"
 #include "formats/companions.h"
-#include "formats/json_object.h"
 #include "model/checkpoint/checkpoint.h"
-#include "model/checkpoint/draft_config.h"
+#include "model/checkpoint/draft_checkpoint.h"
 
 namespace outrider::cli {
 namespace {
@@ -23,19 +22,6 @@ void check_loadable(const fs::path& model, EngineOptions options, const fs::path
   options.draft = draft;
   options.token_count = ChatFormat(Checkpoint(model)).tokenizer().size();
   LoadedModel::check(model, options);
-}
-
-bool is_draft(const fs::path& path) {
-  try {
-    if (fs::is_directory(path)) {
-      read_draft_config(JsonObject(path / "config.json"), Safetensors(path).tensors());
-    } else {
-      read_draft_config(Gguf(path));
-    }
-    return true;
-  } catch (const FileError&) {
-    return false;
-  }
 }
 
 void check_files(const fs::path& path) {

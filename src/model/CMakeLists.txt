@@ -5,7 +5,7 @@ configure_file(checkpoint/templates.h.in generated/model/checkpoint/templates.h 
 outrider_room(model
   SOURCES
     decoder.cpp forward.cpp loader.cpp model.cpp state_layout.cpp weights.cpp
-    checkpoint/checkpoint.cpp checkpoint/config.cpp checkpoint/dflash.cpp checkpoint/draft_checkpoint.cpp
+    checkpoint/checkpoint.cpp checkpoint/config.cpp checkpoint/dflash.cpp
     checkpoint/llama.cpp checkpoint/model_files.cpp checkpoint/qwen35.cpp checkpoint/rope.cpp checkpoint/settings.cpp
     checkpoint/tensor_table.cpp
     draft/block_model.cpp draft/draft_head.cpp draft/shortlist.cpp draft/weights.cpp

@@ -26,8 +26,7 @@ void release_pages(std::span<const std::byte> mapped) {
 }  // namespace
 
 void write_matrices(ops::Device& device, const ops::Matrix& to, const StoredMatrices& from) {
-  int index = 0;
-  for (const MatrixData& piece : from.pieces) {
+  for (int index = 0; const MatrixData& piece : from.pieces) {
     device.write_matrix(to, index, 0, piece);
     index += piece.rows / from.rows;
   }
@@ -51,14 +50,17 @@ std::vector<std::byte> converted(const MatrixData& from, WeightType type) {
   return result;
 }
 
-Loader::Loader(const ModelFiles& files, const ModelOptions& options, StateLayout& state, Arena& arena,
-               const Settings& settings)
+Loader::Loader(const ModelFiles& files, const DecoderConfig& config, const ModelOptions& options, StateLayout& state,
+               Arena& arena, Arena& host, Place place, bool quantise)
     : table_(files),
+      config_(config),
       options_(options),
       state_(state),
       arena_(arena),
-      settings_(settings),
-      frequencies_(arena.store(settings.rope.frequencies(settings.attention.rotary_size))) {}
+      host_(host),
+      place_(std::move(place)),
+      quantise_(quantise),
+      frequencies_(arena.store(config.rope.frequencies(config.attention.rotary_size))) {}
 
 StoredMatrices Loader::stored(Tensor tensor, int layer) {
   return arena_.is_counting() ? table_.shapes(tensor, layer) : table_.matrices(tensor, layer);
@@ -70,9 +72,9 @@ const float* Loader::values(Tensor tensor, int layer) {
 
 ops::Matrix Loader::matrix(Tensor tensor, int layer) {
   const StoredMatrices from = stored(tensor, layer);
-  if (settings_.quantise) return stacked({from});
+  if (quantise_) return stacked({from});
   const MatrixData& first = from.pieces.front();
-  Arena& arena = settings_.place(tensor, layer) == Placement::Host ? *settings_.host : arena_;
+  Arena& arena = place_(tensor, layer) == Placement::Host ? host_ : arena_;
   const ops::Matrix result = arena.take_matrix(first.type, from.rows, first.columns, from.count);
   if (arena.is_counting()) return result;
   write_matrices(arena.device(), result, from);
@@ -84,7 +86,7 @@ ops::Matrix Loader::matrix(Tensor tensor, int layer) {
 ops::Matrix Loader::stacked(const std::vector<StoredMatrices>& matrices) {
   const MatrixData& first = matrices.front().pieces.front();
   const bool alike = std::ranges::all_of(matrices, [&](const auto& one) { return one.pieces[0].type == first.type; });
-  const WeightType type = alike && (is_quantised(first.type) || !settings_.quantise) ? first.type : WeightType::Q8_0;
+  const WeightType type = alike && (is_quantised(first.type) || !quantise_) ? first.type : WeightType::Q8_0;
   const ops::Matrix result = arena_.take_matrix(type, first.rows * static_cast<int>(matrices.size()), first.columns);
   for (int i = 0; i < std::ssize(matrices) && !arena_.is_counting(); ++i) {
     const MatrixData& piece = matrices[i].pieces.front();
@@ -124,13 +126,13 @@ ResidualWeights Loader::residual(Tensor norm, Tensor conv_base, Tensor conv_delt
 
 ops::Attention Loader::attention(int layer) {
   const bool is_mtp = table_.has(MtpInput, layer);
-  LayerState state = kv_cache_state(settings_.attention, options_.cache_type);
+  LayerState state = kv_cache_state(config_.attention, options_.cache_type);
   if (is_mtp) state.committed.clear();  // MTP computes the rows of accepted tokens afresh
-  return {.shape = settings_.attention,
+  return {.shape = config_.attention,
           .query_norm = values(QueryNorm, layer),
           .key_norm = values(KeyNorm, layer),
-          .epsilon = settings_.epsilon,
-          .rope_scale = settings_.rope.scale(),
+          .epsilon = config_.epsilon,
+          .rope_scale = config_.rope.scale(),
           .frequencies = frequencies_,
           .page_offset = state_.add(state).page,
           .first_key = is_mtp ? 1 : 0,  // MTP has no row at position 0
@@ -138,25 +140,25 @@ ops::Attention Loader::attention(int layer) {
 }
 
 ops::DeltaRule Loader::delta_rule(int layer) {
-  const ops::DeltaBytes bytes = arena_.device().delta_bytes(settings_.delta);
+  const ops::DeltaBytes bytes = arena_.device().delta_bytes(config_.delta);
   const StateBytes at = state_.add({.bytes = {.state = bytes.state, .pending = bytes.pending}});
-  return {.shape = settings_.delta,
+  return {.shape = config_.delta,
           .convolution = values(Convolution, layer),
           .decay = values(Decay, layer),
           .dt_bias = values(DtBias, layer),
           .norm = values(DeltaNorm, layer),
-          .epsilon = settings_.epsilon,
+          .epsilon = config_.epsilon,
           .state_offset = at.state,
           .pending_offset = at.pending};
 }
 
 ops::Experts Loader::experts(int layer) {
   ops::Experts op{.router = matrix(Router, layer),
-                  .active = settings_.active_experts,
+                  .active = config_.active_experts,
                   .routed = {matrix(ExpertGate, layer), matrix(ExpertUp, layer), matrix(ExpertDown, layer)},
                   .shared_gate = matrix(SharedWeight, layer),
                   .shared = {matrix(SharedGate, layer), matrix(SharedUp, layer), matrix(SharedDown, layer)}};
-  if (settings_.place(ExpertGate, layer) == Placement::Host && !arena_.is_counting()) {
+  if (place_(ExpertGate, layer) == Placement::Host && !arena_.is_counting()) {
     arena_.device().offload()->add_experts(op.router, op.routed);
   }
   for (const auto& [type, crossovers] : options_.tuning) {

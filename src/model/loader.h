@@ -14,20 +14,12 @@ enum class Placement : std::uint8_t { Device, Host };
 // Brings the weights of a target or a draft to the device. With an arena that only counts, it reads no matrix.
 class Loader {
  public:
-  struct Settings {
-    ops::AttentionShape attention;
-    Rope rope;
-    ops::DeltaShape delta;
-    float epsilon = 0;
-    int active_experts = 0;
-    std::function<Placement(Tensor, int layer)> place = [](Tensor, int) { return Placement::Device; };
-    Arena* host = nullptr;  // takes the matrices that are placed there
-    bool quantise = false;  // float matrices become Q8_0, which only a draft may suffer
-  };
+  using Place = std::function<Placement(Tensor, int layer)>;
 
-  // Each layer that it loads declares its state in `state`.
-  Loader(const ModelFiles& files, const ModelOptions& options, StateLayout& state, Arena& arena,
-         const Settings& settings);
+  // Each layer that it loads declares its state in `state`. `host` takes the matrices that `place` puts there. With
+  // `quantise`, which only a draft may suffer, float matrices become Q8_0.
+  Loader(const ModelFiles& files, const DecoderConfig& config, const ModelOptions& options, StateLayout& state,
+         Arena& arena, Arena& host, Place place, bool quantise = false);
 
   TensorTable& table() { return table_; }
   StoredMatrices stored(Tensor tensor, int layer = 0);
@@ -45,10 +37,13 @@ class Loader {
   ops::Experts experts(int layer);
 
   TensorTable table_;
+  const DecoderConfig& config_;
   const ModelOptions& options_;
   StateLayout& state_;
   Arena& arena_;
-  Settings settings_;
+  Arena& host_;
+  Place place_;
+  bool quantise_;
   const float* frequencies_;
 };
 

@@ -16,23 +16,16 @@ StateBytes StateLayout::add(const LayerState& layer) {
   for (ops::Strips own : layer.committed) {
     own.page_offset += at.page;
     // Neighbouring layers of one shape share an entry, since the operator has room for only a few.
-    const auto before = std::ranges::find_if(committed_, [&](const ops::Strips& other) {
+    auto* const end = keeper_.strips.begin() + keeper_.strip_kinds;
+    auto* const before = std::find_if(keeper_.strips.begin(), end, [&](const ops::Strips& other) {
       return other.stride == own.stride && other.token_bytes == own.token_bytes &&
              other.page_offset + static_cast<std::size_t>(other.count) * other.stride == own.page_offset;
     });
-    if (before == committed_.end()) {
-      committed_.push_back(own);
-    } else {
-      before->count += own.count;
-    }
+    if (before == end) keeper_.strips.at(keeper_.strip_kinds++) = own;
+    if (before != end) before->count += own.count;
   }
+  keeper_.page_bytes = bytes_.page;
   return at;
-}
-
-ops::KeepPaths StateLayout::path_keeper() const {
-  ops::KeepPaths op{.page_bytes = bytes_.page};
-  for (const ops::Strips& strips : committed_) op.strips.at(op.strip_kinds++) = strips;
-  return op;
 }
 
 }  // namespace outrider

@@ -30,11 +30,11 @@ class StateLayout {
 
   [[nodiscard]] const StateBytes& bytes() const { return bytes_; }
   // Gives the operator with the page's layout filled in, and no paths.
-  [[nodiscard]] ops::KeepPaths path_keeper() const;
+  [[nodiscard]] const ops::KeepPaths& path_keeper() const { return keeper_; }
 
  private:
   StateBytes bytes_;
-  std::vector<ops::Strips> committed_;
+  ops::KeepPaths keeper_;
 };
 
 }  // namespace outrider

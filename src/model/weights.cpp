@@ -13,14 +13,7 @@ Weights load_weights(const Checkpoint& checkpoint, const ModelOptions& options, 
     return options.offload && is_sparse ? Placement::Host : Placement::Device;
   };
   Weights weights;
-  Loader loader(checkpoint, options, weights.state, arena,
-                {.attention = config.attention,
-                 .rope = config.rope,
-                 .delta = config.delta,
-                 .epsilon = config.epsilon,
-                 .active_experts = config.active_experts,
-                 .place = place,
-                 .host = &host});
+  Loader loader(checkpoint, config, options, weights.state, arena, host, place);
   weights.embedding = loader.matrix(Tensor::Embedding);
   weights.head = config.tied_head ? weights.embedding : loader.matrix(Tensor::LmHead);
   weights.final_norm = loader.values(Tensor::FinalNorm);

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <array>
 #include <nlohmann/json.hpp>
 #include <string_view>
 #include <utility>
@@ -21,18 +22,10 @@ constexpr const char* kQwen2Pattern = R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L
 constexpr const char* kQwen35Pattern = R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}|)"
                                        R"( ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
 
+// GGUF's token types, from 1: normal, unknown, control, user-defined, unused.
 TokenKind kind_of(std::int64_t gguf_type) {
-  switch (gguf_type) {
-    case 1:
-      return TokenKind::Ordinary;
-    case 2:
-    case 3:
-      return TokenKind::Control;
-    case 4:
-      return TokenKind::Markup;
-    default:
-      return TokenKind::Unused;
-  }
+  constexpr std::array kKinds = {TokenKind::Ordinary, TokenKind::Control, TokenKind::Control, TokenKind::Markup};
+  return gguf_type >= 1 && gguf_type <= std::ssize(kKinds) ? kKinds[gguf_type - 1] : TokenKind::Unused;
 }
 
 bool is_padding(std::string_view token) {

@@ -5,7 +5,7 @@
 #include <numeric>
 
 #include "gpu.h"
-#include "model/checkpoint/draft_config.h"
+#include "model/checkpoint/draft_checkpoint.h"
 #include "ops/cpu/open.h"
 
 namespace outrider {

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "engine/stopwatch.h"
-#include "model/checkpoint/draft_config.h"
+#include "model/checkpoint/draft_checkpoint.h"
 
 namespace outrider {
 namespace {

@@ -1,11 +1,6 @@
 // Each architecture has a file of its own, which defines one of these, and a place in kArchitectures (config.cpp).
 #pragma once
 
-#include <string_view>
-
-#include "formats/gguf.h"
-#include "formats/json_object.h"
-#include "model/checkpoint/config.h"
 #include "model/checkpoint/settings.h"
 
 namespace outrider {

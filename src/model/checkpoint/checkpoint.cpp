@@ -4,7 +4,6 @@
 #include <charconv>
 
 #include "formats/companions.h"
-#include "formats/json_object.h"
 #include "model/checkpoint/settings.h"
 
 namespace outrider {
@@ -14,8 +13,7 @@ namespace fs = std::filesystem;
 
 std::optional<JsonObject> read_if_present(const fs::path& path) {
   std::error_code unreadable;
-  if (!fs::exists(path, unreadable)) return std::nullopt;
-  return JsonObject(path);
+  return fs::exists(path, unreadable) ? std::optional(JsonObject(path)) : std::nullopt;
 }
 
 // The tokenizer's end token. Qwen's config.json names only the end of a document, and generation_config.json may be

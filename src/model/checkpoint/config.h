@@ -31,21 +31,25 @@ struct Traits {
 
 enum class Mixer : std::uint8_t { Attention, DeltaNet };
 
-struct ModelConfig {
-  std::string architecture;  // as GGUF names it: qwen35, qwen35moe or llama
-  Traits traits;
+// What targets and drafts say alike of their layers.
+struct DecoderConfig {
   int width = 0;
-  int vocabulary = 0;  // rows of the embedding, padding included
-  int context = 0;     // the positions that it was trained for, or that YaRN stretches it to
+  int vocabulary = 0;  // rows of the embedding, padding included; 0 if a draft's files do not say
   float epsilon = 0;
   Rope rope;
-  std::vector<Mixer> layers;  // without the MTP layer
   ops::AttentionShape attention;
   ops::DeltaShape delta;
   int feed_forward = 0;  // the width of the dense FFN, or of the shared expert
   int experts = 0;       // 0 in a dense model
   int active_experts = 0;
   int expert_width = 0;
+};
+
+struct ModelConfig : DecoderConfig {
+  std::string architecture;  // as GGUF names it: qwen35, qwen35moe or llama
+  Traits traits;
+  int context = 0;            // the positions that it was trained for, or that YaRN stretches it to
+  std::vector<Mixer> layers;  // without the MTP layer
   ZeroPoints zero_points = ZeroPoints::Unstated;
   bool tied_head = false;
   int mtp_layers = 0;    // that the settings claim; the first drafts at every depth

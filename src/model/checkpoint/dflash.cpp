@@ -1,11 +1,8 @@
 // The block drafts DFlash, DSpark and DFlash2, which GGUF counts as one architecture.
-#include <fmt/core.h>
-
 #include <array>
+#include <cstring>
 
-#include "formats/gguf.h"
-#include "formats/json_object.h"
-#include "model/checkpoint/draft_config.h"
+#include "model/checkpoint/draft_checkpoint.h"
 #include "model/checkpoint/settings.h"
 
 namespace outrider {
@@ -50,20 +47,14 @@ void set_markov_head(std::int64_t rank, DraftConfig& config) {
 }
 
 DraftConfig checked(DraftConfig config, const std::filesystem::path& path) {
-  const auto require = [&](bool holds, const std::string& problem) {
-    if (!holds) throw FileError(path, problem);
-  };
-  config.attention.rotary_size = config.attention.head_size;
-  check_attention(config.attention, path);
-  require(config.feed_forward % 32 == 0,
-          fmt::format("a layer width of {} is not supported (multiples of 32 are)", config.feed_forward));
-  require(config.rank % 8 == 0 && config.rank <= ops::kMaxSelectRank,
+  check_decoder(config, path);
+  require(config.rank % 8 == 0 && config.rank <= ops::kMaxSelectRank, path,
           fmt::format("a rank of {} is not supported (multiples of 8 up to {} are)", config.rank, ops::kMaxSelectRank));
-  require(config.conv_kernel == 0 || config.width % config.conv_group == 0,
+  require(config.conv_kernel == 0 || config.width % config.conv_group == 0, path,
           fmt::format("conv_group_size {} does not divide the width of {}", config.conv_group, config.width));
-  require(config.block_rows > config.first_draw_row(), "a block of 1 drafts nothing");
+  require(config.block_rows > config.first_draw_row(), path, "a block of 1 drafts nothing");
   for (const ops::BlockMask& mask : config.layers) {
-    require(mask.window == 0 || mask.window >= ops::kMaxTreeRows,
+    require(mask.window == 0 || mask.window >= ops::kMaxTreeRows, path,
             fmt::format("a sliding window of {} is not supported (at least {} is)", mask.window, ops::kMaxTreeRows));
   }
   config.block_rows = std::min(config.block_rows, ops::kMaxTreeRows);
@@ -73,19 +64,11 @@ DraftConfig checked(DraftConfig config, const std::filesystem::path& path) {
 // Gives every layer of the sliding kind the mask `sliding`, with the file's window.
 void read_backbone(const JsonObject& backbone, ops::BlockMask sliding, ops::BlockMask full, DraftConfig& config) {
   const JsonSettings settings(backbone);
-  settings.expect_flag("attention_bias", false);
+  read_decoder(settings, settings.size("max_position_embeddings", kMaxContext, kMaxContext), 128, config);
   settings.expect_flag("rope_is_neox_style", true);
-  settings.expect_string("hidden_act", {"silu", "swish"}, "activation");
-  config.width = settings.size("hidden_size", kMaxWidth);
   config.feed_forward = settings.size("intermediate_size", kMaxWidth);
   config.vocabulary = settings.size("vocab_size", kMaxVocabulary, 0);
   config.target_layers = settings.size("num_target_layers", kMaxCount, 0);
-  config.epsilon = static_cast<float>(settings.positive("rms_norm_eps", 1e-6));
-  config.attention.heads = settings.size("num_attention_heads", kMaxCount);
-  config.attention.kv_heads = settings.size("num_key_value_heads", kMaxCount, config.attention.heads);
-  config.attention.head_size = settings.size("head_dim", kMaxWidth, 128);
-  config.rope = read_rope(settings, settings.size("max_position_embeddings", kMaxContext, kMaxContext));
-
   if (backbone.flag("use_sliding_window") != false) sliding.window = settings.size("sliding_window", kMaxContext, 0);
   config.layers.assign(settings.size("num_hidden_layers", kMaxCount), full);
   const std::vector<bool> slides = read_layer_types(settings, config.layers.size(), "sliding_attention");
@@ -132,8 +115,8 @@ void refuse_other_kinds(const JsonObject& own) {
       "swa_window_size"});
   // clang-format on
   for (const std::string_view key : own.keys()) {
-    if (std::ranges::count(kKnown, key) > 0 || !own.has(key)) continue;
-    throw FileError(own.path(), fmt::format("dflash_config.{} belongs to a kind of draft that is not supported", key));
+    require(std::ranges::count(kKnown, key) > 0 || !own.has(key), own.path(),
+            fmt::format("dflash_config.{} belongs to a kind of draft that is not supported", key));
   }
 }
 
@@ -155,9 +138,8 @@ DraftConfig read_z_lab(const JsonObject& file, const StoredTensors& tensors) {
   const auto holder = [&](std::string_view key) -> const JsonObject& {
     return nested && nested->has(key) ? *nested : file;
   };
-  if (!holder("mask_token_id").has("mask_token_id")) {
-    throw FileError(file.path(), "this is not a DFlash, DFlash2 or DSpark draft: it has no mask_token_id");
-  }
+  require(holder("mask_token_id").has("mask_token_id"), file.path(),
+          "this is not a DFlash, DFlash2 or DSpark draft: it has no mask_token_id");
   for (const char* key : {"input_embedding_scale", "output_multiplier"})
     JsonSettings(holder(key)).expect_number(key, 1);
   JsonSettings(holder("final_logit_softcapping")).expect_number("final_logit_softcapping", 0);
@@ -195,65 +177,51 @@ void read_masks(const Settings<Gguf>& settings, DraftConfig& config) {
   }
 }
 
-}  // namespace
-
-std::string_view DraftConfig::name() const {
-  constexpr std::array<std::string_view, 3> kNames = {"dflash", "dspark", "dflash2"};
-  return kNames[static_cast<int>(kind)];
-}
-
-DraftConfig read_draft_config(const Gguf& gguf) {
+DraftConfig read_gguf(const Gguf& gguf) {
   const std::string_view architecture = gguf.string("general.architecture").value_or("");
-  if (architecture != "dflash") {
-    throw FileError(gguf.path(), fmt::format("this is not a DFlash, DFlash2 or DSpark draft: its architecture is "
-                                             "\"{}\", not \"dflash\"",
-                                             architecture));
-  }
+  require(architecture == "dflash", gguf.path(),
+          fmt::format(R"(this is not a DFlash, DFlash2 or DSpark draft: its architecture is "{}", not "dflash")",
+                      architecture));
   const Settings settings(gguf, "dflash.");
   settings.expect_number("logit_scale", 1);
   settings.expect_number("embedding_scale", 1);
   settings.expect_number("final_logit_softcapping", 0);
-  DraftConfig config{.width = settings.size("embedding_length", kMaxWidth),
-                     .feed_forward = settings.size("feed_forward_length", kMaxWidth),
-                     .epsilon = static_cast<float>(settings.positive("attention.layer_norm_rms_epsilon", 1e-6)),
-                     .taps = read_taps(gguf, "dflash.target_layers", 1),
-                     .vocabulary = static_cast<int>(gguf.strings("tokenizer.ggml.tokens").size()),
-                     .block_rows = settings.size("block_size", kMaxCount, kUsualBlock),
-                     .mask_token = read_token(gguf, "tokenizer.ggml.mask_token_id")};
-  ops::AttentionShape& attention = config.attention;
-  attention.heads = settings.size("attention.head_count", kMaxCount);
-  attention.kv_heads = settings.size("attention.head_count_kv", kMaxCount, attention.heads);
-  attention.head_size = settings.size("attention.key_length", kMaxWidth, config.width / attention.heads);
-  settings.expect_number("rope.dimension_count", attention.head_size);
-  config.rope = read_rope(settings, settings.size("context_length", kMaxContext, kMaxContext));
-
+  DraftConfig config;
+  read_decoder(settings, settings.size("context_length", kMaxContext, kMaxContext), config);
+  settings.expect_number("rope.dimension_count", config.attention.head_size);
+  config.feed_forward = settings.size("feed_forward_length", kMaxWidth);
+  config.taps = read_taps(gguf, "dflash.target_layers", 1);
+  config.vocabulary = static_cast<int>(gguf.strings("tokenizer.ggml.tokens").size());
+  config.block_rows = settings.size("block_size", kMaxCount, kUsualBlock);
+  config.mask_token = read_token(gguf, "tokenizer.ggml.mask_token_id");
   if (const auto markov = gguf.tensors().find("markov_w1.weight"); markov != gguf.tensors().end()) {
     set_markov_head(markov->second.shape.empty() ? 0 : markov->second.shape.back(), config);
   }
   if (gguf.tensors().contains("selector_hidden.weight")) read_selector(settings, config);
   config.anchor_draws = settings.flag("sample_from_anchor").value_or(config.kind == DraftKind::DSpark);
   read_masks(settings, config);
-  settings.expect_number("attention.value_length", attention.head_size);
   settings.expect_number("attention.value_scale", 1);
   settings.expect_number("target_hidden_size", config.width);
   settings.ignore({"target_layers", "vocab_size", "has_confidence_head", "attention.sliding_window_pattern"});
   settings.refuse_unknown_keys([](std::string_view) { return true; });
-  return checked(std::move(config), gguf.path());
+  return config;
 }
 
-DraftConfig read_draft_config(const JsonObject& file, const StoredTensors& tensors) {
-  return checked(file.has("speculators_model_type") ? read_speculators(file) : read_z_lab(file, tensors), file.path());
+DraftConfig read_draft(const ModelFiles& files) {
+  if (files.gguf() != nullptr) return read_gguf(*files.gguf());
+  const JsonObject file(files.path() / "config.json");
+  return file.has("speculators_model_type") ? read_speculators(file) : read_z_lab(file, files.tensors());
 }
 
+// The last two are the rows of its own LM head and the columns of its confidence head, or 0 where it has none.
 TensorLayout tensor_layout(const DraftConfig& config, int own_tokens, int confidence_inputs) {
-  TensorLayout layout{.sizes = layer_dimensions(config.width, config.attention, config.feed_forward),
+  TensorLayout layout{.sizes = dimensions(config),
                       .parts = {Part::Context, Part::FinalNorm},
                       // These are copies of the target's tensors, and the maps between the two vocabularies.
                       .skipped = {"embed_tokens.", "token_embd.", "lm_head.", "output.", "verifier_", "t2d", "d2t"},
                       .refusal = "belongs to a kind of draft that is not supported"};
   Dimensions& sizes = layout.sizes;
-  sizes.vocabulary = config.vocabulary;
-  sizes.head_rows = own_tokens > 0 ? own_tokens : config.vocabulary;
+  if (own_tokens > 0) sizes.head_rows = own_tokens;
   sizes.inputs = static_cast<int>(config.taps.size()) * config.width;
   sizes.rank = config.rank;
   // The confidence head may leave the previous token out of account.
@@ -269,6 +237,71 @@ TensorLayout tensor_layout(const DraftConfig& config, int own_tokens, int confid
   }
   layout.layers.assign(config.layers.size(), layer);
   return layout;
+}
+
+}  // namespace
+
+std::string_view DraftConfig::name() const { return std::array{"dflash", "dspark", "dflash2"}[static_cast<int>(kind)]; }
+
+bool is_draft(const std::filesystem::path& location) {
+  struct Opened : ModelFiles {
+    explicit Opened(const std::filesystem::path& where) : ModelFiles(where) {}
+  };
+  try {
+    checked(read_draft(Opened(location)), location);
+    return true;
+  } catch (const FileError&) {
+    return false;
+  }
+}
+
+DraftCheckpoint::DraftCheckpoint(const std::filesystem::path& location, const ModelConfig& target)
+    : ModelFiles(location), config_(checked(read_draft(*this), path())) {
+  check_fit(target);
+  read_head_tokens();
+  const auto confidence = tensors().find(gguf() != nullptr ? "conf_proj.weight" : "confidence_head.proj.weight");
+  const bool has_confidence = confidence != tensors().end() && !confidence->second.shape.empty();
+  expect(tensor_layout(config_, static_cast<int>(head_tokens_.size()),
+                       has_confidence ? static_cast<int>(confidence->second.shape.back()) : 0));
+}
+
+void DraftCheckpoint::check_fit(const ModelConfig& target) {
+  const auto refuse = [&](const std::string& mismatch) {
+    throw FileError(path(), "this draft is for another model: " + mismatch);
+  };
+  const auto compare = [&](std::string_view what, int own, int targets) {
+    if (own != 0 && own != targets) refuse(fmt::format("it needs {} {}, and the model has {}", what, own, targets));
+  };
+  const int layers = static_cast<int>(target.layers.size());
+  compare("a hidden size of", config_.width, target.width);
+  compare("a layer count of", config_.target_layers, layers);
+  compare("a vocabulary of", config_.vocabulary, target.vocabulary);
+  config_.vocabulary = target.vocabulary;
+  const int last_tap = std::ranges::max(config_.taps);
+  if (last_tap >= layers) refuse(fmt::format("it reads layer {}, and the model's last is {}", last_tap, layers - 1));
+  // transformers gives that one after the final norm and serving engines before it, and no file says which it means.
+  if (last_tap == layers - 1) throw FileError(path(), "a draft that reads the model's last layer is not supported");
+  if (config_.mask_token >= target.vocabulary) {
+    refuse(fmt::format("its mask token is {}, and the model has {} tokens", config_.mask_token, target.vocabulary));
+  }
+}
+
+// safetensors hold each row's distance to its token, and GGUF the token.
+void DraftCheckpoint::read_head_tokens() {
+  if (!tensors().contains("d2t")) return;
+  const StoredTensor* stored = &tensors().at("d2t");
+  const std::int64_t count = stored->shape.size() == 1 ? stored->shape[0] : 0;
+  require(
+      stored->type_name == "I64" && count >= 1 && count <= config_.vocabulary && std::ssize(stored->bytes) == 8 * count,
+      path(), "tensor d2t is not a whole list of 64-bit integers, at most one for each token");
+  std::vector<std::int64_t> values(count);
+  std::memcpy(values.data(), stored->bytes.data(), stored->bytes.size());
+  for (const std::int64_t value : values) {
+    const std::int64_t offset = gguf() != nullptr ? 0 : std::ssize(head_tokens_);
+    require(value >= -offset && value < config_.vocabulary - offset, path(),
+            fmt::format("tensor d2t leads row {} outside the vocabulary", head_tokens_.size()));
+    head_tokens_.push_back(static_cast<std::int32_t>(value + offset));
+  }
 }
 
 }  // namespace outrider

@@ -5,8 +5,6 @@
 #include <cmath>
 #include <numbers>
 
-#include "formats/gguf.h"
-#include "formats/json_object.h"
 #include "model/checkpoint/settings.h"
 
 namespace outrider {

@@ -1,8 +1,31 @@
 #include "model/checkpoint/settings.h"
 
-#include "formats/json_object.h"
-
 namespace outrider {
+
+void read_decoder(const Settings<Gguf>& settings, int context, DecoderConfig& config) {
+  config.width = settings.size("embedding_length", kMaxWidth);
+  config.epsilon = static_cast<float>(settings.positive("attention.layer_norm_rms_epsilon", 1e-6));
+  config.rope = read_rope(settings, context);
+  ops::AttentionShape& attention = config.attention;
+  attention.heads = settings.size("attention.head_count", kMaxCount);
+  attention.kv_heads = settings.size("attention.head_count_kv", kMaxCount, attention.heads);
+  attention.head_size = settings.size("attention.key_length", kMaxWidth, config.width / attention.heads);
+  settings.expect_number("attention.value_length", attention.head_size);
+  attention.rotary_size = settings.size("rope.dimension_count", kMaxWidth, attention.head_size);
+}
+
+void read_decoder(const Settings<JsonObject>& settings, int context, int usual_head, DecoderConfig& config) {
+  settings.expect_flag("attention_bias", false);
+  settings.expect_string("hidden_act", {"silu", "swish"}, "activation");
+  config.width = settings.size("hidden_size", kMaxWidth);
+  config.epsilon = static_cast<float>(settings.positive("rms_norm_eps", 1e-6));
+  config.rope = read_rope(settings, context);
+  ops::AttentionShape& attention = config.attention;
+  attention.heads = settings.size("num_attention_heads", kMaxCount);
+  attention.kv_heads = settings.size("num_key_value_heads", kMaxCount, attention.heads);
+  if (usual_head == 0) usual_head = config.width / attention.heads;
+  attention.rotary_size = attention.head_size = settings.size("head_dim", kMaxWidth, usual_head);
+}
 
 std::vector<bool> read_layer_types(const Settings<JsonObject>& settings, std::size_t layers, std::string_view other) {
   std::vector<bool> result;
@@ -12,9 +35,8 @@ std::vector<bool> read_layer_types(const Settings<JsonObject>& settings, std::si
     }
     result.push_back(type == other);
   }
-  if (!result.empty() && result.size() != layers)
-    settings.fail("layer_types", "does not list num_hidden_layers layers");
-  return result;
+  if (result.empty() || result.size() == layers) return result;
+  settings.fail("layer_types", "does not list num_hidden_layers layers");
 }
 
 void refuse_unknown_keys(const Settings<JsonObject>& settings) {
@@ -39,26 +61,40 @@ void refuse_unknown_keys(const Settings<JsonObject>& settings) {
   });
 }
 
-void check_attention(const ops::AttentionShape& attention, const std::filesystem::path& path) {
-  const auto require = [&](bool holds, const std::string& problem) {
-    if (!holds) throw FileError(path, problem);
-  };
-  require(attention.head_size == 64 || attention.head_size == 128 || attention.head_size == 256,
-          fmt::format("attention heads of size {} are not supported (64, 128 and 256 are)", attention.head_size));
-  require(attention.heads % attention.kv_heads == 0,
-          fmt::format("{} query heads cannot share {} key-value heads", attention.heads, attention.kv_heads));
-  require(attention.rotary_size > 0 && attention.rotary_size % 2 == 0 && attention.rotary_size <= attention.head_size,
-          fmt::format("{} of a head's {} dimensions cannot be rotated", attention.rotary_size, attention.head_size));
+void check_decoder(const DecoderConfig& config, const std::filesystem::path& path) {
+  for (const int width : {config.width, config.feed_forward, config.expert_width}) {
+    require(width % 32 == 0, path, fmt::format("a layer width of {} is not supported (multiples of 32 are)", width));
+  }
+  const ops::AttentionShape& shape = config.attention;
+  require(shape.head_size == 64 || shape.head_size == 128 || shape.head_size == 256, path,
+          fmt::format("attention heads of size {} are not supported (64, 128 and 256 are)", shape.head_size));
+  require(shape.heads % shape.kv_heads == 0, path,
+          fmt::format("{} query heads cannot share {} key-value heads", shape.heads, shape.kv_heads));
+  require(shape.rotary_size > 0 && shape.rotary_size % 2 == 0 && shape.rotary_size <= shape.head_size, path,
+          fmt::format("{} of a head's {} dimensions cannot be rotated", shape.rotary_size, shape.head_size));
+  require(config.delta.key_heads == 0 || config.delta.value_heads % config.delta.key_heads == 0, path,
+          fmt::format("{} value heads cannot share {} key heads", config.delta.value_heads, config.delta.key_heads));
+  require(config.active_experts <= config.experts, path,
+          fmt::format("{} of {} experts cannot be active", config.active_experts, config.experts));
 }
 
-Dimensions layer_dimensions(int width, const ops::AttentionShape& attention, int feed_forward) {
-  const int attended = attention.heads * attention.head_size;
-  return {.width = width,
-          .head_size = attention.head_size,
-          .queries = attention.gated ? 2 * attended : attended,
-          .keys = attention.kv_heads * attention.head_size,
+Dimensions dimensions(const DecoderConfig& config) {
+  const int attended = config.attention.heads * config.attention.head_size;
+  return {.width = config.width,
+          .vocabulary = config.vocabulary,
+          .head_rows = config.vocabulary,
+          .head_size = config.attention.head_size,
+          .queries = config.attention.gated ? 2 * attended : attended,
+          .keys = config.attention.kv_heads * config.attention.head_size,
           .attended = attended,
-          .inner = feed_forward};
+          .channels = (2 * config.delta.key_heads + config.delta.value_heads) * ops::kDeltaHeadSize,
+          .delta_values = config.delta.value_heads * ops::kDeltaHeadSize,
+          .value_heads = config.delta.value_heads,
+          .delta_head = ops::kDeltaHeadSize,
+          .kernel = ops::kConvolutionWidth,
+          .inner = config.feed_forward,
+          .experts = config.experts,
+          .expert_inner = config.expert_width};
 }
 
 }  // namespace outrider

@@ -12,9 +12,9 @@
 #include <string>
 #include <vector>
 
-#include "formats/mapped_file.h"
-#include "model/checkpoint/tensor_layout.h"
-#include "ops/attention.h"
+#include "formats/gguf.h"
+#include "formats/json_object.h"
+#include "model/checkpoint/config.h"
 
 namespace outrider {
 
@@ -112,16 +112,20 @@ class Settings {
   mutable std::set<std::string, std::less<>> asked_;
 };
 
-class JsonObject;
+inline void require(bool holds, const std::filesystem::path& path, std::string_view problem) {
+  if (!holds) throw FileError(path, problem);
+}
 
+// Both read the keys that every transformer has. A `usual_head` of 0 divides the width among the heads.
+void read_decoder(const Settings<Gguf>& settings, int context, DecoderConfig& config);
+void read_decoder(const Settings<JsonObject>& settings, int context, int usual_head, DecoderConfig& config);
 // Tells for each layer whether `layer_types` calls it `other` rather than "full_attention". Empty without that key.
 std::vector<bool> read_layer_types(const Settings<JsonObject>& settings, std::size_t layers, std::string_view other);
 // Trainers and libraries leave many keys in a config.json, so an unknown one is refused only if it is set and its name
 // has a word of the model's mathematics.
 void refuse_unknown_keys(const Settings<JsonObject>& settings);
-// Throws FileError if the operators cannot take the shape.
-void check_attention(const ops::AttentionShape& attention, const std::filesystem::path& path);
-// Fills in the sizes of a transformer layer with a dense FFN.
-Dimensions layer_dimensions(int width, const ops::AttentionShape& attention, int feed_forward);
+// Throws FileError if the operators cannot take the shapes.
+void check_decoder(const DecoderConfig& config, const std::filesystem::path& path);
+Dimensions dimensions(const DecoderConfig& config);
 
 }  // namespace outrider

@@ -1,6 +1,5 @@
 #include "model/checkpoint/tensor_table.h"
 
-#include <fmt/core.h>
 #include <fmt/ranges.h>
 
 #include <algorithm>
@@ -205,14 +204,13 @@ std::string TensorTable::name(Tensor tensor, int layer) const {
 TensorTable::Slice TensorTable::find(const std::string& name, const std::vector<std::int64_t>& shape, int first_row,
                                      int rows) {
   const auto columns = static_cast<int>(shape.back());
+  const auto fail = [&](const std::string& problem) { throw FileError(files_.path(), "tensor " + name + problem); };
   const auto check_shape = [&](const std::vector<std::int64_t>& own, WeightType type) {
     if (squeezed(own) != squeezed(shape) || (has_external_scales(type) && own.back() != columns)) {
-      throw FileError(files_.path(), fmt::format("tensor {} has the shape {}, but the configuration calls for {}", name,
-                                                 own, squeezed(shape)));
+      fail(fmt::format(" has the shape {}, but the configuration calls for {}", own, squeezed(shape)));
     }
     if (columns % column_unit(type) != 0) {
-      throw FileError(files_.path(), fmt::format("tensor {} has {} columns, but {} needs a multiple of {}", name,
-                                                 columns, type_name(type), column_unit(type)));
+      fail(fmt::format(" has {} columns, but {} needs a multiple of {}", columns, type_name(type), column_unit(type)));
     }
   };
   if (const auto scaled = find_scaled(files_.path(), files_.tensors(), name, layout_.zero_points)) {
@@ -221,11 +219,11 @@ TensorTable::Slice TensorTable::find(const std::string& name, const std::vector<
     return {{scaled->type, rows, columns}, ScaledRows{*scaled, first_row, rows}};
   }
   const auto found = files_.tensors().find(name);
-  if (found == files_.tensors().end()) throw FileError(files_.path(), fmt::format("tensor {} is missing", name));
+  if (found == files_.tensors().end()) fail(" is missing");
   const StoredTensor& tensor = found->second;
   if (!tensor.type) {
-    throw FileError(files_.path(), fmt::format("tensor {} has type {}, which is not supported ({} are)", name,
-                                               tensor.type_name, supported_types(files_.gguf() != nullptr)));
+    fail(fmt::format(" has type {}, which is not supported ({} are)", tensor.type_name,
+                     supported_types(files_.gguf() != nullptr)));
   }
   check_shape(tensor.shape, *tensor.type);
   used_.insert(&tensor);

@@ -8,7 +8,6 @@
 #include <vector>
 
 #include "formats/scaled_tensor.h"
-#include "formats/weight_type.h"
 #include "model/checkpoint/model_files.h"
 
 namespace outrider {

@@ -1,7 +1,6 @@
-#include "model/draft/weights.h"
-
 #include <algorithm>
 
+#include "model/draft/block_model.h"
 #include "model/loader.h"
 
 namespace outrider {
@@ -41,11 +40,8 @@ void add_select(const DraftConfig& config, Loader& loader, Arena& arena, DraftWe
 
 DraftWeights load_draft_weights(const ModelOptions& options, StateLayout& state, Arena& arena) {
   const DraftConfig& config = options.draft->config();
-  Loader loader(*options.draft, options, state, arena,
-                {.attention = config.attention,
-                 .rope = config.rope,
-                 .epsilon = config.epsilon,
-                 .quantise = options.quantise_draft});
+  const auto place = [](Tensor, int) { return Placement::Device; };
+  Loader loader(*options.draft, config, options, state, arena, arena, place, options.quantise_draft);
   DraftWeights weights{.context_input = loader.matrix(Tensor::ContextInput),
                        .context_norm = loader.values(Tensor::ContextNorm),
                        .final_norm = loader.values(Tensor::FinalNorm)};

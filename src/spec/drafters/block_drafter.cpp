@@ -1,6 +1,6 @@
 // Drafts with a DFlash, DSpark or DFlash2 checkpoint, which gives whole chains for all requests in one step.
 // The target's own steps fill this drafter's KV cache, so a request may skip any number of rounds.
-#include "model/checkpoint/draft_config.h"
+#include "model/checkpoint/draft_checkpoint.h"
 #include "spec/drafters/drafter.h"
 
 namespace outrider::spec {
