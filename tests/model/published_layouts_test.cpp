@@ -8,7 +8,10 @@
 #include "model/checkpoint/checkpoint.h"
 #include "model/checkpoint/draft_checkpoint.h"
 #include "model/checkpoint/tensor_table.h"
+#include "model/model.h"
 #include "model/test_models.h"
+#include "ops/cpu/open.h"
+#include "ops/faulty_device.h"
 #include "text/tokenizer.h"
 
 namespace outrider {
@@ -329,6 +332,54 @@ TEST_F(PublishedLayout, DraftsWithAWindowOnEveryLayer) {
     EXPECT_EQ(mask.window, 24);
     EXPECT_FALSE(mask.causal);
   }
+}
+
+TEST_F(PublishedLayout, DraftsInNvfp4) {
+  const Checkpoint target("tests/data/drafts/random/target");
+  const fs::path file = folder_.write("draft.gguf", [] {
+    // The fixture's keys, with each layer's keys and values as NVFP4 blocks of ones and a scale of their own.
+    const Gguf plain("tests/data/drafts/random/dflash.gguf");
+    GgufValues values{{"general.architecture", std::string("dflash")}};
+    for (const std::string_view key : plain.keys()) {
+      if (key.ends_with("_layers")) {
+        const auto taps = plain.integers(key);
+        values[std::string(key)] = std::vector<int>(taps.begin(), taps.end());
+      } else if (key.ends_with("count") || key.ends_with("count_kv") || key.ends_with("_length") ||
+                 key.ends_with("_id")) {
+        values[std::string(key)] = static_cast<int>(plain.integer(key).value());
+      }
+    }
+    FileTensors tensors;
+    for (const auto& [name, tensor] : plain.tensors()) {
+      tensors[name] = encoded_tensor(WeightType::F32, tensor.shape, decoded(tensor));
+      if (!name.ends_with("attn_k.weight") && !name.ends_with("attn_v.weight")) continue;
+      tensors[name] = {"NVFP4", tensor.shape, ""};
+      for (int i = 0; i < tensor.shape[0] * tensor.shape[1] / 64; ++i) {
+        tensors[name].bytes += std::string(4, 0x38) + std::string(32, 0x22);
+      }
+      tensors[name.substr(0, name.rfind('.')) + ".scale"] = encoded_tensor(WeightType::F32, {1}, std::array{0.25F});
+    }
+    return gguf_bytes(values, tensors);
+  }());
+  const DraftCheckpoint draft(file, target.config());
+  EXPECT_THAT(TensorTable(draft).values(Tensor::Value), testing::Each(0.25F));
+  const auto device = ops::open_cpu({.threads = 1});
+  EXPECT_NE(Model(target, *device, {.max_prefill_rows = 64, .draft = &draft}).block_draft(), nullptr);
+}
+
+TEST_F(PublishedLayout, ADevicesLimitsAreRefusedBeforeLoading) {
+  struct Limited : FaultyDevice {
+    Limited() : FaultyDevice(ops::open_cpu({.threads = 1}), "", 0) {}
+    [[nodiscard]] ops::DeviceTraits traits() const override { return {.max_query_group = 2, .max_vocabulary = 150}; }
+  } device;
+  const auto refusal = [&](int heads, int token_count) {
+    TestModel model = small(0);
+    model.heads = heads;
+    return file_error([&] { Model::sizes(open(as_gguf(model)), device, {.token_count = token_count}); });
+  };
+  EXPECT_EQ(refusal(2, 150), "");
+  EXPECT_THAT(refusal(3, 150), HasSubstr("3 query heads for each KV head"));
+  EXPECT_THAT(refusal(2, 0), HasSubstr("200 tokens"));
 }
 
 }  // namespace
