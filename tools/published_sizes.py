@@ -36,8 +36,9 @@ TIED_HEAD = {"0.8b", "2b", "4b", "tiny-dense"}
 FEWER_EXPERTS = {"122b-a10b": 64, "397b-a17b": 64}  # With all of them, one layer takes 4.5 and 12 GiB.
 END_OF_TEXT = 248044
 
-# Log-probabilities may differ by this much. The worst case allows for a router that breaks a near tie the other way.
-MEAN_ERROR, WORST_ERROR = 0.02, 0.3
+# Log-probabilities may differ by this much. A router that breaks a near tie the other way can move one further, so the
+# worst may also be as large as that of transformers itself in BF16, the type in which the models are published.
+MEAN_ERROR, WORST_ERROR = 0.02, 0.05
 REPLY_TOKENS = 32
 # Several servers share the device, so none may size itself by what is free.
 SERVER_FLAGS = (
@@ -166,21 +167,24 @@ def ask(model: Path, args: argparse.Namespace) -> list[Any]:
 class Agreement:
     errors: torch.Tensor  # of every log-probability in the replies
     shortfalls: torch.Tensor  # how far each greedy token is behind the best by transformers
+    in_bf16: torch.Tensor  # transformers' own errors on the same log-probabilities
 
     def holds(self) -> bool:
         worst = torch.cat([self.errors, self.shortfalls]).max()
-        return bool(self.errors.mean() < MEAN_ERROR and worst < WORST_ERROR)
+        return bool(self.errors.mean() < MEAN_ERROR and worst < max(WORST_ERROR, float(self.in_bf16.max())))
 
 
 class Reference:
     def __init__(self, folder: Path, device: str) -> None:
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-        self.model = transformers.AutoModelForImageTextToText.from_pretrained(
-            folder, dtype=torch.float32, device_map=device, attn_implementation="eager", experts_implementation="eager"
+        eager = {"attn_implementation": "eager", "experts_implementation": "eager"}
+        self.model, self.bf16 = (
+            transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=dtype, device_map=device, **eager)
+            for dtype in (torch.float32, torch.bfloat16)
         )
 
     def compare(self, replies: list[Any]) -> Agreement:
-        errors, shortfalls = [], []
+        errors, shortfalls, in_bf16 = [], [], []
         for (text, sampling), reply in zip(REQUESTS, replies, strict=True):
             messages = [{"role": "user", "content": text}]
             prompt = self.tokenizer.apply_chat_template(messages, add_generation_prompt=True, enable_thinking=False)
@@ -189,12 +193,16 @@ class Reference:
             if ours != theirs:
                 raise RuntimeError(f"prompt and reply have {ours} tokens, not {theirs}")
             ids = torch.tensor([prompt.input_ids + [entry["id"] for entry in entries[:-1]]], device=self.model.device)
-            rows = self.model(ids, use_cache=False, logits_to_keep=len(entries)).logits[0].log_softmax(-1).cpu()
-            for entry, row in zip(entries, rows, strict=True):
+            rows, rounded_rows = (
+                model(ids, use_cache=False, logits_to_keep=len(entries)).logits[0].float().log_softmax(-1).cpu()
+                for model in (self.model, self.bf16)
+            )
+            for entry, row, rounded in zip(entries, rows, rounded_rows, strict=True):
+                in_bf16 += [abs(row[one["id"]] - rounded[one["id"]]) for one in (entry, *entry["top_logprobs"])]
                 errors += [abs(row[one["id"]] - one["logprob"]) for one in (entry, *entry["top_logprobs"])]
                 if sampling["temperature"] == 0:
                     shortfalls.append(row[: len(self.tokenizer)].max() - row[entry["id"]])
-        return Agreement(torch.stack(errors), torch.stack(shortfalls))
+        return Agreement(torch.stack(errors), torch.stack(shortfalls), torch.stack(in_bf16))
 
     def swap_two_value_heads(self) -> None:
         """A planted fault, and its own undoing."""
@@ -211,7 +219,8 @@ def verdict(reference: Reference, replies: list[Any]) -> tuple[bool, str]:
     return found.holds() and not planted.holds() and 0 < accepted < drafted, (
         f"{int((found.shortfalls == 0).sum())}/{len(found.shortfalls)} greedy tokens equal; "
         f"log-probabilities off by {found.errors.mean():.4f}, at worst {found.errors.max():.4f} "
-        f"({planted.errors.mean():.3f} with two heads swapped); {accepted}/{drafted} drafts accepted"
+        f"(transformers in BF16: {found.in_bf16.mean():.4f} and {found.in_bf16.max():.4f}; "
+        f"{planted.errors.mean():.3f} with two heads swapped); {accepted}/{drafted} drafts accepted"
     )
 
 
