@@ -15,7 +15,7 @@ struct Head {
   int columns = 0;
   const std::int32_t* tokens = nullptr;
 
-  [[nodiscard]] ops::Sample sample(float* logits) const {
+  [[nodiscard]] ops::Sample sample(const float* logits) const {
     return {.logits = logits, .stride = matrix.rows, .columns = columns, .tokens = tokens};
   }
 };
