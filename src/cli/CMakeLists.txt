@@ -6,9 +6,11 @@ outrider_room(cli
     arguments.cpp bandwidth.cpp console.cpp downloads.cpp figures.cpp flag_values.cpp line_editor.cpp load.cpp
     log_queue.cpp prompt_text.cpp run.cpp serve.cpp suggestion.cpp
     bench/bench.cpp bench/measure.cpp bench/report.cpp bench/statistics.cpp bench/workloads.cpp
+    check/check.cpp check/conventions.cpp check/divergence.cpp check/findings.cpp check/replies.cpp check/scorer.cpp
+    check/subject.cpp check/texts.cpp
     doctor.cpp table.cpp tune/crossovers.cpp tune/expert_bench.cpp tune/tune.cpp
   LINKS outrider_server outrider_chat outrider_engine outrider_hub CLI11::CLI11 PkgConfig::EDIT)
-set_source_files_properties(arguments.cpp PROPERTIES
+set_source_files_properties(arguments.cpp check/check.cpp PROPERTIES
   COMPILE_DEFINITIONS OUTRIDER_VERSION="${PROJECT_VERSION}")
 
 add_executable(outrider main.cpp)

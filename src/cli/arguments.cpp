@@ -48,6 +48,11 @@ constexpr const char* kDoctorExamples = R"(Examples:
   outrider doctor
   outrider doctor model.gguf --gpu-memory 10)";
 
+constexpr const char* kCheckExamples = R"(Examples:
+  outrider check unsloth/Qwen3.5-35B-A3B-GGUF:Q4_K_M
+  outrider check model-Q4_K_M.gguf --against model-Q8_0.gguf
+The report goes to stdout. The exit status is 1 if a line says FAIL.)";
+
 constexpr const char* kPullExamples = R"(Examples:
   outrider pull Qwen/Qwen3.5-0.8B
   outrider pull unsloth/Qwen3.5-35B-A3B-GGUF:Q4_K_M
@@ -345,6 +350,8 @@ Arguments parse_arguments(std::span<const char* const> words) {
   CLI::App& doctor =
       add_command(app, to, Command::Doctor, "doctor", "Check this machine, and how a model fits it", kDoctorExamples);
   doctor.get_option("MODEL")->required(false);
+  CLI::App& check =
+      add_command(app, to, Command::Check, "check", "Test whether a model's files run right here", kCheckExamples);
   add_command(app, to, Command::Pull, "pull", "Download a model and print its path", kPullExamples);
   app.add_subcommand("list", "List the downloaded models")->group("Commands")->footer(kListExamples)->callback([&to] {
     to.command = Command::List;
@@ -354,13 +361,14 @@ Arguments parse_arguments(std::span<const char* const> words) {
   add_serve_flags(serve, to.server, to.engine);
   add_bench_flags(bench, to.bench, to.engine.speculation);
   add_tune_flags(tune, to.tune);
+  FlagGroup(check, "Check").nonempty("--against", "MODEL", "Also give the KL divergence from this model", to.against);
   add_sampling_flags(run, "Sampling (default: the model's advice)", to.sampling);
   add_sampling_flags(serve, "Sampling, where a request is silent (default: the model's advice)", to.sampling);
   add_sampling_flags(bench, "Sampling (default: greedy)", to.sampling);
   for (CLI::App* command : {&run, &serve, &doctor}) add_speculation_flags(*command, to.engine.speculation);
-  for (CLI::App* command : {&run, &serve, &bench, &doctor}) add_draft_flag(*command, to.engine);
-  for (CLI::App* command : {&run, &serve, &bench, &tune, &doctor}) add_device_flags(*command, to.engine);
-  for (CLI::App* command : {&run, &serve, &bench, &doctor}) add_memory_flags(*command, to.engine);
+  for (CLI::App* command : {&run, &serve, &bench, &doctor, &check}) add_draft_flag(*command, to.engine);
+  for (CLI::App* command : {&run, &serve, &bench, &tune, &doctor, &check}) add_device_flags(*command, to.engine);
+  for (CLI::App* command : {&run, &serve, &bench, &doctor, &check}) add_memory_flags(*command, to.engine);
 
   // "help run" is "run --help".
   std::vector<const char*> spelled(words.begin(), words.end());

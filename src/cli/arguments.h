@@ -19,7 +19,7 @@ class UsageError : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-enum class Command : std::uint8_t { Print, Run, Serve, Bench, Tune, Doctor, Pull, List };
+enum class Command : std::uint8_t { Print, Run, Serve, Bench, Tune, Doctor, Check, Pull, List };
 
 struct SamplingFlags {
   std::optional<float> temperature;
@@ -50,6 +50,7 @@ struct Arguments {
   Command command = Command::Print;
   std::string text;  // to print: the help or the version
   std::string model;
+  std::string against;  // the model that `check` compares it with, if any
   EngineOptions engine;
   SamplingFlags sampling;
   RunOptions run;

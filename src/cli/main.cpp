@@ -5,6 +5,7 @@
 
 #include "cli/arguments.h"
 #include "cli/bench/bench.h"
+#include "cli/check/check.h"
 #include "cli/console.h"
 #include "cli/doctor.h"
 #include "cli/downloads.h"
@@ -36,6 +37,9 @@ void carry_out(const Arguments& arguments) {
       break;
     case Command::Doctor:
       doctor(arguments);
+      break;
+    case Command::Check:
+      check(arguments);
       break;
     case Command::List:
       list_models();

@@ -16,11 +16,16 @@ NO_HUB = ("no complete answer from", "is busy or down", "HF_HUB_OFFLINE is set",
 
 
 @pytest.fixture(scope="module")
-def client(outrider, serve):
+def folder(outrider):
     pull = subprocess.run([outrider, "pull", MODEL], capture_output=True, text=True)
     if pull.returncode == 1 and any(reason in pull.stderr for reason in NO_HUB):
         pytest.skip(pull.stderr.splitlines()[-1])
     assert pull.returncode == 0, pull.stderr
+    return Path(pull.stdout.strip())
+
+
+@pytest.fixture(scope="module")
+def client(folder, serve):
     return openai.OpenAI(
         base_url=serve(MODEL, "--max-requests", "2", "--threads", "1").url + "/v1", api_key="none", max_retries=0
     )
@@ -66,3 +71,24 @@ def test_lookup_repeats_a_quoted_file_in_few_rounds(client):
     assert plain.speculation["drafted"] == 0
     assert 0 < drafted.speculation["accepted"] < drafted.speculation["drafted"]
     assert drafted.usage.completion_tokens / drafted.speculation["rounds"] >= 3
+
+
+def check(outrider, model):
+    return subprocess.run([outrider, "check", model, "--threads", "1"], capture_output=True, text=True, timeout=600)
+
+
+def test_check_passes_it(outrider, folder):
+    done = check(outrider, MODEL)
+    assert done.returncode == 0, done.stdout
+    for subject in "known answers", "same text", "perplexity", "recall", "decoding", "RoPE base":
+        assert f"ok    {subject}" in done.stdout
+
+
+def test_check_finds_a_wrong_rope_base(outrider, folder, tmp_path):
+    for file in folder.iterdir():
+        if file.name != "config.json":
+            (tmp_path / file.name).symlink_to(file)
+    config = json.loads((folder / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"rope_theta": 10_000}))
+    done = check(outrider, tmp_path)
+    assert (done.returncode, done.stderr.splitlines()[-1]) == (1, "outrider: implausible: RoPE base"), done.stdout

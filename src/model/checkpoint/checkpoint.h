@@ -19,6 +19,12 @@ class Checkpoint : public ModelFiles {
   explicit Checkpoint(const std::filesystem::path& location, std::optional<double> rope_scale = {});
 
   [[nodiscard]] const ModelConfig& config() const { return config_; }
+  // The same files under another convention, such as another RoPE base. No shape may differ.
+  [[nodiscard]] Checkpoint with_config(const ModelConfig& config) const {
+    Checkpoint copy = *this;
+    copy.config_ = config;
+    return copy;
+  }
   // The companion file that gave the MTP weights. It is empty if the model's own files hold them, or none does.
   [[nodiscard]] const std::filesystem::path& mtp_path() const { return mtp_path_; }
   // A clause for the user, if config().has_mtp is false.
