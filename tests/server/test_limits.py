@@ -196,3 +196,13 @@ def test_the_time_to_send_a_request(start_scripted, sent):
         assert read_reply(prompt).status == 200
         late.settimeout(10)
         assert late.recv(100) == b""
+
+
+@pytest.mark.parametrize(("pause", "whole"), [(0.3, True), (3, False)])
+def test_the_time_to_go_on_reading(start_scripted, pause, whole):
+    scripted = start_scripted(io_timeout_ms=1500)
+    scripted.say("on and ", endless=True, tokens_per_update=1000)
+    with begin(scripted.url, CHAT, question(CHAT, logprobs=True)) as client:
+        client.recv(1)
+        time.sleep(pause)
+        assert (b'"usage"' in b"".join(iter(lambda: client.recv(1 << 16), b""))) == whole
