@@ -69,6 +69,13 @@ def test_flags_and_the_device_are_checked_first(hub, user, pocket_gguf, flags, e
     assert hub.bytes_sent(NAME) < 2**20
 
 
+def test_a_folder_that_passes_is_downloaded_and_runs(hub, user, pocket_folder):
+    hub.files = {file.name: file.read_bytes() for file in pocket_folder.iterdir()}
+    done = user.run(REPO)
+    assert done.returncode == 0, done.stderr
+    assert "drafting with mtp" in done.stderr
+
+
 def test_a_folder_is_refused_from_its_headers(hub, user):
     hub.files = {
         "config.json": CONFIG.read_bytes(),

@@ -74,6 +74,13 @@ def test_gives_up_on_a_hub_that_asks_for_too_long_a_pause(hub, user):
     assert hub.requests == 1
 
 
+def test_a_hub_that_cannot_be_reached_gets_one_more_try(hub, user):
+    hub.close()
+    process = user.start()
+    assert process.communicate(timeout=60)[1].count("trying again") == 1
+    assert process.returncode == 1
+
+
 def test_a_listing_that_breaks_off_is_asked_for_again(hub, user):
     fail(hub, "/tree/", Reply(200, b"[" * 100, cut_at=10))
     assert user.pull().read_bytes() == WEIGHTS

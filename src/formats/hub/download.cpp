@@ -136,7 +136,7 @@ std::optional<fs::path> Downloader::find(const std::string& path) {
   }
   // A cache without links keeps a file that has not changed under the commit that it came with.
   for (const std::string& commit : cache_.commits()) {
-    const fs::path place = cache_.snapshot(commit) / path;
+    fs::path place = cache_.snapshot(commit) / path;
     if (!fs::is_symlink(place) && cache_.digest_of(commit, path) == file.digest && is_intact(place)) return place;
   }
   return std::nullopt;

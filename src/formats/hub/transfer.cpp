@@ -122,21 +122,19 @@ Reply get(const Settings& settings, const std::string& url, ByteRange range, con
   if (body.failure) std::rethrow_exception(body.failure);
   const long status = status_of(curl);
   if (result != CURLE_OK && !body.is_cut) {
-    TransientError broken(fmt::format("no complete answer from {}: {}", settings.endpoint,
-                                      error[0] != '\0' ? error.data() : curl_easy_strerror(result)));
     curl_off_t microseconds_to_connect = 0;
     curl_easy_getinfo(curl, url.starts_with("https:") ? CURLINFO_APPCONNECT_TIME_T : CURLINFO_CONNECT_TIME_T,
                       &microseconds_to_connect);
-    broken.is_unreachable = microseconds_to_connect == 0;
-    throw broken;
+    throw TransientError(fmt::format("no complete answer from {}: {}", settings.endpoint,
+                                     error[0] != '\0' ? error.data() : curl_easy_strerror(result)),
+                         std::nullopt, microseconds_to_connect == 0);
   }
   if (status == 408 || status == 429 || status >= 500) {
     const std::optional<std::chrono::seconds> wait = asked_wait(curl);
     const bool is_long = wait > std::chrono::seconds(10);
-    TransientError busy(fmt::format("{} is busy or down (HTTP {}){}", settings.endpoint, status,
-                                    is_long ? fmt::format(" and asks for a pause of {} s", wait->count()) : ""));
-    busy.asked_wait = wait;
-    throw busy;
+    throw TransientError(fmt::format("{} is busy or down (HTTP {}){}", settings.endpoint, status,
+                                     is_long ? fmt::format(" and asks for a pause of {} s", wait->count()) : ""),
+                         wait);
   }
   return {.status = status, .error_code = header(curl, "X-Error-Code"), .next_page = next_page(header(curl, "Link"))};
 }

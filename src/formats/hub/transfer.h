@@ -16,10 +16,12 @@ namespace outrider::hub {
 // The server was not reached, broke off or is overloaded. Another try may work.
 class TransientError : public std::runtime_error {
  public:
-  using std::runtime_error::runtime_error;
+  explicit TransientError(const std::string& text, std::optional<std::chrono::seconds> wait = {},
+                          bool unreachable = false)
+      : std::runtime_error(text), asked_wait(wait), is_unreachable(unreachable) {}
 
   std::optional<std::chrono::seconds> asked_wait;  // by the server
-  bool is_unreachable = false;                     // no connection was made
+  bool is_unreachable;                             // no connection was made
 };
 
 struct Reply {
