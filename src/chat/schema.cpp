@@ -6,6 +6,7 @@
 #include <cmath>
 #include <optional>
 #include <set>
+#include <span>
 
 #include "chat/jinja/operators.h"
 #include "chat/jinja/strings.h"
@@ -18,9 +19,13 @@ using Type = Value::Type;
 
 // References may form cycles, and may fan out.
 constexpr int kMaxDepth = 32;
-constexpr int kMaxVisits = 4096;
+constexpr std::size_t kMaxVisitedBytes = std::size_t{256} << 20U;
 
-jinja::List listed(const Value& value) { return value.is(Type::List) ? value.as_list() : jinja::List(); }
+// The items live as long as the schema that `value` came from.
+std::span<const Value> listed(const Value& value) {
+  if (!value.is(Type::List)) return {};
+  return value.as_list();
+}
 
 class TypeFinder {
  public:
@@ -28,7 +33,7 @@ class TypeFinder {
 
   // The types of the value itself, or of one of its properties; empty where the schema does not say.
   std::optional<JsonTypes> find(const Value& schema, std::optional<std::string_view> key, int depth = 0) {
-    if (!schema.is(Type::Dict) || depth > kMaxDepth || ++visits_ > kMaxVisits) return std::nullopt;
+    if (!may_visit(schema, depth)) return std::nullopt;
     std::optional<JsonTypes> types = key ? of_property(schema, *key, depth) : stated(schema);
     const auto narrow = [&](std::optional<JsonTypes> more) {
       if (more) types = types.value_or(kJsonAny) & *more;
@@ -46,7 +51,7 @@ class TypeFinder {
   }
 
   void find_names(const Value& schema, std::vector<std::string>& names, int depth = 0) {
-    if (!schema.is(Type::Dict) || depth > kMaxDepth || ++visits_ > kMaxVisits) return;
+    if (!may_visit(schema, depth)) return;
     if (const Value properties = schema.member("properties");
         properties.is(Type::Dict) && seen_.insert(&schema.as_dict()).second) {
       for (const auto& entry : properties.as_dict()) names.push_back(entry.first);
@@ -58,6 +63,13 @@ class TypeFinder {
   }
 
  private:
+  // Counting bytes bounds the time too where a schema has long lists.
+  bool may_visit(const Value& schema, int depth) {
+    if (!schema.is(Type::Dict) || depth > kMaxDepth) return false;
+    visited_bytes_ += std::max(schema.bytes(), kMaxVisitedBytes / 4096);
+    return visited_bytes_ <= kMaxVisitedBytes;
+  }
+
   [[nodiscard]] Value target_of(const Value& schema) const {
     const Value reference = schema.member("$ref");
     return reference.is(Type::String) ? resolve_reference(root_, reference.as_string()) : Value();
@@ -83,7 +95,7 @@ class TypeFinder {
   }
 
   Value root_;
-  int visits_ = 0;
+  std::size_t visited_bytes_ = 0;
   std::set<const void*> seen_;
 };
 

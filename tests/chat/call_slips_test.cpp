@@ -36,6 +36,9 @@ const std::string kTail = "</function>|</tool_call>";
 const std::string kOne = R"( save({"path": "a.txt"}))";
 const std::string kBoth = R"([][] save({"path": "a.txt", "text": "hello"}) calls)";
 
+// The texts are easiest to read as sums of their parts.
+// NOLINTBEGIN(performance-inefficient-string-concatenation, modernize-raw-string-literal)
+
 TEST(CallSlips, ClosingTagsMayBeMissingDoubledOrInvented) {
   for (const char* ending : {"|</parameter>|</function>|</function>|</tool_call>",
                              "|</parameter>|</parameter>|</function>|</tool_call>",
@@ -181,6 +184,8 @@ TEST(CallSlips, AFileThatHoldsTagsStaysWhole) {
     EXPECT_EQ(parse(kHead + text + kTail), "[][] save({\"text\": " + json + "}) calls");
   }
 }
+
+// NOLINTEND(performance-inefficient-string-concatenation, modernize-raw-string-literal)
 
 }  // namespace
 }  // namespace outrider

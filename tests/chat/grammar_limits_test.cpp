@@ -44,6 +44,7 @@ bool takes(const std::string& schema, const std::string& text) {
 // In `item`, {0} is its number and {1} the next.
 std::string listing(int count, const char* item, const char* separator = ", ") {
   std::vector<std::string> items;
+  items.reserve(count);
   for (int i = 0; i < count; ++i) items.push_back(fmt::format(fmt::runtime(item), i, i + 1));
   return fmt::format("{}", fmt::join(items, separator));
 }
@@ -126,10 +127,44 @@ TEST(GrammarLimits, TheBudgetEndsAtItsStepsAndItsBytes) {
   EXPECT_THROW(memory.allocate(1), grammar::OverBudget);
 }
 
+TEST(GrammarLimits, TheBudgetEndsAtItsCpuTime) {
+  Budget budget({}, std::chrono::milliseconds(20));
+  for (int call = 0; call < 2000; ++call) budget.spend(0);
+  const auto spin = [&] {
+    while (true) budget.spend(0);
+  };
+  EXPECT_THROW(spin(), grammar::OverBudget);
+}
+
+TEST(GrammarLimits, ASchemaThatFailsAsAWholeStillGivesItsTypesUnlessStrict) {
+  PreparedRequest prepared =
+      pocket_format().prepare(asking_for(R"({"type": "integer", "minimum": 2, "maximum": 1})", false));
+  EXPECT_THAT(prepared.notes, testing::ElementsAre(HasSubstr("not enforced: maximum, minimum")));
+  EXPECT_FALSE(prepared.request.constraint->accept(pocket_tokenizer().encode("[").at(0)));
+}
+
+TEST(GrammarLimits, ALongTextThatIsRuledOutIsNotFollowedToItsEnd) {
+  EXPECT_EQ(refusal(R"({"pattern": "^a{20000}b?$", "not": {"const": ")" + std::string(20'000, 'a') + "\"}}"), "");
+}
+
+// Each new item is compared with all before it, at each token that may end it.
+TEST(GrammarLimits, AMaskThatTakesTooLongFailsItsRequest) {
+  const auto mask_after = [](int items) {
+    const auto constraint = pocket_format()
+                                .prepare(asking_for(R"({"uniqueItems": true, "items": {"pattern": "^[0-9]{4}$"}})"))
+                                .request.constraint;
+    for (const TokenId token : pocket_tokenizer().encode("[" + listing(items, R"("{0:04}")") + ", \""))
+      constraint->accept(token);
+    return allowed_tokens(*constraint);
+  };
+  EXPECT_THAT(mask_after(100), testing::Not(testing::IsEmpty()));
+  EXPECT_THROW(mask_after(1100), std::runtime_error);
+}
+
 TEST(GrammarLimits, ReferencesThatFanOutRunOutOfBudget) {
   const char* twice = R"("{0}": {{"allOf": [{{"$ref": "#/$defs/{1}"}}, {{"$ref": "#/$defs/{1}"}}]}})";
   EXPECT_EQ(refusal(chain(10, twice)), "");
-  EXPECT_THAT(refusal(chain(30, twice)), HasSubstr("million steps"));
+  EXPECT_THAT(refusal(chain(30, twice)), HasSubstr("to prepare"));
 }
 
 TEST(GrammarLimits, SlowSchemasWaitForEachOtherUntilCancelledAndQuickOnesPass) {

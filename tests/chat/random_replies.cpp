@@ -74,6 +74,6 @@ int main() {
     } catch (const std::logic_error& error) {
       result = Value::dict({{"fault", Value::string(error.what())}});
     }
-    std::cout << outrider::jinja::to_json(result, {.ensure_ascii = true}) << std::endl;
+    std::cout << outrider::jinja::to_json(result, {.ensure_ascii = true}) << '\n' << std::flush;
   }
 }

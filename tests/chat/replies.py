@@ -1,8 +1,9 @@
 """Drives the program random_replies, and has `jsonschema` judge what it writes."""
 
+import contextlib
 import json
 import subprocess
-from decimal import Decimal
+from decimal import Decimal, localcontext
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +34,9 @@ def validator_for(schema: Json) -> Any:
 
 def is_valid(schema: Json, text: str) -> bool:
     """A double cannot tell whether 0.07 is a multiple of 0.01, nor hold 1e999, so exact numbers are tried too."""
-    if validator_for(schema).is_valid(json.loads(text, object_pairs_hook=without_repeats)):
-        return True
+    with contextlib.suppress(OverflowError):
+        if validator_for(schema).is_valid(json.loads(text, object_pairs_hook=without_repeats)):
+            return True
     exact = json.loads(json.dumps(schema), parse_float=Decimal)
-    return bool(validator_for(exact).is_valid(json.loads(text, parse_float=Decimal)))
+    with localcontext(prec=3000):
+        return bool(validator_for(exact).is_valid(json.loads(text, parse_float=Decimal)))

@@ -99,6 +99,7 @@ ENFORCED = {
     "if": record(a={"type": "boolean"}, n=INTEGER)
     | {"if": {"properties": {"a": {"const": True}}}, "then": {"properties": {"n": {"const": 1}}}},
     "unevaluated": {"allOf": [{"properties": {"a": INTEGER}}], "unevaluatedProperties": {"type": "null"}},
+    "unevaluated constant": {"enum": [{"a": 1}, {"a": None}], "unevaluatedProperties": INTEGER},
     "recursion": {"$ref": "#/$defs/tree"},
 }
 DEFINITIONS = {

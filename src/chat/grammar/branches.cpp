@@ -15,6 +15,9 @@ namespace {
 using jinja::Value;
 using Type = Value::Type;
 
+// It marks a schema made from a constant, whose properties do not count as evaluated.
+constexpr const char* kConstantMark = "$constant";
+
 Branches every_type() {
   const auto among = [](std::vector<std::string> words) {
     return std::make_shared<const std::vector<std::string>>(std::move(words));
@@ -42,7 +45,8 @@ Value schema_of_constant(const Value& constant) {
   }
   return Value::dict({{"properties", Value::dict(std::move(properties))},
                       {"required", Value::list(std::move(list))},
-                      {"additionalProperties", Value::boolean(false)}});
+                      {"additionalProperties", Value::boolean(false)},
+                      {kConstantMark, Value::boolean(true)}});
 }
 
 void add_demand(Demands& demands, const Value& schema) {
@@ -401,7 +405,7 @@ Demands Brancher::on_key(const Branch& object, const std::string* name, Finds fi
     }
     const Value rest = reader_.subschema(part, "additionalProperties");
     if (!covered) add_demand(demands, rest);
-    evaluates.push_back(covered || !rest.is(Type::Undefined));
+    evaluates.push_back((covered || !rest.is(Type::Undefined)) && !part.has_key(kConstantMark));
   }
   for (const Branch::Unevaluated& rest : object.unevaluated) {
     bool evaluated = false;

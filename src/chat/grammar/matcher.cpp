@@ -38,6 +38,7 @@ void Matcher::undo() {
 }
 
 bool Matcher::may_end() {
+  reader_.work() = {};
   return std::ranges::any_of(history_.back(), [&](const Frame& frame) { return reader_.may_end(frame); });
 }
 
@@ -46,10 +47,10 @@ bool Matcher::accept(TokenId token) {
   const std::string_view bytes = tokens_->bytes(token);
   // In an answer, the reply parser would take markup for what it is.
   if (bytes.empty() || (grammar_->tools.empty() && std::ranges::count(tokens_->markup(), token) > 0)) return false;
-  const std::int64_t last_work = reader_.work() + kMaxMaskWork;
+  reader_.work() = {.limit = kMaxWork};
   Readings next;
   for (const Frame& frame : history_.back()) {
-    if (next.size() == kMaxReadings || reader_.work() > last_work) break;
+    if (next.size() == kMaxReadings || reader_.work().done > kEnoughWork) break;
     for (Frame& reading : reader_.read(frame, bytes)) {
       if (next.size() < kMaxReadings && std::ranges::find(next, reading) == next.end()) {
         next.push_back(std::move(reading));
@@ -70,7 +71,7 @@ Readings Matcher::without_idle_counts() const {
     const int reach = tokens_->longest() + static_cast<int>(frame.end.held().size());
     int& length = frame.cursor.length;
     if (rule.most - length <= reach + (rule.dfa ? rule.dfa->farthest() : 0)) continue;
-    if (length >= rule.least) length = rule.least;
+    length = std::min(length, rule.least);
     if (length < rule.least - reach && !rule.dfa) length = 0;
   }
   return readings;
@@ -81,9 +82,9 @@ void Matcher::fill_mask(std::span<std::uint32_t> mask) {
   auto kept = std::ranges::find(masks_, readings, &KeptMask::readings);
   if (kept == masks_.end()) {
     Mask made(tokens_->words());
-    const std::int64_t last_work = reader_.work() + plain_work_ + kMaxMaskWork;
+    reader_.work() = {.limit = kMaxWork};
     for (const Frame& frame : readings) {
-      if (reader_.work() + plain_work_ <= last_work) add_reading(frame, made);
+      if (reader_.work().done <= kEnoughWork) add_reading(frame, made);
     }
     if (grammar_->tools.empty()) {
       for (const TokenId token : tokens_->markup()) set_token(made, token, false);
@@ -125,7 +126,7 @@ const Mask& Matcher::plain_tokens(const TextRule& rule, const TextCursor& cursor
   KeptGroups& own =
       known != groups_.end() ? *known : keep(groups_, {rule.dfa.get(), TokenGroups::make(*tokens_, *rule.dfa)});
   if (own.groups) {
-    plain_work_ += own.groups->work();
+    reader_.work().add(own.groups->work());
     return own.groups->within(room, *rule.dfa, cursor.state);
   }
   const std::tuple place(rule.dfa.get(), cursor.state, std::min(room, tokens_->longest() + rule.dfa->farthest()));
@@ -135,7 +136,7 @@ const Mask& Matcher::plain_tokens(const TextRule& rule, const TextCursor& cursor
     made.mask = tokens_->within(room, *rule.dfa, cursor.state, made.work);
     kept = plain_masks_.end() - 1;
   }
-  plain_work_ += kept->work;
+  reader_.work().add(kept->work);
   return kept->mask;
 }
 
@@ -159,7 +160,7 @@ void Matcher::recheck(const Frame& frame, std::string_view text, bool also_longe
     if (on_path && node.token >= 0)
       set_token(mask, node.token, !reader_.read(frame, tokens_->bytes(node.token)).empty());
     at = on_path ? at + 1 : node.end;
-    ++plain_work_;
+    reader_.work().add(1);
   }
 }
 

@@ -17,7 +17,9 @@ namespace outrider::grammar {
 class Matcher {
  public:
   // Once a mask has taken this much of Reader's work, the readings that are left add no tokens to it.
-  static constexpr std::int64_t kMaxMaskWork = 4'000'000;
+  static constexpr std::int64_t kEnoughWork = 4'000'000;
+  // Past this, fill_mask() and accept() throw std::runtime_error.
+  static constexpr std::int64_t kMaxWork = 12'000'000;
 
   Matcher(std::shared_ptr<const Grammar> grammar, std::shared_ptr<const TokenIndex> tokens);
 
@@ -58,7 +60,6 @@ class Matcher {
   Reader reader_;
   std::deque<Readings> history_;
   std::vector<Readings> levels_;  // of the walk, by depth
-  std::int64_t plain_work_ = 0;
   std::deque<KeptMask> masks_;
   std::deque<KeptPlainTokens> plain_masks_;
   std::deque<KeptGroups> groups_;

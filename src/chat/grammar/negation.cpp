@@ -41,7 +41,8 @@ Branches Brancher::settle_denials(Branches branches, std::string_view& lossy_key
       lossy_ = false;
       Branches ways = deny(std::move(one), schema);
       if (lossy_ && !keyword.empty()) lossy_keyword = keyword;
-      std::move(ways.rbegin(), ways.rend(), std::back_inserter(waiting));
+      std::ranges::reverse(ways);
+      std::ranges::move(ways, std::back_inserter(waiting));
     }
   }
   return settled;

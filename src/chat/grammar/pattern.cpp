@@ -35,6 +35,7 @@ class Deriver {
     std::map<std::vector<bool>, int> numbers;
     for (const char32_t start : starts_) {
       std::vector<bool> memberships;
+      memberships.reserve(regex.sets.size());
       for (const CharacterSet& set : regex.sets) memberships.push_back(set.contains(start));
       symbols_.push_back(numbers.try_emplace(std::move(memberships), static_cast<int>(numbers.size())).first->second);
     }
@@ -190,6 +191,7 @@ class Deriver {
     spend(term.derivatives[place] < 0 ? 6 : 1);
     if (term.derivatives[place] >= 0) return term.derivatives[place];
     std::vector<int> parts;
+    parts.reserve(term.parts.size());
     for (const int part : term.parts) parts.push_back(derive(part, depth + 1));
     const int derivative = term.form == Form::Then  ? derive_node(term, depth + 1)
                            : term.form == Form::Not ? negate(parts[0])
@@ -210,6 +212,7 @@ class Deriver {
                      term.count + 1 == std::ssize(node.parts) ? term.next : then(term.node, term.count + 1, term.next));
       case Kind::Choice: {
         std::vector<int> options;
+        options.reserve(node.parts.size());
         for (const int part : node.parts) options.push_back(enter(part, term.next));
         return join(Form::Or, options);
       }

@@ -77,7 +77,7 @@ Frame Reader::start() const {
 }
 
 void Reader::step(const Frame& frame, char byte, Readings& out) {
-  work_ += kWorkPerStep;
+  work_.add(kWorkPerStep);
   if (!frame.expected.empty()) {
     if (byte != frame.expected[0]) return;
     Frame next = frame;
@@ -155,7 +155,10 @@ bool Reader::is_new_number(const NumberRule& rule, const std::string& digits, co
 }
 
 bool Reader::can_be_new_number(const NumberRule& rule, const std::string& digits, const Frame& owner) {
-  work_ += 50 + std::ssize(digits);
+  // At the start of an exponent, each that may follow is tried.
+  const bool tries_exponents =
+      digits.size() > 1 && (digits.back() < '0' || digits.back() > '9') && digits.back() != '.';
+  work_.add((tries_exponents ? 2000 : 50) + std::ssize(digits));
   if (!rule.allows_prefix(digits)) return false;
   if (!wants_unique(owner) || !owner.written || !rule.digits_only() || is_new_number(rule, digits, owner)) return true;
   return std::ranges::any_of(std::string_view("0123456789-"),
@@ -172,7 +175,7 @@ void Reader::begin_value(NodeId node, const Frame& owner, char byte, Readings& o
   if (wanted == Shape::Kind::Word && std::string_view("-0123456789tfnTFN").find(byte) == std::string_view::npos) return;
   std::shared_ptr<const Frame> parent = owner.kind == Kind::Value ? owner.parent : nullptr;
   for (const Shape& shape : grammar_.nodes[node].shapes) {
-    ++work_;
+    work_.add(1);
     if ((shape.kind == Shape::Kind::Number ? Shape::Kind::Word : shape.kind) != wanted || shape.depth > owner.levels) {
       continue;
     }
@@ -181,7 +184,7 @@ void Reader::begin_value(NodeId node, const Frame& owner, char byte, Readings& o
       after.count += owner.kind == Kind::Array ? 1 : 0;
       parent = beneath(std::move(after));
     }
-    work_ += kWorkPerStep;
+    work_.add(kWorkPerStep);
     Frame value = frame_for(shape, owner.levels);
     value.parent = parent;
     if (wanted == Shape::Kind::Word) {
@@ -202,7 +205,7 @@ void Reader::end_value(const Frame& frame, const std::u32string& text, std::stri
 
 bool Reader::step_space(const Frame& frame, char byte, Readings& out) {
   if (byte != ' ' && byte != '\n' && byte != '\t' && byte != '\r') return false;
-  work_ += kWorkPerStep;
+  work_.add(kWorkPerStep);
   if (frame.spaces < kMaxSpaces && out.size() < kMaxReadings) ++out.emplace_back(frame).spaces;
   return true;
 }
@@ -229,7 +232,7 @@ void Reader::step_array(const Frame& frame, char byte, Readings& out) {
 Readings Reader::keys_of(const Frame& object) {
   Readings keys;
   const auto offer = [&](const TextRule& rule, NodeId value) {
-    work_ += kWorkPerStep;
+    work_.add(kWorkPerStep);
     Frame key{.rule = &rule,
               .kind = object.kind == Kind::Object ? Kind::Key : Kind::TagKey,
               .child = value,
@@ -359,7 +362,7 @@ void Reader::step_text(const Frame& frame, char byte, Readings& out) {
   TextCursor cursor = frame.cursor;
   Spelling spelling = frame.spelling;
   if (!spelling.feed(byte, frame.quote, scope, cursor) || out.size() >= kMaxReadings) return;
-  work_ += kWorkPerStep;
+  work_.add(kWorkPerStep);
   out.emplace_back(frame).cursor = std::move(cursor);
   out.back().spelling = spelling;
 }
@@ -372,7 +375,7 @@ bool Reader::read_held_as_text(const Frame& frame, TextCursor& cursor) {
 }
 
 void Reader::step_raw_string(const Frame& frame, char byte, Readings& out) {
-  work_ += 2 * kWorkPerStep;
+  work_.add(2 * kWorkPerStep);
   const TextScope scope = scope_of(frame);
   const ValueEndings& endings = frame.parent->tool->endings;
   Frame next = frame;

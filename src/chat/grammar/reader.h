@@ -78,8 +78,7 @@ class Reader {
   // The cursor of a RawString if the bytes that it holds turn out to be text. Returns false if they cannot.
   bool read_held_as_text(const Frame& frame, TextCursor& cursor);
 
-  // Grows with the time spent. Its unit is about 5 ns.
-  [[nodiscard]] std::int64_t work() const { return work_; }
+  Work& work() { return work_; }
 
  private:
   TextScope scope_in(const Frame& frame, const Frame& owner);
@@ -109,7 +108,7 @@ class Reader {
   void step_raw_string(const Frame& frame, char byte, Readings& out);
 
   const Grammar& grammar_;
-  std::int64_t work_ = 0;
+  Work work_;
 };
 
 // Null if the grammar has no such tool.

@@ -48,22 +48,31 @@ std::optional<NodeId> add_schema(Read read, const std::string& subject, Rigour r
   }
 }
 
-std::shared_ptr<const Grammar> answer_grammar(const ResponseFormat& format, Budget& budget,
+// Where a schema that is not strict fails as a whole, its types and keys are still worth a second try.
+std::shared_ptr<const Grammar> answer_grammar(const ResponseFormat& format, const std::stop_token& cancelled,
                                               std::vector<std::string>& notes) {
   if (format.kind == ResponseFormat::Kind::Text) return nullptr;
   Grammar grammar = grammar::make_grammar(false);
-  grammar.answer = grammar::kAnyObject;
-  if (format.kind == ResponseFormat::Kind::JsonSchema) {
-    grammar.answer = add_schema([&] { return parse_schema(format.schema, budget); }, "the response format's schema",
-                                format.strict ? Rigour::Strict : Rigour::BestEffort, false, grammar, budget, notes)
-                         .value_or(grammar::kAnything);
+  const auto compile = [&](Rigour rigour, std::vector<std::string>& told) {
+    Budget budget(cancelled);
+    return add_schema([&] { return parse_schema(format.schema, budget); }, "the response format's schema", rigour,
+                      false, grammar, budget, told);
+  };
+  std::optional<NodeId> answer = grammar::kAnyObject;
+  if (format.kind == ResponseFormat::Kind::JsonSchema)
+    answer = compile(format.strict ? Rigour::Strict : Rigour::BestEffort, notes);
+  if (!answer) {
+    std::vector<std::string> told;
+    answer = compile(Rigour::Loose, told);
+    if (answer && !told.empty()) notes.back() = told[0];
   }
+  grammar.answer = answer.value_or(grammar::kAnything);
   return std::make_shared<const Grammar>(std::move(grammar));
 }
 
-// A strict tool that lists no properties takes no arguments, unless it says otherwise.
+// A tool without a schema takes no arguments. Nor does a strict one that lists no properties, unless it says otherwise.
 Value arguments_schema(const Tool& tool, Budget& budget) {
-  Value schema = parse_schema(tool.parameters.empty() ? R"({"properties": {}})" : tool.parameters, budget);
+  Value schema = parse_schema(tool.parameters.empty() ? R"({"additionalProperties": false})" : tool.parameters, budget);
   if (!tool.strict || schema.member("properties") != Value::dict({}) || schema.member("required").truthy())
     return schema;
   jinja::Entries entries = schema.as_dict();
@@ -123,11 +132,7 @@ ReplyRules make_reply_rules(const Conversation& conversation, const std::stop_to
     throw std::invalid_argument("tool_choice asks for a tool that is not in tools");
   }
   std::ranges::stable_partition(tools, &Tool::strict);
-  // Each of the two has a budget of its own, so that one that is not strict cannot make the other fail.
-  {
-    Budget budget(cancelled);
-    rules.answer = answer_grammar(conversation.response_format, budget, notes);
-  }
+  rules.answer = answer_grammar(conversation.response_format, cancelled, notes);
   if (!tools.empty() && (rules.call_required || rules.answer || tools[0]->strict)) {
     Budget budget(cancelled);
     rules.call = call_grammar(tools, rules.call_required, budget, notes);

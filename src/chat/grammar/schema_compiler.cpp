@@ -47,20 +47,24 @@ std::vector<Shape> any_value(bool of_call) {
 }
 
 // How many strings it allows, or fewer.
-double count_of(const TextRule& rule) {
+double count_of(const TextRule& rule, Budget& budget) {
   if (rule.listed) return static_cast<double>(rule.words.size());
   if (!rule.dfa) return rule.most > 0 ? std::numeric_limits<double>::infinity() : 1 - std::ssize(rule.words);
   if (rule.dfa->endless() && rule.most == kUnlimited) return std::numeric_limits<double>::infinity();
   constexpr int kEnough = 1024;
-  std::int64_t work = 0;
+  constexpr std::size_t kLongestCounted = 256;
+  Work work;
   const TextScope scope{.rule = rule, .work = work};
   int count = 0;
   // Each cursor is paired with the first character that it has not tried yet.
   std::vector<std::pair<TextCursor, char32_t>> path{{TextCursor(), 0}};
   for (int steps = 0; !path.empty() && count < kEnough && steps < 64 * kEnough; ++steps) {
     auto& [cursor, from] = path.back();
-    if (from == 0 && scope.may_end(cursor)) ++count;
-    const char32_t c = rule.dfa->first_allowed(cursor.state, from, rule.most - cursor.length);
+    budget.spend(5 + std::exchange(work.done, 0));
+    // A long text is not followed to its end, and counts as one.
+    const bool is_long = path.size() > kLongestCounted;
+    if (is_long || (from == 0 && scope.may_end(cursor))) ++count;
+    const char32_t c = is_long ? kCharacterEnd : rule.dfa->first_allowed(cursor.state, from, rule.most - cursor.length);
     from = c + 1;
     if (TextCursor next = cursor; c == kCharacterEnd) {
       path.pop_back();
@@ -190,11 +194,13 @@ class Compiler {
     return place->second;
   }
 
-  [[nodiscard]] static bool has_text(const TextRule& rule) {
+  bool has_text(const TextRule& rule) {
     if (rule.listed) return !rule.words.empty();
     if (rule.dfa && (rule.dfa->empty() || rule.dfa->shortest(0) > rule.most)) return false;
-    std::int64_t work = 0;
-    return TextScope{.rule = rule, .work = work}.is_alive({});
+    Work work;
+    const bool alive = TextScope{.rule = rule, .work = work}.is_alive({});
+    budget_.spend(work.done);
+    return alive;
   }
 
   // From here on the automaton sees to the least length, so that a string cannot go where it must end too soon.
@@ -247,8 +253,7 @@ class Compiler {
       return std::nullopt;
     }
     for (const Shape& shape : shapes_for(demands, true)) {
-      budget_.spend(shape.text.dfa ? 20'000 : 0);
-      most = std::max(most, shape.kind == Kind::Number ? shape.number.count() : count_of(shape.text));
+      most = std::max(most, shape.kind == Kind::Number ? shape.number.count() : count_of(shape.text, budget_));
     }
     return most;
   }
@@ -370,8 +375,7 @@ class Compiler {
     double missing = object.least - object.required;
     for (const Shape::OtherKeys& other : object.others) {
       if (missing <= 0) break;
-      budget_.spend(other.keys.dfa ? 20'000 : 0);
-      optional[nodes_[other.value].depth] += count_of(other.keys);
+      optional[nodes_[other.value].depth] += count_of(other.keys, budget_);
     }
     int needed = 0;
     while (missing > 0 && needed < kNoValue && (missing -= optional[needed]) > 0) ++needed;

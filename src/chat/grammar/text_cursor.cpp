@@ -7,6 +7,9 @@
 namespace outrider::grammar {
 namespace {
 
+// Two texts that have had no choice but to be alike for so long are taken to have one later.
+constexpr int kMaxLookahead = 128;
+
 std::span<const std::u32string> possible_words(const TextRule& rule, const TextCursor& cursor) {
   return std::span(rule.words).subspan(cursor.state, cursor.end - cursor.state);
 }
@@ -24,14 +27,14 @@ Written::~Written() {
 }
 
 bool TextScope::was_written(std::u32string_view text) const {
-  for (const Written* item = written; item != nullptr; item = item->previous(), ++work) {
+  for (const Written* item = written; item != nullptr; item = item->previous(), work.add(1)) {
     if (item->text() == text) return true;
   }
   return false;
 }
 
 bool TextScope::is_open(int word) const {
-  ++work;
+  work.add(1);
   return (!allows_word || allows_word(word)) && !was_written(rule.words[word]);
 }
 
@@ -39,17 +42,23 @@ std::vector<std::u32string_view> TextScope::traps(const TextCursor& cursor) cons
   std::vector<std::u32string_view> found;
   if (rule.listed || (rule.most == kUnlimited && (!rule.dfa || rule.dfa->endless()))) return found;
   for (auto word = std::ranges::lower_bound(rule.words, cursor.text);
-       word != rule.words.end() && word->starts_with(cursor.text); ++word, ++work) {
+       word != rule.words.end() && word->starts_with(cursor.text); ++word, work.add(1)) {
     found.emplace_back(*word);
   }
-  for (const Written* item = written; item != nullptr; item = item->previous(), ++work) {
+  for (const Written* item = written; item != nullptr; item = item->previous(), work.add(1)) {
     if (item->text().starts_with(cursor.text)) found.emplace_back(item->text());
   }
   return found;
 }
 
 bool TextScope::is_alive(const TextCursor& cursor) const {
-  if (!rule.listed) return traps(cursor).empty() || may_end(cursor) || may_push_any(cursor, 0, kCharacterEnd - 1);
+  if (!rule.listed) {
+    if (lookahead == kMaxLookahead || traps(cursor).empty() || may_end(cursor)) return true;
+    ++lookahead;
+    const bool goes_on = may_push_any(cursor, 0, kCharacterEnd - 1);
+    --lookahead;
+    return goes_on;
+  }
   for (int word = cursor.state; word < cursor.end; ++word) {
     if (is_open(word)) return true;
   }
@@ -78,7 +87,7 @@ bool TextScope::push(TextCursor& cursor, char32_t c) const {
   if (rule.most != kUnlimited || cursor.length < rule.least) ++cursor.length;
   if (!remembered && rule.words.empty()) return true;
   cursor.text += c;
-  work += std::ssize(cursor.text) / 16;
+  work.add(8 + (std::ssize(cursor.text) / 16));
   return is_alive(cursor);
 }
 

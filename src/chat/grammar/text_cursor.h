@@ -2,7 +2,9 @@
 #pragma once
 
 #include <functional>
+#include <limits>
 #include <memory>
+#include <stdexcept>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -10,6 +12,17 @@
 #include "chat/grammar/grammar.h"
 
 namespace outrider::grammar {
+
+// Counts the time that reading takes, in steps of about 5 ns.
+struct Work {
+  std::int64_t done = 0;
+  std::int64_t limit = std::numeric_limits<std::int64_t>::max();
+
+  void add(std::int64_t steps) {
+    done += steps;
+    if (done > limit) throw std::runtime_error("the schema takes too long to enforce at this point of the reply");
+  }
+};
 
 // The keys of an object, or the items of an array, that may not come again. Readings share the older part of the list.
 class Written {
@@ -40,10 +53,11 @@ struct TextCursor {
 // A rule, and what the rest of the reply rules out besides.
 struct TextScope {
   const TextRule& rule;
-  std::int64_t& work;       // counts the comparisons
+  Work& work;
   bool remembered = false;  // the text will join `written`
   const Written* written = nullptr;
   std::function<bool(int)> allows_word;  // by its place in a listed rule; all are allowed if this is empty
+  mutable int lookahead = 0;             // characters that is_alive() is trying out
 
   // Whether the text can still end.
   [[nodiscard]] bool is_alive(const TextCursor& cursor) const;

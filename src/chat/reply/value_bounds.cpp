@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <ranges>
 #include <utility>
 #include <vector>
 
@@ -78,7 +79,7 @@ class ValueBounds::Balance {
   // A tag at the start of a line does not close one that is merely mentioned within a line.
   bool close_quoted(const CallTag& tag) {
     const bool begins_line = value_.begins_line(reply_.text, tag.begin);
-    const auto match = std::find_if(quoted_.rbegin(), quoted_.rend(), [&](const Quoted& open) {
+    const auto match = std::ranges::find_if(quoted_ | std::views::reverse, [&](const Quoted& open) {
       return open.element == tag.element && (open.stands_apart || !begins_line);
     });
     if (match == quoted_.rend()) return false;
