@@ -10,7 +10,7 @@ namespace outrider::ops {
 
 struct AttentionShape {
   int heads = 0;
-  int kv_heads = 0;                // query head j reads key-value head j / (heads / kv_heads)
+  int kv_heads = 0;                // query head j reads KV head j / (heads / kv_heads)
   int head_size = 0;               // 64, 128 or 256
   int rotary_size = 0;             // the first dimensions of a head, which are rotated
   bool rotate_neighbours = false;  // pairs are (2p, 2p + 1) rather than (p, p + rotary_size / 2)

@@ -25,7 +25,7 @@ struct DeltaBytes {
 //   q, k, v = SiLU(causal convolution);  k /= sqrt(sum k^2 + 1e-6);  q /= sqrt(sum q^2 + 1e-6) * sqrt(128)
 //   S *= exp(decay * softplus(a + dt_bias));  u = sigmoid(b) * (v - S'k);  S += k u';  o = S'q
 //   out = norm * o / sqrt(mean(o^2) + epsilon) * SiLU(z)
-// A prompt step leaves the state after its last row. A tree step first adds the sequence's replay rows to the state
+// A prefill step leaves the state after its last row. A tree step first adds the sequence's replay rows to the state
 // and stores it; its own rows go only to `pending`. Replaying a row gives the bits that running it gave.
 struct DeltaRule {
   DeltaShape shape;

@@ -100,7 +100,7 @@ class Device {
   virtual std::span<const Drawn> wait_for(StepId step) = 0;
   // Waits for all work, and gives the last step's draws. It throws if the device is lost.
   virtual std::span<const Drawn> wait() = 0;
-  // How many programs were recorded so far. A step that recorded one was slower than its kind will be.
+  // Counts the CUDA graphs recorded so far. A step that recorded one was slower than its kind will be.
   [[nodiscard]] virtual int graphs() const = 0;
 
   virtual void apply(const Embed& op) = 0;
@@ -120,7 +120,7 @@ class Device {
   virtual void keep(const KeepPaths& op) = 0;
 };
 
-// The row buckets of recorded programs.
+// Gives the bucket of rows that a CUDA graph is recorded for.
 constexpr int padded_rows(int rows) {
   if (rows > kMaxStepRows) return rows;
   if (rows > 16) return rows > 32 ? (rows + 31) / 32 * 32 : 32;

@@ -15,11 +15,11 @@ struct FeedForward {
 };
 
 // With x = in_norm * n(residual), which residual.normed holds on entry, and F(x) = down (SiLU(gate x) * up x):
-//   residual += sum of p_e F_e(x) over the chosen experts, in rank order, + sigmoid(shared_gate x) F_shared(x)
+//   residual += sum of p_e F_e(x) over the chosen experts, best first, + sigmoid(shared_gate x) F_shared(x)
 // The chosen experts have the `active` largest router logits, the lower index first on a tie; p is their softmax.
 //
 // In a tree step a quantised routed matrix takes 8-bit inputs (expert_arithmetic.h), so that every device gives the
-// same F_e for the same x. A prompt step may do so too.
+// same F_e for the same x. Prefill may do so too.
 struct Experts {
   const float* in_norm = nullptr;
   Matrix router;  // [experts, width]

@@ -5,7 +5,7 @@
 
 namespace outrider::ops {
 
-// A GPU has a lean schedule for each half of the routed experts, and takes it in steps of up to this many rows.
+// The routed experts' two GPU kernels each have a half-occupancy variant, which runs in steps of up to this many rows.
 struct Crossovers {
   int gate_up_rows = 4;
   int down_rows = 8;

@@ -2,8 +2,8 @@
 //
 // Floating-point addition is not associative, so whatever cuts a sum into pieces can change the text. Every such cut
 // follows from one matrix's shape and type, or from a row's own position. None follows from the number of SMs or
-// threads, the shared memory, the other matrices of a launch or the other rows of a step. Three formats cut
-// sums too: kPageTokens (step.h), kCacheBlock (attention.h) and chunk_columns() (tiles/layout.h).
+// threads, the shared memory, the other matrices of a launch or the other rows of a step. Three sizes that belong to
+// memory layouts also cut sums: kPageTokens (step.h), kCacheBlock (attention.h) and chunk_columns() (tiles/layout.h).
 // After a change, bits_tests fails and prints the hashes to store.
 #pragma once
 
@@ -19,14 +19,19 @@ inline constexpr int kExpertSplitColumns = 256;
 
 inline constexpr int kCpuAttentionPages = 4;  // in each split of a tree step's attention
 inline constexpr int kCpuSoftmaxRun = 64;     // vectors that are summed in FP32 before they go to a double
+// The delta rule takes a strip of the state's columns at a time, and keeps this many vectors of partial sums for it.
+inline constexpr int kStripColumns = 32;
+inline constexpr int kCpuDeltaVectors = 8;
 
 // The rest of this file is about the GPU.
-inline constexpr int kAttentionSplits = 64;             // in a tree step, page p goes to split p % kAttentionSplits
-inline constexpr int kAttentionTileKeys = 32;           // the online softmax takes in this many keys at once
-inline constexpr int kDeltaChunkRows = 16;              // in each chunk of the delta rule's prefill
-inline constexpr int kLogitPart = 256;                  // a warp sums the softmax over this many logits
-inline constexpr int kNormThreads = 512;                // they share a row's RMSNorm in Embed, MtpInput and LmHead
-inline constexpr int kPrefillNormThreads = 256;         // they share the other RMSNorms of prefill
+inline constexpr int kAttentionSplits = 64;      // in a tree step, page p goes to split p % kAttentionSplits
+inline constexpr int kAttentionTileKeys = 32;    // the online softmax takes in this many keys at once
+inline constexpr int kDeltaChunkRows = 16;       // in each chunk of the delta rule's prefill
+inline constexpr int kDeltaKeyLanes = 8;         // they share the keys of a state's column in a tree step
+inline constexpr int kDrawThreads = 1024;        // they sum a draw's softmax, with one for each part of the logits
+inline constexpr int kLogitPart = 256;           // a warp sums the softmax over this many logits
+inline constexpr int kNormThreads = 512;         // they share a row's RMSNorm in Embed, MtpInput and LmHead
+inline constexpr int kPrefillNormThreads = 256;  // they share the other RMSNorms of prefill
 inline constexpr float kDeferredNormScale = 1.0F / 16;  // keeps an operand within FP16 until its RMSNorm is applied
 
 // How a GPU splits K, the columns of a dense matrix, in a tree step. Chunk c of a tile (tiles/layout.h) is in slice

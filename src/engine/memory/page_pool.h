@@ -9,7 +9,7 @@
 
 namespace outrider {
 
-// The pages of the key-value cache, and who holds each: running requests, entries of the prefix cache, or nobody.
+// The pages of the KV cache, and who holds each: running requests, entries of the prefix cache, or nobody.
 class PagePool {
  public:
   enum class Holder : std::uint8_t { Request, Prefix };

@@ -16,7 +16,7 @@ namespace outrider {
 namespace {
 
 constexpr std::size_t kMebibyte = std::size_t{1} << 20;
-constexpr std::size_t kHeadroom = 256 * kMebibyte;    // for later recordings, the display and other programs
+constexpr std::size_t kHeadroom = 256 * kMebibyte;    // for later CUDA graphs, the display and other programs
 constexpr std::size_t kOwnHeadroom = 64 * kMebibyte;  // the part of it that counts against a limit
 constexpr int kLongestContext = 1 << 24;              // positions beyond it are not exact in a float
 constexpr int kShortPrefillRows = 512;                // where a longer chunk would be no quicker for each row

@@ -8,6 +8,7 @@
 #include "formats/weight_type.h"
 #include "ops/delta_rule.h"
 #include "ops/expert_arithmetic.h"
+#include "ops/sum_order.h"
 
 // The kernels use plain arrays: a library function that they instantiated might be linked into code that has to run
 // on processors without their instructions.
@@ -68,8 +69,7 @@ struct PageAttention {
 };
 inline constexpr float kNoScore = -1e30F;
 
-// The columns of a head's state are independent, and a strip of this many stays in L1.
-inline constexpr int kStripColumns = 32;
+// The columns of a head's state are independent, and a strip of kStripColumns stays in L1.
 inline constexpr int kStripValues = kDeltaHeadSize * kStripColumns;
 
 // One token of the delta rule on one strip.

@@ -6,8 +6,8 @@ namespace outrider::ops::cpu::OUTRIDER_ISA {
 namespace {
 
 constexpr int kStripVectors = kStripColumns / kLanes;
-// Sums over this many interleaved sets of keys make eight independent chains, enough to keep the multipliers busy.
-constexpr int kChains = 8 / kStripVectors;
+// Sums over this many interleaved sets of keys make enough independent chains to keep the multipliers busy.
+constexpr int kChains = kCpuDeltaVectors / kStripVectors;
 
 using ChainSums = Floats[kChains][kStripVectors];
 

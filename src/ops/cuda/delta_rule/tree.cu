@@ -12,7 +12,7 @@ namespace {
 
 constexpr int kThreads = kMaxTreeRows * kWarp;
 constexpr int kSize = kDeltaHeadSize;
-constexpr int kKeyLanes = 8;
+constexpr int kKeyLanes = kDeltaKeyLanes;
 
 struct DeltaArguments {
   const StepData* step;

@@ -11,7 +11,7 @@ namespace {
 
 constexpr int kPerLane = kLogitPart / kWarp;
 constexpr int kScoreWarps = 4;
-constexpr int kThreads = 1024;  // one for each part
+constexpr int kThreads = kDrawThreads;
 
 struct Summary {
   float best = -INFINITY;
