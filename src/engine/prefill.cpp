@@ -3,12 +3,16 @@
 #include <spdlog/spdlog.h>
 
 #include <algorithm>
-#include <ranges>
 
 namespace outrider {
 namespace {
 
 constexpr std::size_t kBranchPointsAtEachEnd = 2;
+// After about so many tokens, a row's attention costs as much as all the rest of it.
+constexpr double kDoublingContext = 40'000;
+
+// Work is counted in rows at the start of a prompt.
+double row_work(const Sequence& sequence) { return 1 + sequence.prefilled() / kDoublingContext; }
 
 }  // namespace
 
@@ -22,21 +26,26 @@ Prefill::Prefill(Model& model, ops::Device& device, Residency& residency, Specul
       stats_(stats),
       pace_(device.traits().batches_cheaply ? Pace{0.06, 3, 256, 256}
                                             : Pace{0.25, 2, ops::kPageTokens, ops::kPageTokens}),
-      rows_per_second_(device.traits().batches_cheaply ? 8000 : 64),
-      midway_(device, residency.layout()) {
+      work_per_second_(device.traits().batches_cheaply ? 8000 : 64) {
   // Most experts cross the bus for a chunk of any length, so short chunks would hardly shorten the stall.
   if (model.options().offload) pace_.least_rows = 1024;
 }
 
-int Prefill::rows_in(double seconds) const {
-  const int most = model_.options().max_prefill_rows;
-  const auto rows = static_cast<int>(std::min<double>(seconds * rows_per_second_, most));
-  return std::min(std::max(whole_pages(rows), pace_.least_rows), most);
+double Prefill::work_in(double seconds) const { return seconds * work_per_second_; }
+
+bool Prefill::overflows(std::span<Sequence* const> prompts) const {
+  double work = 0;
+  int rows = 0;
+  for (const Sequence* sequence : prompts) {
+    work += sequence->prefill_left() * row_work(*sequence);
+    rows += sequence->prefill_left();
+  }
+  return rows > model_.options().max_prefill_rows || (rows > pace_.least_rows && work > work_in(pace_.stall_seconds));
 }
 
-void Prefill::plan_cuts(Sequence& sequence, std::span<const std::unique_ptr<Sequence>> running) {
+// `shared` is the most tokens that the prompt has in common with a cached one.
+void Prefill::plan_cuts(Sequence& sequence, int shared, std::span<Sequence* const> prompts) {
   std::vector<Cut>& cuts = sequence.prefill.cuts_.emplace();
-  int shared = residency_.skip_cached(sequence.memory, sequence.reusable_prefix());
   stats_.prompt_tokens += sequence.prompt_tokens();
   stats_.cached_tokens += sequence.prefilled();
   if (!residency_.prefixes().enabled()) return;
@@ -58,7 +67,7 @@ void Prefill::plan_cuts(Sequence& sequence, std::span<const std::unique_ptr<Sequ
   };
   add(last, false);
   if (!residency_.prefixes().needs_snapshots()) return;
-  for (const auto& other : running) {
+  for (const Sequence* other : prompts) {
     if (!other->prefill.cuts_) shared = std::max(shared, other->prompt().shared_with(sequence.prompt()));
   }
   if (shared >= sequence.prefilled() + pace_.shortest_prefix) add(shared, true);
@@ -69,23 +78,44 @@ void Prefill::plan_cuts(Sequence& sequence, std::span<const std::unique_ptr<Sequ
   }
 }
 
-// A snapshot needs the step to end at its cut, unless it can be taken midway.
-int Prefill::rows_before_cut(const Sequence& sequence, int rows) {
-  midway_.clear();
-  if (!residency_.prefixes().needs_snapshots()) return rows;
-  for (const Cut& cut : *sequence.prefill.cuts_ | std::views::reverse) {
+// A prompt that shares much with a chunk of this step waits, and then starts from that chunk's snapshot.
+bool Prefill::follows_a_chunk(const Sequence& sequence) const {
+  return residency_.prefixes().enabled() && std::ranges::any_of(members_, [&](const Sequence* member) {
+           const int shared = whole_pages(sequence.reusable_prefix().shared_with(member->prompt()));
+           return shared >= sequence.prefilled() + pace_.shortest_prefix && shared > member->prefilled();
+         });
+}
+
+int Prefill::rows_for(const Sequence& sequence, double work) const {
+  const ModelOptions& options = model_.options();
+  const int draws = options.max_draws - static_cast<int>(builder_.step().draws.size());
+  if (draws == 0 || members_.size() == ops::kMaxStepSequences) return 0;
+  int rows = static_cast<int>(std::min<double>(work / row_work(sequence), options.max_prefill_rows));
+  if (members_.empty()) rows = std::max(rows, pace_.least_rows);
+  rows = std::min(rows, options.max_prefill_rows - builder_.row_count());
+  if (sequence.request().score_prompt) rows = std::min(rows, draws);
+  return rows >= sequence.prefill_left() ? sequence.prefill_left() : whole_pages(std::max(rows, 0));
+}
+
+// Gives the rows of the chunk, which ends a page short of a cut for which there is no room yet.
+int Prefill::reserve_snapshots(Sequence& sequence, int rows) {
+  PrefixCache& prefixes = residency_.prefixes();
+  for (std::vector<Cut>& cuts = *sequence.prefill.cuts_; !cuts.empty(); cuts.pop_back()) {
+    const Cut cut = cuts.back();
     const int before = cut.position - sequence.prefilled();
-    if (before >= rows || !model_.options().offload || !midway_.add(before)) return std::min(rows, before);
+    if (before > rows) break;
+    if (!prefixes.can_reserve() || reservations_.size() == ops::kMaxStepSnapshots) return before - ops::kPageTokens;
+    if (const auto room = prefixes.reserve(sequence.prompt().first(cut.position), cut.fork)) {
+      reservations_.push_back({&sequence, cut, builder_.row_count() + before - 1, *room});
+    }
   }
   return rows;
 }
 
-void Prefill::build_step(Sequence& sequence, int rows) {
+void Prefill::add_chunk(Sequence& sequence, int rows, ops::Handle mask) {
   const spec::Text& text = sequence.text();
   const int start = sequence.prefilled();
-  builder_.start(ops::StepKind::Prefill);
   builder_.add_sequence(text.memory, start);
-  masks_.clear();
   for (int next = start + 1; next <= start + rows; ++next) {
     builder_.add_row(text.tokens[next - 1]);
     // A draw that may only take the prompt's next token gives that token's log-probability.
@@ -95,59 +125,120 @@ void Prefill::build_step(Sequence& sequence, int rows) {
                          .allowed = masks_.add_only(text.tokens[next])});
     }
   }
-  if (rows == sequence.prefill_left() && sequence.tokens_left() > 0) {
-    ops::Draw& draw = builder_.add_draw(text.draw_after({}));
-    if (sequence.request().constraint) draw.allowed = masks_.add_required(*sequence.request().constraint);
+  if (rows == sequence.prefill_left() && sequence.tokens_left() > 0)
+    builder_.add_draw(text.draw_after({})).allowed = mask;
+  for (const Reservation& reserved : reservations_) {
+    if (reserved.sequence != &sequence || !reserved.room) continue;
+    builder_.add_snapshot(reserved.cut.position - start, reserved.room.at(residency_.layout().hidden_row));
   }
-  masks_.upload();
 }
 
-void Prefill::take_draws(Sequence& sequence, std::span<const ops::Drawn> drawn) {
-  for (std::size_t i = 0; i < drawn.size(); ++i) {
-    if (builder_.step().draws[i].position < sequence.prompt_tokens()) {
+// Gives the work that the step has taken.
+double Prefill::fill_step(std::span<Sequence* const> prompts, double work) {
+  double taken = 0;
+  for (Sequence* sequence : prompts) {
+    if (rows_for(*sequence, work - taken) == 0) break;
+    if (!sequence->prefill.cuts_) {
+      const int shared = residency_.skip_cached(sequence->memory, sequence->reusable_prefix());
+      if (follows_a_chunk(*sequence)) continue;
+      plan_cuts(*sequence, shared, prompts);
+    }
+    int rows = rows_for(*sequence, work - taken);
+    ops::Handle mask;
+    try {
+      Constraint* constraint = sequence->request().constraint.get();
+      const bool draws = rows == sequence->prefill_left() && sequence->tokens_left() > 0;
+      if (draws && constraint != nullptr) mask = masks_.add_required(*constraint);
+    } catch (const std::exception& error) {
+      sequence->fail(error.what());
+      continue;
+    }
+    rows = reserve_snapshots(*sequence, rows);
+    if (rows == 0) break;
+    members_.push_back(sequence);
+    add_chunk(*sequence, rows, mask);
+    taken += rows * row_work(*sequence);
+    // The step is full, or the prefix cache is. This also keeps the masks within the number of draws.
+    if (rows < sequence->prefill_left()) break;
+  }
+  return taken;
+}
+
+void Prefill::take_draws(std::span<const ops::Drawn> drawn) {
+  const ops::Step& step = builder_.step();
+  for (std::size_t i = 0, member = 0; i < drawn.size(); ++i) {
+    while (step.draws[i].row >= step.sequences[member].first_row + step.sequences[member].row_count) ++member;
+    Sequence& sequence = *members_[member];
+    if (step.draws[i].position < sequence.prompt_tokens()) {
       sequence.score_prompt_token(drawn[i]);
       continue;
     }
     sequence.emit(drawn[i], false, device_);
-    if (sequence.failed()) return;
+    if (sequence.failed()) continue;
     ++stats_.generated_tokens;
-    if (sequence.request().constraint) sequence.constrain(drawn[i].token);
+    try {
+      if (sequence.request().constraint) sequence.constrain(drawn[i].token);
+    } catch (const std::exception& error) {
+      sequence.fail(error.what());
+    }
   }
 }
 
-void Prefill::run_chunk(Sequence& sequence, std::span<const std::unique_ptr<Sequence>> running, bool others_decode) {
-  if (!sequence.prefill.cuts_) plan_cuts(sequence, running);
-  const int usual_rows = rows_in(others_decode ? pace_.stall_seconds : pace_.alone_seconds);
-  int rows = std::min(usual_rows, sequence.prefill_left());
-  if (sequence.request().score_prompt) rows = std::min(rows, whole_pages(model_.options().max_draws));
-  rows = rows_before_cut(sequence, rows);
-
-  const Stopwatch watch;
-  build_step(sequence, rows);
+void Prefill::run_step() {
+  const ops::Step& step = builder_.step();
+  masks_.upload();
   speculator_.before_prefill(builder_.rows());
-  midway_.before_step();
-  take_draws(sequence, device_.wait_for(model_.run(builder_.step())));
-  if (sequence.failed()) return;
-  midway_.after_step(builder_.step(), model_.handles());
-  speculator_.after_prefill(sequence.text(), sequence.prefilled(), rows);
-  device_.wait();
-  // A short chunk is mostly fixed cost, so it can only show that more rows would have been in time.
-  const double rate = rows / watch.seconds();
-  if (2 * rows >= usual_rows || rate > rows_per_second_) rows_per_second_ = rate;
-
-  sequence.prefill.end_ = sequence.prefilled() + rows;
-  std::vector<Cut>& cuts = *sequence.prefill.cuts_;
-  for (std::size_t i = 0; !cuts.empty() && cuts.back().position <= sequence.prefilled(); cuts.pop_back(), ++i) {
-    residency_.remember(sequence.memory, sequence.prompt().first(cuts.back().position), cuts.back().fork,
-                        i < midway_.size() ? midway_.snapshot(i) : nullptr);
+  take_draws(device_.wait_for(model_.run(step)));
+  const ops::HandleTable& handles = model_.handles();
+  const std::size_t hidden_bytes = residency_.layout().hidden_row;
+  for (const Reservation& reserved : reservations_) {
+    const std::byte* hidden = handles.address(step.rows[reserved.last_row].hidden_out);
+    if (hidden != nullptr) device_.copy(handles.address(reserved.room), hidden, hidden_bytes);
   }
-  if (sequence.prefill_left() == 0) sequence.end_prefill();
+  std::vector<const spec::Text*> texts(members_.size());
+  std::ranges::transform(members_, texts.begin(), [](const Sequence* member) { return &member->text(); });
+  speculator_.after_prefill(step, texts);
+  device_.wait();
+
+  for (std::size_t i = 0; i < members_.size(); ++i) {
+    if (members_[i]->failed()) continue;
+    members_[i]->prefill.end_ = step.sequences[i].start + step.sequences[i].row_count;
+    if (members_[i]->prefill_left() == 0) members_[i]->end_prefill();
+  }
+}
+
+void Prefill::run(std::span<Sequence* const> prompts, bool others_decode) {
+  builder_.start(ops::StepKind::Prefill);
+  masks_.clear();
+  members_.clear();
+  reservations_.clear();
+  try {
+    const double usual = work_in(others_decode ? pace_.stall_seconds : pace_.alone_seconds);
+    const double work = fill_step(prompts, usual);
+    if (members_.empty()) return;
+    const Stopwatch watch;
+    run_step();
+    const double seconds = watch.seconds();
+    fixed_seconds_ = fixed_seconds_ > 0 ? std::min(fixed_seconds_, seconds) : seconds;
+    // A short step is mostly fixed cost, so it can only show that more work would have been in time.
+    const bool long_step = 2 * work >= usual || 2 * builder_.row_count() >= model_.options().max_prefill_rows;
+    if (long_step || work / seconds > work_per_second_) work_per_second_ = work / seconds;
+  } catch (const std::exception& error) {
+    for (Sequence* sequence : members_.empty() ? prompts.first(1) : members_) sequence->fail(error.what());
+  }
+  for (const auto& [sequence, cut, last_row, room] : reservations_) {
+    if (sequence->failed() || sequence->prefilled() < cut.position) {
+      residency_.prefixes().release(room);
+    } else {
+      residency_.prefixes().store(sequence->prompt().first(cut.position), sequence->memory.pages(), room, cut.fork);
+    }
+  }
 }
 
 void Prefill::abandon(const Sequence& sequence) {
   if (residency_.prefixes().enabled() && sequence.memory.resident() && sequence.prefill_left() > 0 &&
       sequence.prefilled() >= sequence.memory.cached_tokens() + pace_.shortest_prefix) {
-    residency_.remember(sequence.memory, sequence.prompt().first(sequence.prefilled()), false);
+    residency_.remember(sequence.memory, sequence.prompt().first(sequence.prefilled()));
   }
 }
 

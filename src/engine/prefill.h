@@ -5,40 +5,53 @@
 #include <vector>
 
 #include "engine/masks.h"
-#include "engine/memory/midway_snapshots.h"
 #include "engine/memory/residency.h"
 #include "engine/speculator.h"
 
 namespace outrider {
 
-// Chunked prefill. It leaves snapshots in the prefix cache where later prompts are likely to part from this one.
+// Chunked prefill. A step holds chunks of several prompts, and leaves snapshots in the prefix cache where later prompts
+// are likely to part from them.
 class Prefill {
  public:
   Prefill(Model& model, ops::Device& device, Residency& residency, Speculator& speculator, Masks& masks,
           EngineStats& stats);
 
-  // How long decoding requests may be kept waiting.
-  [[nodiscard]] double stall_seconds() const { return pace_.stall_seconds; }
-  // Gives the rows that take about so long.
-  [[nodiscard]] int rows_in(double seconds) const;
-  // Runs one chunk; the last gives the first token. `running` includes the sequence.
-  void run_chunk(Sequence& sequence, std::span<const std::unique_ptr<Sequence>> running, bool others_decode);
+  // Whether the prompts are more than one step can take while others decode.
+  [[nodiscard]] bool overflows(std::span<Sequence* const> prompts) const;
+  // What a step costs however few rows it has. It is 0 until one has run.
+  [[nodiscard]] double fixed_seconds() const { return fixed_seconds_; }
+  // Runs one step, with as much of the prompts as fits, in their order. A prompt's last chunk gives its first token.
+  // If the step fails, so do its requests.
+  void run(std::span<Sequence* const> prompts, bool others_decode);
   // Keeps what was prefilled of a cancelled prompt, for the retry that often follows.
   void abandon(const Sequence& sequence);
 
  private:
   using Cut = PrefillProgress::Cut;
   struct Pace {
-    double stall_seconds;
-    double alone_seconds;  // of a chunk when nobody is decoding, which bounds the wait of a new or cancelled request
+    double stall_seconds;  // of a step while others decode
+    double alone_seconds;  // of any other, which bounds the wait of a new or cancelled request
     int least_rows;
-    int shortest_prefix;  // worth a snapshot and the extra step that it takes
+    int shortest_prefix;  // that is worth a snapshot
+  };
+  // A snapshot that the step will take.
+  struct Reservation {
+    const Sequence* sequence;
+    Cut cut;
+    int last_row;  // of the step, before the cut
+    ops::Handle room;
   };
 
-  int rows_before_cut(const Sequence& sequence, int rows);
-  void plan_cuts(Sequence& sequence, std::span<const std::unique_ptr<Sequence>> running);
-  void build_step(Sequence& sequence, int rows);
-  void take_draws(Sequence& sequence, std::span<const ops::Drawn> drawn);
+  [[nodiscard]] double work_in(double seconds) const;
+  [[nodiscard]] bool follows_a_chunk(const Sequence& sequence) const;
+  [[nodiscard]] int rows_for(const Sequence& sequence, double work) const;
+  void plan_cuts(Sequence& sequence, int shared, std::span<Sequence* const> prompts);
+  int reserve_snapshots(Sequence& sequence, int rows);
+  void add_chunk(Sequence& sequence, int rows, ops::Handle mask);
+  double fill_step(std::span<Sequence* const> prompts, double work);
+  void take_draws(std::span<const ops::Drawn> drawn);
+  void run_step();
 
   Model& model_;
   ops::Device& device_;
@@ -47,9 +60,11 @@ class Prefill {
   Masks& masks_;
   EngineStats& stats_;
   Pace pace_;
-  double rows_per_second_;
-  MidwaySnapshots midway_;
+  double work_per_second_;
+  double fixed_seconds_ = 0;
   StepBuilder builder_;
+  std::vector<Sequence*> members_;  // by the step's sequences
+  std::vector<Reservation> reservations_;
 };
 
 }  // namespace outrider

@@ -8,8 +8,9 @@
 namespace outrider {
 namespace {
 
-constexpr double kDecodingShare = 0.33;  // of the time given to a long prompt
-constexpr int kOldestPromptEvery = 8;    // chunks, so that short prompts cannot starve a long one
+constexpr double kDecodingShare = 0.33;    // of the time given to prompts, while there are more than fill a step
+constexpr int kOldestPromptEvery = 8;      // prefill steps, so that short prompts cannot starve a long one
+constexpr double kLongestGathering = 0.2;  // seconds from one prefill step to the next
 
 }  // namespace
 
@@ -74,35 +75,37 @@ void Scheduler::admit() {
 }
 
 // The shortest remainder goes first, which gives the least wait on average.
-Sequence* Scheduler::next_to_prefill() {
-  Sequence* next = nullptr;
+void Scheduler::order_prompts() {
+  prompts_.clear();
   for (const auto& sequence : running_) {
-    if (sequence->ended() || sequence->prefill_left() == 0) continue;
-    if (chunks_ == kOldestPromptEvery - 1) return sequence.get();
-    if (next == nullptr || sequence->prefill_left() < next->prefill_left()) next = sequence.get();
+    if (!sequence->ended() && sequence->prefill_left() > 0) prompts_.push_back(sequence.get());
   }
-  return next;
+  const bool oldest_first = !prompts_.empty() && prefill_steps_ == kOldestPromptEvery - 1;
+  std::ranges::stable_sort(std::span(prompts_).subspan(oldest_first ? 1 : 0), {}, &Sequence::prefill_left);
+}
+
+// Every prefill step stalls all decoding requests for its fixed cost, however few rows it has. So in a crowd, prompts
+// that would not fill one wait for more, until they have lost as much time as the step will cost the others.
+bool Scheduler::prefill_is_due(int decoding) const {
+  const double since = since_prefill_.seconds();
+  const auto begun = [](const Sequence* prompt) { return prompt->prefilled() > prompt->memory.cached_tokens(); };
+  if (prefill_.overflows(prompts_) || std::ranges::any_of(prompts_, begun))
+    return since >= kDecodingShare * prefill_seconds_;
+  if (!device_.traits().batches_cheaply) return true;
+  return since >= kLongestGathering || since * std::ssize(prompts_) >= prefill_.fixed_seconds() * decoding;
 }
 
 void Scheduler::prefill() {
+  order_prompts();
+  const auto decoding = static_cast<int>(std::ranges::count_if(running_, &Sequence::decoding));
+  if (prompts_.empty() || (decoding > 0 && !prefill_is_due(decoding))) return;
+  deliver();
+  std::erase_if(prompts_, std::mem_fn(&Sequence::ended));
   const Stopwatch watch;
-  const bool others_decode = std::ranges::any_of(running_, &Sequence::decoding);
-  if (!others_decode) decoding_owed_ = 0;
-  while (Sequence* sequence = next_to_prefill()) {
-    const bool is_long = sequence->prefill_left() > prefill_.rows_in(prefill_.stall_seconds());
-    if (is_long && (decoding_owed_ > 0 || (!others_decode && std::ranges::any_of(running_, &Sequence::decoding))))
-      break;
-    deliver();
-    const Stopwatch chunk;
-    try {
-      prefill_.run_chunk(*sequence, running_, others_decode);
-    } catch (const std::exception& error) {
-      sequence->fail(error.what());
-    }
-    if (is_long) decoding_owed_ = kDecodingShare * chunk.seconds();
-    chunks_ = (chunks_ + 1) % kOldestPromptEvery;
-    if (is_long || watch.seconds() >= prefill_.stall_seconds()) break;
-  }
+  prefill_.run(prompts_, decoding > 0);
+  prefill_seconds_ = watch.seconds();
+  since_prefill_.lap();
+  prefill_steps_ = (prefill_steps_ + 1) % kOldestPromptEvery;
 }
 
 // Pauses the youngest requests until the others have their pages. The oldest always fits, so it always ends.
@@ -127,7 +130,6 @@ void Scheduler::make_room() {
 }
 
 void Scheduler::decode() {
-  const Stopwatch watch;
   try {
     make_room();
     decoding_.clear();
@@ -145,7 +147,6 @@ void Scheduler::decode() {
       if (sequence->decoding()) sequence->fail(error.what());
     }
   }
-  decoding_owed_ -= watch.seconds();
 }
 
 // A request may fail for reasons of its own. A device that cannot even wait is lost for good, as after a kernel's

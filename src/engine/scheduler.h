@@ -33,7 +33,8 @@ class Scheduler {
  private:
   void cancel_if(const std::function<bool(const Sequence&)>& chosen);
   void admit();
-  Sequence* next_to_prefill();
+  void order_prompts();
+  [[nodiscard]] bool prefill_is_due(int decoding) const;
   void prefill();
   void make_room();
   void decode();
@@ -53,11 +54,13 @@ class Scheduler {
   std::deque<std::unique_ptr<Sequence>> waiting_;   // paused ones first
   std::vector<std::unique_ptr<Sequence>> running_;  // the oldest first
   std::vector<std::unique_ptr<Sequence>> ended_;    // until their listeners have been told
+  std::vector<Sequence*> prompts_;
   std::vector<Sequence*> decoding_;
   bool full_ = false;  // the first in the queue does not fit, and nothing has ended since
   std::optional<std::string> failure_;
-  int chunks_ = 0;
-  double decoding_owed_ = 0;  // seconds of rounds before the next long chunk
+  int prefill_steps_ = 0;
+  double prefill_seconds_ = 0;  // of the last step
+  Stopwatch since_prefill_;
 };
 
 }  // namespace outrider

@@ -32,8 +32,8 @@ class Speculator final : private spec::DraftRunner {
   void before_prefill(std::span<ops::Row> rows) {
     for (const Loaded& loaded : drafters_) loaded.drafter->before_prefill(rows);
   }
-  void after_prefill(const spec::Text& text, int start, int rows) {
-    for (const Loaded& loaded : drafters_) loaded.drafter->after_prefill(text, start, rows);
+  void after_prefill(const ops::Step& step, std::span<const spec::Text* const> texts) {
+    for (const Loaded& loaded : drafters_) loaded.drafter->after_prefill(step, texts);
   }
 
   // A round calls these in the order that spec::Planner describes. The first leaves each sequence its drafts.

@@ -38,6 +38,7 @@ class StepBuilder {
     step_.rows.clear();
     step_.sequences.clear();
     step_.draws.clear();
+    step_.snapshots.clear();
   }
 
   // `replay` is the accepted path of the sequence's last tree step.
@@ -61,6 +62,11 @@ class StepBuilder {
   ops::Draw& add_draw(ops::Draw draw = {}) {
     draw.row = row_count() - 1;
     return step_.draws.emplace_back(draw);
+  }
+
+  // Copies the recurrent state as it is after so many rows of the newest sequence.
+  void add_snapshot(int rows, ops::Handle to) {
+    step_.snapshots.push_back({static_cast<int>(step_.sequences.size()) - 1, rows, to});
   }
 
   [[nodiscard]] int row_count() const { return static_cast<int>(step_.rows.size()); }

@@ -22,6 +22,7 @@ inline void bind(const Step& step, const HandleTable& table, BoundStep& bound) {
            &BoundRow::embedding);
   bind_all(step.sequences, bound.sequences, &BoundSequence::pages, &BoundSequence::state, &BoundSequence::pending);
   bind_all(step.draws, bound.draws, &BoundDraw::priors, &BoundDraw::allowed, &BoundDraw::token_out);
+  bind_all(step.snapshots, bound.snapshots, &BoundSnapshot::state);
 }
 
 }  // namespace outrider::ops

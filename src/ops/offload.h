@@ -3,7 +3,6 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <vector>
 
 #include "ops/device.h"
 
@@ -22,12 +21,6 @@ struct KeptExperts {
   int cpu_layers = 0;  // whose weights the CPU can take
 };
 
-// A place in a prefill step at which the sequence's recurrent state is wanted.
-struct Midway {
-  int rows = 0;                // before it; a multiple of kPageTokens, and fewer than the step has
-  std::byte* state = nullptr;  // from allocate_host()
-};
-
 // Routed experts stay in host memory. The GPU keeps copies of the most used ones, and fetches the others when a step
 // chooses them, or has the CPU compute them meanwhile. Where an expert is changes no bit of any result.
 class Offload {
@@ -43,9 +36,6 @@ class Offload {
   // Keeps as many experts as fit in `bytes`. Whatever the limit, it takes room for one whole layer.
   // With no `cpu_threads` every miss crosses the bus. CUDA graphs are captured anew afterwards.
   virtual KeptExperts keep_experts(std::size_t bytes, int cpu_threads) = 0;
-  // Copies the state out at these places, by rising rows, during the next step, which must prefill one prompt. To end a
-  // step at each place would fetch most experts once more.
-  virtual void copy_states(std::vector<Midway> places) = 0;
   // Totals since keep_experts(). A step that is still running may be counted in part.
   [[nodiscard]] virtual ExpertTraffic traffic() const = 0;
 };

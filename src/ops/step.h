@@ -14,6 +14,7 @@ namespace outrider::ops {
 inline constexpr int kMaxTreeRows = 16;
 inline constexpr int kMaxStepRows = 256;  // of a tree step; also the most draws in any step
 inline constexpr int kMaxStepSequences = 64;
+inline constexpr int kMaxStepSnapshots = 64;
 inline constexpr int kMaxPrefillRows = 4096;
 inline constexpr int kPageTokens = 64;  // in a page of the KV cache
 
@@ -52,13 +53,22 @@ struct BasicSequence {
   std::array<std::uint8_t, kMaxTreeRows> replay{};
 };
 
+// Asks a prefill step for a copy of a sequence's recurrent state, as it is after some of the sequence's rows.
+template <template <class> class Ref>
+struct BasicSnapshot {
+  std::int32_t sequence = 0;
+  std::int32_t rows = 0;   // a multiple of kPageTokens, from one page up to the sequence's row_count
+  Ref<std::byte> state{};  // may be in memory from Device::allocate_host()
+};
+
 template <template <class> class Ref>
 struct BasicStep {
   StepKind kind = StepKind::Tree;
   Ref<std::byte> cache{};           // page 0 of the KV cache; unused parts must hold finite numbers
   std::vector<BasicRow<Ref>> rows;  // sequence after sequence, without gaps
   std::vector<BasicSequence<Ref>> sequences;
-  std::vector<BasicDraw<Ref>> draws;  // in order of their rows, at most one for a row
+  std::vector<BasicDraw<Ref>> draws;          // in order of their rows, at most one for a row
+  std::vector<BasicSnapshot<Ref>> snapshots;  // in order of their sequences and rows
 };
 
 using Row = BasicRow<ByHandle>;
@@ -66,6 +76,7 @@ using StepSequence = BasicSequence<ByHandle>;
 using Step = BasicStep<ByHandle>;
 using BoundRow = BasicRow<ByPointer>;
 using BoundSequence = BasicSequence<ByPointer>;
+using BoundSnapshot = BasicSnapshot<ByPointer>;
 using BoundStep = BasicStep<ByPointer>;
 
 // The row may also be a device's own copy of a BoundRow.

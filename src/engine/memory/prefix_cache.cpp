@@ -29,7 +29,7 @@ PrefixCache::Match PrefixCache::find(const Prefix& prefix) const {
 
 void PrefixCache::restore(const Match& match, std::byte* snapshot) {
   const auto entry = std::ranges::find(entries_, match.entry, [](const Entry& e) { return &e; });
-  if (needs_snapshots()) device_.copy(snapshot, entry->snapshot, limits_.snapshot_bytes);
+  if (needs_snapshots()) device_.copy(snapshot, handles_.address(entry->snapshot), limits_.snapshot_bytes);
   entry->passed = false;
   entries_.splice(entries_.end(), entries_, entry);
 }
@@ -53,55 +53,72 @@ PrefixCache::Entries::iterator PrefixCache::victim(Tier tier) {
 }
 
 // A passed snapshot gives up its memory even below the limit, so that one long conversation stays small.
-std::byte* PrefixCache::room_in(Tier tier) {
-  std::vector<std::byte*>& free = free_buffers_[tier];
+ops::Handle PrefixCache::room_in(Tier tier) {
+  std::vector<ops::Handle>& free = free_buffers_[tier];
   const auto oldest = victim(tier);
   const bool passed = oldest != entries_.end() && oldest->passed;
-  const auto used = std::ranges::count(entries_, tier, &Entry::tier);
-  if (free.empty() && !passed && used < (tier == Device ? limits_.on_device : limits_.on_host)) {
+  const auto used = std::ranges::count(entries_, tier, &Entry::tier) + (tier == first_tier() ? reserved_ : 0);
+  if (free.empty() && !passed && used < capacity(tier)) {
     const std::size_t bytes = limits_.snapshot_bytes;
-    if (bytes == 0) return nullptr;
-    return buffers_[tier].emplace_back(tier == Device ? device_.allocate(bytes) : device_.allocate_host(bytes)).get();
+    if (bytes == 0) return {};
+    buffers_[tier].push_back(tier == Device ? device_.allocate(bytes) : device_.allocate_host(bytes));
+    return handles_.add(buffers_[tier].back().get(), 1);
   }
   if (free.empty() && !passed && tier == Device && limits_.on_host > 0) {
-    std::byte* on_host = room_in(Host);
-    device_.copy(on_host, oldest->snapshot, limits_.snapshot_bytes);
+    const ops::Handle on_host = room_in(Host);
+    device_.copy(handles_.address(on_host), handles_.address(oldest->snapshot), limits_.snapshot_bytes);
     oldest->tier = Host;
     return std::exchange(oldest->snapshot, on_host);
   }
   if (free.empty()) drop(oldest);
-  std::byte* room = free.back();
+  const ops::Handle room = free.back();
   free.pop_back();
   return room;
 }
 
-void PrefixCache::store(const Prefix& prefix, std::span<const std::int32_t> pages, const std::byte* snapshot,
-                        bool fork) {
-  const std::span<const TokenId> tokens = prefix.tokens;
+// If the prefix is cached, this counts as a use of it.
+bool PrefixCache::touch(const Prefix& prefix, bool fork) {
   const auto same = std::ranges::find_if(entries_, [&](const Entry& entry) {
-    return entry.tokens.size() == tokens.size() && prefix.shared_with(entry.prefix()) == std::ssize(tokens);
+    return entry.tokens.size() == prefix.tokens.size() &&
+           prefix.shared_with(entry.prefix()) == std::ssize(entry.tokens);
   });
-  if (same != entries_.end()) {
-    same->fork = same->fork || fork;
-    entries_.splice(entries_.end(), entries_, same);
-    return;
-  }
+  if (same == entries_.end()) return false;
+  same->fork = same->fork || fork;
+  entries_.splice(entries_.end(), entries_, same);
+  return true;
+}
+
+std::optional<ops::Handle> PrefixCache::reserve(const Prefix& prefix, bool fork) {
+  if (touch(prefix, fork)) return std::nullopt;
   mark_passed(prefix);
-  pages = pages.first(tokens.size() / ops::kPageTokens);
-  Entry entry{.tokens = {tokens.begin(), tokens.end()},
-              .scope = std::string(prefix.scope),
-              .pages = {pages.begin(), pages.end()},
-              .fork = fork};
   try {
-    entry.tier = limits_.on_device > 0 ? Device : Host;
-    entry.snapshot = room_in(entry.tier);
+    const ops::Handle room = room_in(first_tier());
+    ++reserved_;
+    return room;
   } catch (const ops::OutOfMemory& error) {
     spdlog::warn("a prompt was not cached: {}", error.what());
-    return;
+    return std::nullopt;
   }
-  if (needs_snapshots()) device_.copy(entry.snapshot, snapshot, limits_.snapshot_bytes);
-  pool_.hold(entry.pages, PagePool::Holder::Prefix);
-  entries_.push_back(std::move(entry));
+}
+
+void PrefixCache::store(const Prefix& prefix, std::span<const std::int32_t> pages, ops::Handle room, bool fork) {
+  // Two prompts of one step may have asked for the same prefix.
+  if (touch(prefix, fork)) return release(room);
+  mark_passed(prefix);
+  pages = pages.first(prefix.tokens.size() / ops::kPageTokens);
+  entries_.push_back({.tokens = {prefix.tokens.begin(), prefix.tokens.end()},
+                      .scope = std::string(prefix.scope),
+                      .pages = {pages.begin(), pages.end()},
+                      .snapshot = room,
+                      .tier = first_tier(),
+                      .fork = fork});
+  pool_.hold(pages, PagePool::Holder::Prefix);
+  --reserved_;
+}
+
+void PrefixCache::release(ops::Handle room) {
+  free_buffers_[first_tier()].push_back(room);
+  --reserved_;
 }
 
 void PrefixCache::drop(Entries::iterator entry) {

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <list>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -37,7 +38,7 @@ class PrefixCache {
     std::vector<TokenId> tokens;
     std::string scope;
     std::vector<std::int32_t> pages;
-    std::byte* snapshot = nullptr;
+    ops::Handle snapshot;  // its elements are bytes
     Tier tier = Host;
     bool fork = false;    // several conversations are likely to part here
     bool passed = false;  // its conversation has two later snapshots
@@ -56,15 +57,20 @@ class PrefixCache {
     }
   };
 
-  PrefixCache(ops::Device& device, PagePool& pool, const Limits& limits)
-      : device_(device), pool_(pool), limits_(limits) {}
+  PrefixCache(ops::Device& device, ops::HandleTable& handles, PagePool& pool, const Limits& limits)
+      : device_(device), handles_(handles), pool_(pool), limits_(limits) {}
 
   [[nodiscard]] bool enabled() const { return limits_.on_device + limits_.on_host > 0; }
   [[nodiscard]] bool needs_snapshots() const { return limits_.snapshot_bytes > 0; }
   [[nodiscard]] Match find(const Prefix& prefix) const;
   void restore(const Match& match, std::byte* snapshot);
-  // The prefix fills the first pages exactly. Does nothing if memory for the snapshot cannot be had.
-  void store(const Prefix& prefix, std::span<const std::int32_t> pages, const std::byte* snapshot, bool fork);
+  // Whether another room can be reserved before those that are have been stored or released.
+  [[nodiscard]] bool can_reserve() const { return reserved_ < capacity(first_tier()); }
+  // Gives room for the prefix's snapshot, or nothing if the prefix is cached already or the memory cannot be had.
+  std::optional<ops::Handle> reserve(const Prefix& prefix, bool fork);
+  // The prefix fills the first pages exactly, and the work that fills the room must be queued.
+  void store(const Prefix& prefix, std::span<const std::int32_t> pages, ops::Handle room, bool fork);
+  void release(ops::Handle room);
   // The pool must have an available page that is not free.
   void free_a_page();
   void clear();
@@ -72,17 +78,22 @@ class PrefixCache {
  private:
   using Entries = std::list<Entry>;  // the least recently used first
 
+  [[nodiscard]] Tier first_tier() const { return limits_.on_device > 0 ? Device : Host; }
+  [[nodiscard]] int capacity(Tier tier) const { return tier == Device ? limits_.on_device : limits_.on_host; }
+  bool touch(const Prefix& prefix, bool fork);
   void mark_passed(const Prefix& prefix);
   Entries::iterator victim(Tier tier);
-  std::byte* room_in(Tier tier);
+  ops::Handle room_in(Tier tier);
   void drop(Entries::iterator entry);
 
   ops::Device& device_;
+  ops::HandleTable& handles_;
   PagePool& pool_;
   Limits limits_;
   Entries entries_;
   std::array<std::vector<ops::Buffer>, 2> buffers_;  // by tier; they are reused, since a copy may still be under way
-  std::array<std::vector<std::byte*>, 2> free_buffers_;
+  std::array<std::vector<ops::Handle>, 2> free_buffers_;
+  int reserved_ = 0;
 };
 
 }  // namespace outrider

@@ -50,6 +50,7 @@ class RequestMemory {
   [[nodiscard]] bool resident() const { return state_.data != nullptr; }
   // The block is another one after a pause.
   [[nodiscard]] const StateBlock& state() const { return state_; }
+  [[nodiscard]] std::span<const std::int32_t> pages() const { return pages_; }
   // The tokens of the prompt that came from the prefix cache.
   [[nodiscard]] int cached_tokens() const { return cached_tokens_; }
 

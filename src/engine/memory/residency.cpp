@@ -16,7 +16,7 @@ Residency::Residency(Model& model, ops::Device& device, const MemoryPlan& plan, 
       layout_(layout),
       pool_(device, pages_for(plan.cache_tokens), model.page_bytes()),
       cache_(handles_.add(pool_.address(0))),
-      prefixes_(device, pool_, {layout.snapshot_bytes(), plan.device_snapshots, plan.host_snapshots}) {}
+      prefixes_(device, handles_, pool_, {layout.snapshot_bytes(), plan.device_snapshots, plan.host_snapshots}) {}
 
 StateBlock Residency::take_state() {
   if (!free_states_.empty()) {
@@ -135,9 +135,11 @@ void Residency::scrub(const RequestMemory& memory) {
   }
 }
 
-void Residency::remember(const RequestMemory& memory, const Prefix& prefix, bool fork, const std::byte* snapshot) {
-  prefixes_.store(prefix, memory.pages_, snapshot != nullptr ? snapshot : memory.state_.data + layout_.snapshot(),
-                  fork);
+void Residency::remember(const RequestMemory& memory, const Prefix& prefix) {
+  const std::optional<ops::Handle> room = prefixes_.reserve(prefix, false);
+  if (!room) return;
+  if (*room) device_.copy(handles_.address(*room), memory.state_.data + layout_.snapshot(), layout_.snapshot_bytes());
+  prefixes_.store(prefix, memory.pages_, *room, false);
 }
 
 }  // namespace outrider

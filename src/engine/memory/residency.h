@@ -27,8 +27,8 @@ class Residency {
   void release(RequestMemory& memory);
   // Attention multiplies unused parts of a page by zero, so numbers that are not finite must not reach another request.
   void scrub(const RequestMemory& memory);
-  // Offers a prefix of the request's prompt to the prefix cache. Without a snapshot, its state must be at that point.
-  void remember(const RequestMemory& memory, const Prefix& prefix, bool fork, const std::byte* snapshot = nullptr);
+  // Offers the prefix cache the part of the request's prompt at which its state stands.
+  void remember(const RequestMemory& memory, const Prefix& prefix);
 
   [[nodiscard]] const RequestStateLayout& layout() const { return layout_; }
   PrefixCache& prefixes() { return prefixes_; }

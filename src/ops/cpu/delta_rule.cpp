@@ -47,6 +47,11 @@ class DeltaRun {
   [[nodiscard]] float* state_of(const BoundSequence& sequence) const {
     return reinterpret_cast<float*>(sequence.state + op_.state_offset);
   }
+  // Gives the place in the snapshot of a part of its sequence's state.
+  [[nodiscard]] float* twin_in(const BoundSnapshot& snapshot, const float* part) const {
+    const float* state = state_of(step_.sequences[snapshot.sequence]);
+    return reinterpret_cast<float*>(snapshot.state + op_.state_offset) + (part - state);
+  }
   [[nodiscard]] Rows pending_of(const BoundSequence& sequence) const {
     return {reinterpret_cast<float*>(sequence.pending + op_.pending_offset), projected_.width};
   }
@@ -100,6 +105,11 @@ class DeltaRun {
     }
     if (value_head >= 0) prepare_gates(index, value_head);
 
+    for (const BoundSnapshot& snapshot : step_.snapshots) {
+      for (int i = 0; snapshot.sequence == index && i < kHistory; ++i) {
+        std::copy_n(input(snapshot.rows - kHistory + i), kDeltaHeadSize, twin_in(snapshot, history[i]));
+      }
+    }
     const int kept = step_.kind == StepKind::Prefill ? entries : sequence.replay_count;
     for (int i = 0; kept > 0 && i < kHistory; ++i) std::copy_n(input(kept - kHistory + i), kDeltaHeadSize, history[i]);
     for (int row = 0; step_.kind == StepKind::Tree && row < sequence.row_count; ++row) {
@@ -168,6 +178,11 @@ class DeltaRun {
         if (tree && row > 0) update.before = branches[buffers[step_.rows[sequence.first_row + row].parent]].data();
         if (tree && row >= 0) update.after = buffers[row] >= 0 ? branches[buffers[row]].data() : nullptr;
         context_.kernels.update_strip(update);
+        if ((row + 1) % kPageTokens != 0) continue;
+        for (const BoundSnapshot& snapshot : step_.snapshots) {
+          if (snapshot.sequence != index || snapshot.rows != row + 1) continue;
+          std::copy_n(strip, kStripValues, twin_in(snapshot, strip));
+        }
       }
     }
     for (int row = 0; row < sequence.row_count; ++row) {

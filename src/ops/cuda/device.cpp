@@ -140,8 +140,6 @@ class CudaDevice final : public Device, public Offload {
     return experts_.keep(context_, bytes, cpu_threads);
   }
 
-  void copy_states(std::vector<Midway> places) override { next_midways_ = std::move(places); }
-
   [[nodiscard]] ExpertTraffic traffic() const override { return experts_.traffic(); }
 
   Buffer allocate(std::size_t bytes) override {
@@ -198,9 +196,8 @@ class CudaDevice final : public Device, public Offload {
     if (steps_ - finished_ == kMaxQueuedSteps) wait_for(finished_);
     const QueuedStep& queued = queue_[steps_ % kMaxQueuedSteps];
     context_.size = describe_step(step, *queued.data);
-    context_.sequences = step.sequences;
+    context_.host_step = &step;
     queued.data->counts.drawn = queued.drawn.get();
-    midways_ = std::exchange(next_midways_, {});
     experts_.begin_step(context_);
     // The fetch stays out of the graph, so that one graph serves every place in the queue.
     fetch_step(context_, queued.data.get(), device_step());
@@ -248,16 +245,7 @@ class CudaDevice final : public Device, public Offload {
     context_.is_prefill() ? project_prefill(context_, op) : project_tree(context_, op);
   }
   void apply(const DeltaRule& op) override {
-    if (!context_.is_prefill()) return delta_rule_tree(context_, op);
-    for (const BoundSequence& sequence : context_.sequences) {
-      int done = sequence.first_row;
-      for (const auto& [rows, state] : midways_) {
-        delta_rule_prefill(context_, op, sequence.state, std::exchange(done, rows), rows);
-        copy(state + op.state_offset, sequence.state + op.state_offset, delta_bytes(op.shape).state);
-        context_.separate();
-      }
-      delta_rule_prefill(context_, op, sequence.state, done, sequence.first_row + sequence.row_count);
-    }
+    context_.is_prefill() ? delta_rule_prefill(context_, op) : delta_rule_tree(context_, op);
   }
   void apply(const Experts& op) override {
     context_.is_prefill() ? experts_prefill(context_, op, experts_) : experts_tree(context_, op, experts_);
@@ -285,8 +273,6 @@ class CudaDevice final : public Device, public Offload {
   CudaDrafting drafting_{context_};
   Uploader uploader_;
   ExpertCache experts_;
-  std::vector<Midway> next_midways_;
-  std::vector<Midway> midways_;
   std::size_t context_bytes_ = 0;
   std::map<std::pair<int, StepSize>, Graph> graphs_;
 };

@@ -31,7 +31,7 @@ void experts_tree(Context& context, const Experts& op, ExpertCache& cache);
 void project_prefill(Context& context, const Project& op);
 void project_prefill(Context& context, const ProjectGated& op);
 void project_prefill(Context& context, const ProjectResidual& op);
-void delta_rule_prefill(Context& context, const DeltaRule& op, std::byte* state, int first_row, int end_row);
+void delta_rule_prefill(Context& context, const DeltaRule& op);
 void experts_prefill(Context& context, const Experts& op, ExpertCache& cache);
 
 void prefill_rms_norm(Context& context, const Residual& residual);

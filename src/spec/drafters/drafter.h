@@ -71,8 +71,9 @@ class Drafter {
   virtual void launch(std::span<const Job> /*jobs*/) {}
 
   // These surround each prefill step of the target. The first may ask for its rows' hidden states.
+  // `texts` are those of the step's sequences.
   virtual void before_prefill(std::span<ops::Row> /*rows*/) {}
-  virtual void after_prefill(const Text& /*text*/, int /*start*/, int /*rows*/) {}
+  virtual void after_prefill(const ops::Step& /*step*/, std::span<const Text* const> /*texts*/) {}
   // This comes before a request's first round, when prefill has given it one token.
   virtual std::unique_ptr<State> open(const Text& /*text*/) { return std::make_unique<State>(); }
   // Gives the rows that the round's first step would run for this request only to catch up with its text.

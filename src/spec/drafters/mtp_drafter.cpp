@@ -71,14 +71,23 @@ class MtpDrafter final : public Drafter {
     for (int i = 0; i < std::ssize(rows); ++i) rows[i].hidden_out = prefill_hidden_.at(i);
   }
 
-  void after_prefill(const Text& text, int start, int rows) override {
+  void after_prefill(const ops::Step& step, std::span<const Text* const> texts) override {
     builder_.start(ops::StepKind::Prefill);
-    builder_.add_sequence(text.memory, start);
-    builder_.add_row(text.tokens[start]).hidden_in = start > 0 ? text.memory.hidden_at(start - 1) : ops::Handle{};
-    for (int i = 1; i < rows; ++i) builder_.add_row(text.tokens[start + i]).hidden_in = prefill_hidden_.at(i - 1);
+    for (std::size_t i = 0; i < texts.size(); ++i) {
+      const ops::StepSequence& part = step.sequences[i];
+      builder_.add_sequence(texts[i]->memory, part.start);
+      ops::Handle hidden = part.start > 0 ? texts[i]->memory.hidden_at(part.start - 1) : ops::Handle{};
+      for (const ops::Row& row : std::span(step.rows).subspan(part.first_row, part.row_count)) {
+        builder_.add_row(row.token).hidden_in = std::exchange(hidden, row.hidden_out);
+      }
+    }
     model_.run_mtp(builder_.step());
-    device_.copy(model_.handles().address(text.memory.hidden_at(start + rows - 1)),
-                 model_.handles().address(prefill_hidden_.at(rows - 1)), model_.hidden_bytes());
+    const ops::HandleTable& handles = model_.handles();
+    for (std::size_t i = 0; i < texts.size(); ++i) {
+      const ops::StepSequence& part = step.sequences[i];
+      device_.copy(handles.address(texts[i]->memory.hidden_at(part.start + part.row_count - 1)),
+                   handles.address(step.rows[part.first_row + part.row_count - 1].hidden_out), model_.hidden_bytes());
+    }
   }
 
   std::unique_ptr<State> open(const Text& text) override {

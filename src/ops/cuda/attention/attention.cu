@@ -16,12 +16,20 @@ OUTRIDER_DEVICE auto causal(const AttentionArguments& a) {
   return [&a](int position) { return int2{a.op.first_key, position}; };
 }
 
+constexpr int prefill_blocks(const AttentionShape& shape, int rows) {
+  return ceil_div(rows * (shape.heads / shape.kv_heads), kMaxWarps * 16) * shape.kv_heads;
+}
+
 template <int Size>
 __global__ void __launch_bounds__(kMaxWarps* kWarp) prefill_kernel(const __grid_constant__ AttentionArguments a) {
-  const BoundSequence& sequence = a.step->sequences[a.sequence];
   const int kv_heads = a.op.shape.kv_heads;
   const int ratio = a.op.shape.heads / kv_heads;
-  const int block = static_cast<int>(gridDim.x) - 1 - block_index();  // the longest first
+  int block = static_cast<int>(gridDim.x) - 1 - block_index();  // a sequence's longest first
+  int index = 0;
+  while (block >= prefill_blocks(a.op.shape, a.step->sequences[index].row_count)) {
+    block -= prefill_blocks(a.op.shape, a.step->sequences[index++].row_count);
+  }
+  const BoundSequence& sequence = a.step->sequences[index];
   const int first = block / kv_heads * kMaxWarps * 16;
   const int end = min(first + kMaxWarps * 16, sequence.row_count * ratio);
   const Task task{.pages = sequence.pages,
@@ -138,18 +146,16 @@ __global__ void __maxnreg__(40) merge_kernel(const __grid_constant__ AttentionAr
 }
 
 template <int Size>
-void launch_attention(Context& context, AttentionArguments a) {
+void launch_attention(Context& context, const AttentionArguments& a) {
   constexpr int kSharedBytes = kStages * 2 * kKeys * Size * sizeof(half);
   const AttentionShape& shape = a.op.shape;
   const int ratio = shape.heads / shape.kv_heads;
   const int rows = context.size.rows;
   if (context.is_prefill()) {
-    for (const BoundSequence& sequence : context.sequences) {
-      const dim3 blocks(ceil_div(sequence.row_count * ratio, kMaxWarps * 16) * shape.kv_heads);
-      context.launch(prefill_kernel<Size>, {blocks, kMaxWarps * kWarp, kSharedBytes}, a);
-      ++a.sequence;
-    }
-    return;
+    int blocks = 0;
+    for (const BoundSequence& sequence : context.host_step->sequences)
+      blocks += prefill_blocks(shape, sequence.row_count);
+    return context.launch(prefill_kernel<Size>, {dim3(blocks), kMaxWarps * kWarp, kSharedBytes}, a);
   }
   const int query_blocks = ceil_div(ratio * std::min(rows, kChainRows), 16);
   const int blocks = context.card.sm_count * (rows > kChainRows ? 2 : 1);

@@ -11,7 +11,6 @@ struct AttentionArguments {
   const StepData* step;
   Attention op;
   int head_bytes;         // in a page
-  int sequence;           // that a prefill launch attends for
   half* queries;          // [rows, heads, head_size], after RMSNorm and RoPE
   float* split_values;    // [rows, heads, kAttentionSplits, head_size]; null in prefill, which is not split
   float2* split_weights;  // each split's largest score (base 2) and softmax denominator

@@ -29,19 +29,37 @@ struct alignas(16) Chunk {
   std::array<float, kRows> to_end;      // D_last
 };
 
-struct DeltaArguments {
+// One sequence's part of the step.
+struct Span {
   HeadState* states;
-  DeltaRule op;
+  int first_row;
   int rows;
-  Chunk* chunks;  // [heads, chunks]
+  int first_chunk;
+  std::int16_t first_snapshot;
+  std::int16_t end_snapshot;
+};
 
-  OUTRIDER_DEVICE HeadState& state(int head) const { return states[head]; }
+struct Snapshot {
+  HeadState* states;
+  int rows;
+};
+
+struct DeltaArguments {
+  DeltaRule op;
+  Chunk* chunks;  // [heads, chunk_count]
+  int chunk_count;
+  int span_count;
+  std::array<Span, kMaxStepSequences> spans;
+  std::array<Snapshot, kMaxStepSnapshots> snapshots;
+
+  OUTRIDER_DEVICE const float* projected(const Span& span, int row) const {
+    return op.projected + (span.first_row + row) * DeltaColumns{op.shape}.width();
+  }
 
   // A channel before convolution; negative rows lie before the step.
-  OUTRIDER_DEVICE float input(int head, int channel, int row) const {
-    const DeltaColumns columns{op.shape};
-    if (row < 0) return state(head).history[kHistory + row][channel];
-    return row < rows ? op.projected[row * columns.width() + columns.channel(head, channel)] : 0;
+  OUTRIDER_DEVICE float input(const Span& span, int head, int channel, int row) const {
+    if (row < 0) return span.states[head].history[kHistory + row][channel];
+    return row < span.rows ? projected(span, row)[DeltaColumns{op.shape}.channel(head, channel)] : 0;
   }
 };
 
@@ -66,11 +84,12 @@ struct Gates {
 };
 
 // One warp computes a chunk's decays and betas.
-OUTRIDER_DEVICE void find_gates(const DeltaArguments& a, int head, int first_row, Chunk& chunk, Gates& gates) {
+OUTRIDER_DEVICE void find_gates(const DeltaArguments& a, const Span& span, int head, int first_row, Chunk& chunk,
+                                Gates& gates) {
   const DeltaColumns columns{a.op.shape};
   const int lane = lane_index();
-  const bool real = lane < kRows && first_row + lane < a.rows;
-  const float* own = a.op.projected + (first_row + lane) * columns.width();
+  const bool real = lane < kRows && first_row + lane < span.rows;
+  const float* own = a.projected(span, first_row + lane);
   const float log_decay = real ? a.op.decay[head] * softplus(own[columns.a(head)] + a.op.dt_bias[head]) : 0;
   const float beta = real ? sigmoid(own[columns.b(head)]) : 0;
   // A decay this low already forgets everything, and the floor keeps differences of the sums accurate.
@@ -129,7 +148,11 @@ __global__ void __launch_bounds__(kHeadChannels) chunk_kernel(const __grid_const
   __shared__ Gates gates;
   const DeltaColumns columns{a.op.shape};
   const int head = block_index();
-  const int first_row = static_cast<int>(blockIdx.y) * kRows;
+  const int index = static_cast<int>(blockIdx.y);
+  int sequence = 0;
+  while (sequence + 1 < a.span_count && a.spans[sequence + 1].first_chunk <= index) ++sequence;
+  const Span& span = a.spans[sequence];
+  const int first_row = (index - span.first_chunk) * kRows;
   const int channel = thread_index();
   const int warp = warp_index();
   const int lane = lane_index();
@@ -139,8 +162,8 @@ __global__ void __launch_bounds__(kHeadChannels) chunk_kernel(const __grid_const
 
   std::array<float, kHistory + kRows> inputs;
 #pragma unroll
-  for (int i = 0; i < kHistory + kRows; ++i) inputs[i] = a.input(head, channel, first_row + i - kHistory);
-  if (warp == 0) find_gates(a, head, first_row, chunk, gates);
+  for (int i = 0; i < kHistory + kRows; ++i) inputs[i] = a.input(span, head, channel, first_row + i - kHistory);
+  if (warp == 0) find_gates(a, span, head, first_row, chunk, gates);
 #pragma unroll
   for (int row = 0; row < kRows; ++row) {
     const float value = silu(dot(taps, {inputs[row], inputs[row + 1], inputs[row + 2], inputs[row + 3]}));
@@ -221,37 +244,50 @@ __global__ void __launch_bounds__(2 * kWalkWarps * kWarp) walk_kernel(const __gr
   __shared__ alignas(16) std::array<std::array<std::array<float, kSize + 4>, kRows>, 2> outputs;
   auto* ring = reinterpret_cast<Chunk*>(dynamic_shared());
   const int head = block_index();
-  const int count = ceil_div(a.rows, kRows);
+  const Span& span = a.spans[blockIdx.y];
+  const int count = ceil_div(span.rows, kRows);
   const int lane = lane_index();
-  HeadState& state = a.state(head);
+  HeadState& state = span.states[head];
+  // The state is stored for each snapshot, and last of all for the sequence itself.
+  const auto destination = [&](int copy) {
+    return copy < span.end_snapshot ? a.snapshots[copy] : Snapshot{span.states, span.rows};
+  };
   pdl_wait();
   pdl_trigger();
 
   if (warp_index() < kWalkWarps) {
     const int first_column = 16 * warp_index();
-    const auto stored = [&](int i) -> float2& {
-      return at<float2>(&state.matrix[first_column + lane / 4 + i % 2 * 8][i / 2 * 8 + lane % 4 * 2]);
+    const auto place = [&](HeadState& in, int i) -> float2& {
+      return at<float2>(&in.matrix[first_column + lane / 4 + i % 2 * 8][i / 2 * 8 + lane % 4 * 2]);
     };
     StateSums sums;
 #pragma unroll
-    for (int n = 0; n < kSize / 8; ++n)
-      sums[n] = {stored(2 * n).x, stored(2 * n).y, stored(2 * n + 1).x, stored(2 * n + 1).y};
-    for (int index = 0; index < count; ++index) {
-      meet_block();
-      const std::array<Sums, 2> out = add_chunk(sums, ring[index % kStages], first_column);
+    for (int n = 0; n < kSize / 8; ++n) {
+      const float2 upper = place(state, 2 * n);
+      const float2 lower = place(state, 2 * n + 1);
+      sums[n] = {upper.x, upper.y, lower.x, lower.y};
+    }
+    int index = 0;
+    for (int copy = span.first_snapshot; copy <= span.end_snapshot; ++copy) {
+      const Snapshot to = destination(copy);
+      for (; index < ceil_div(to.rows, kRows); ++index) {
+        meet_block();
+        const std::array<Sums, 2> out = add_chunk(sums, ring[index % kStages], first_column);
 #pragma unroll
-      for (int i = 0; i < 8; ++i)
-        outputs[index % 2][result_column(i)][first_column + result_row(i)] = out[i / 4][i % 4];
+        for (int i = 0; i < 8; ++i)
+          outputs[index % 2][result_column(i)][first_column + result_row(i)] = out[i / 4][i % 4];
+      }
+#pragma unroll
+      for (int i = 0; i < kSize / 4; ++i)
+        place(to.states[head], i) = {sums[i / 2][i % 2 * 2], sums[i / 2][i % 2 * 2 + 1]};
     }
     meet_block();
-#pragma unroll
-    for (int i = 0; i < kSize / 4; ++i) stored(i) = {sums[i / 2][i % 2 * 2], sums[i / 2][i % 2 * 2 + 1]};
     return;
   }
 
   const int helper = thread_index() - kWalkWarps * kWarp;
   const auto request = [&](int index) {
-    const auto* from = reinterpret_cast<const uint4*>(a.chunks + head * count + index);
+    const auto* from = reinterpret_cast<const uint4*>(a.chunks + head * a.chunk_count + span.first_chunk + index);
     for (int i = helper; index < count && i < static_cast<int>(sizeof(Chunk) / 16); i += kWalkWarps * kWarp) {
       cp_async(reinterpret_cast<uint4*>(ring + index % kStages) + i, from + i);
     }
@@ -264,7 +300,7 @@ __global__ void __launch_bounds__(2 * kWalkWarps * kWarp) walk_kernel(const __gr
 #pragma unroll
   for (int i = 0; i < 8; ++i) norm[i] = a.op.norm[column + i];
   const auto gates_of = [&](int index) {
-    const float* z = a.op.projected + min(index * kRows + own_row, a.rows - 1) * columns.width() + columns.z(head);
+    const float* z = a.projected(span, min(index * kRows + own_row, span.rows - 1)) + columns.z(head);
     std::array<float2, 4> gates;
 #pragma unroll
     for (int i = 0; i < 4; ++i) gates[i] = at<float2>(z + column + 2 * i);
@@ -286,30 +322,46 @@ __global__ void __launch_bounds__(2 * kWalkWarps * kWarp) walk_kernel(const __gr
       const int row = (index - 1) * kRows + own_row;
 #pragma unroll
       for (int i = 0; i < 8; i += 2) {
-        if (row >= a.rows) break;
-        at<Word>(operand_row(a.op.out, row) + prefill_column(head * kSize + column + i)) =
+        if (row >= span.rows) break;
+        at<Word>(operand_row(a.op.out, span.first_row + row) + prefill_column(head * kSize + column + i)) =
             pack_halves(values[i] * factor * norm[i] * silu(gates[i / 2].x),
                         values[i + 1] * factor * norm[i + 1] * silu(gates[i / 2].y));
       }
     }
     gates = next_gates;
   }
-  for (int channel = helper; channel < kHeadChannels; channel += kWalkWarps * kWarp) {
-    for (int i = 0; i < kHistory; ++i) state.history[i][channel] = a.input(head, channel, a.rows - kHistory + i);
+  for (int copy = span.first_snapshot; copy <= span.end_snapshot; ++copy) {
+    const auto [states, rows] = destination(copy);
+    for (int channel = helper; channel < kHeadChannels; channel += kWalkWarps * kWarp) {
+      for (int i = 0; i < kHistory; ++i)
+        states[head].history[i][channel] = a.input(span, head, channel, rows - kHistory + i);
+    }
   }
 }
 
 }  // namespace
 
-void delta_rule_prefill(Context& context, const DeltaRule& op, std::byte* state, int first_row, int end_row) {
+void delta_rule_prefill(Context& context, const DeltaRule& op) {
+  const BoundStep& step = *context.host_step;
+  const auto states = [&](std::byte* state) { return reinterpret_cast<HeadState*>(state + op.state_offset); };
+  DeltaArguments a{.op = op};
+  std::int16_t snapshot = 0;
+  for (const BoundSequence& sequence : step.sequences) {
+    Span& span = a.spans[a.span_count];
+    span = {states(sequence.state), sequence.first_row, sequence.row_count, a.chunk_count, snapshot};
+    for (; snapshot < std::ssize(step.snapshots) && step.snapshots[snapshot].sequence == a.span_count; ++snapshot) {
+      a.snapshots[snapshot] = {states(step.snapshots[snapshot].state), step.snapshots[snapshot].rows};
+    }
+    span.end_snapshot = snapshot;
+    a.chunk_count += ceil_div(sequence.row_count, kRows);
+    ++a.span_count;
+  }
   const int heads = op.shape.value_heads;
-  const int count = ceil_div(end_row - first_row, kRows);
-  DeltaArguments arguments{reinterpret_cast<HeadState*>(state + op.state_offset), op, end_row - first_row,
-                           context.scratch<Chunk>(Scratch::DeltaChunks, static_cast<std::size_t>(heads) * count)};
-  arguments.op.projected += first_row * DeltaColumns{op.shape}.width();
-  arguments.op.out.data += sizeof(half) * first_row * operand_stride(op.out.width);
-  context.launch(chunk_kernel, {dim3(heads, count), kHeadChannels}, arguments);
-  context.launch(walk_kernel, {dim3(heads), 2 * kWalkWarps * kWarp, kStages * sizeof(Chunk)}, arguments);
+  // This allows for a part-filled chunk in every sequence, so that the scratch memory of the longest step serves all.
+  const std::size_t most_chunks = context.size.rows / kRows + std::min(context.size.rows, kMaxStepSequences);
+  a.chunks = context.scratch<Chunk>(Scratch::DeltaChunks, heads * most_chunks);
+  context.launch(chunk_kernel, {dim3(heads, a.chunk_count), kHeadChannels}, a);
+  context.launch(walk_kernel, {dim3(heads, a.span_count), 2 * kWalkWarps * kWarp, kStages * sizeof(Chunk)}, a);
 }
 
 }  // namespace outrider::ops::cuda

@@ -6,7 +6,6 @@
 #include <algorithm>
 #include <cstdint>
 #include <map>
-#include <span>
 
 #include "ops/cuda/runtime/card.h"
 #include "ops/cuda/runtime/lookahead.h"
@@ -35,8 +34,8 @@ class Context : public ScratchMemory {
   Lookahead lookahead;
   cudaStream_t stream = nullptr;
   StepSize size;
-  const StepData* step = nullptr;            // on the device; a kernel may read it before pdl_wait()
-  std::span<const BoundSequence> sequences;  // for prefill, which never runs as a CUDA graph
+  const StepData* step = nullptr;        // on the device; a kernel may read it before pdl_wait()
+  const BoundStep* host_step = nullptr;  // for prefill, which never runs as a CUDA graph
 
   [[nodiscard]] bool is_prefill() const { return size.kind == StepKind::Prefill; }
 
