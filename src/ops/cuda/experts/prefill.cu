@@ -24,12 +24,13 @@ struct Choice {
 struct Assignments {
   int rows, experts, active;
   int run_rows, run_count;
+  int short_run_count;  // an expert's last few rows make a short run, unless this is 0
   const float* logits;
   int* counts;  // zero between steps
   int* first_places;
   Choice* choices;  // [rows, active + 1]; the last is the shared expert
   int* sources;
-  RowRun* runs;
+  RowRun* runs;  // the short ones follow the others
   const half* results;
   Residual residual;
 };
@@ -49,14 +50,16 @@ __global__ void choose_kernel(const __grid_constant__ Assignments a) {
 }
 
 __global__ void __launch_bounds__(kSortThreads) sort_kernel(const __grid_constant__ Assignments a) {
-  __shared__ std::array<int2, kWarp> totals;
+  __shared__ std::array<int3, kWarp> totals;
   pdl_wait();
   pdl_trigger();
   const int expert = thread_index();
   const int lane = lane_index();
   const int count = expert < a.experts ? a.counts[expert] : 0;
-  const int runs = ceil_div(count, a.run_rows);
-  const int2 through{running_sum(count), running_sum(runs)};
+  const int rest = count % a.run_rows;
+  const int shorts = a.short_run_count > 0 && rest > 0 && rest <= kShortRun ? 1 : 0;
+  const int runs = ceil_div(count, a.run_rows) - shorts;
+  const int3 through{running_sum(count), running_sum(runs), running_sum(shorts)};
   const int warp = warp_index();
   if (lane == kWarp - 1) totals[warp] = through;
   __syncthreads();
@@ -64,6 +67,8 @@ __global__ void __launch_bounds__(kSortThreads) sort_kernel(const __grid_constan
   const int first_place = __reduce_add_sync(kAllLanes, before ? totals[lane].x : 0) + through.x - count;
   const int first_run = __reduce_add_sync(kAllLanes, before ? totals[lane].y : 0) + through.y - runs;
   const int used_runs = __reduce_add_sync(kAllLanes, totals[lane].y);
+  const int short_run = __reduce_add_sync(kAllLanes, before ? totals[lane].z : 0) + through.z - shorts;
+  const int used_shorts = __reduce_add_sync(kAllLanes, totals[lane].z);
   if (expert < a.experts) {
     a.counts[expert] = 0;
     a.first_places[expert] = first_place;
@@ -72,6 +77,8 @@ __global__ void __launch_bounds__(kSortThreads) sort_kernel(const __grid_constan
     a.runs[first_run + i] = {expert, first_place + i * a.run_rows, min(a.run_rows, count - i * a.run_rows)};
   }
   for (int i = used_runs + thread_index(); i < a.run_count; i += kSortThreads) a.runs[i] = {};
+  if (shorts > 0) a.runs[a.run_count + short_run] = {expert, first_place + count - rest, rest};
+  for (int i = used_shorts + thread_index(); i < a.short_run_count; i += kSortThreads) a.runs[a.run_count + i] = {};
 }
 
 __global__ void place_kernel(const __grid_constant__ Assignments a) {
@@ -113,11 +120,13 @@ Assignments reserve_assignments(Context& context, const Experts& op) {
   const int rows = context.size.rows;
   const int experts = op.router.rows;
   const int places = rows * op.active;
-  const int run_rows = run_length(places / experts);
-  const int run_count = std::min(places, experts + places / run_rows);
+  const auto takes_short = [&](const Matrix& matrix) { return has_short_runs(context.card, matrix.type); };
+  const bool shorts = takes_short(op.routed.gate) && takes_short(op.routed.up) && takes_short(op.routed.down);
+  const int run_rows = places / experts > (shorts ? 60 : 96) ? 128 : 64;
+  const int run_count = std::min(shorts ? places / (kShortRun + 1) : places, experts + places / run_rows);
   const int choices = rows * (op.active + 1);
   // This allows for the shortest runs, so that the scratch memory of a longer step serves any shorter one.
-  const int most_runs = experts + places / run_length(0);
+  const int most_runs = 2 * experts + places / 64;
   int* memory = context.scratch<int>(Scratch::Assignments, 2 * kMaxExperts + 3 * choices + places + 3 * most_runs);
   int* sources = memory + 2 * kMaxExperts + 3 * choices;
   return {.rows = rows,
@@ -125,6 +134,7 @@ Assignments reserve_assignments(Context& context, const Experts& op) {
           .active = op.active,
           .run_rows = run_rows,
           .run_count = run_count,
+          .short_run_count = shorts ? std::min(places, experts) : 0,
           .counts = memory,
           .first_places = memory + kMaxExperts,
           .choices = reinterpret_cast<Choice*>(memory + 2 * kMaxExperts),
@@ -164,8 +174,14 @@ void experts_prefill(Context& context, const Experts& op, ExpertCache& cache) {
   const auto by_expert = [&](const Tiles& weights, int matrix, const Operand& from, const int* sources, Store store,
                              void* out, int out_stride) {
     cache.multiply(context, routed, matrix, [&] {
-      launch_prefill_gemm(context, {weights, from, store, out, out_stride, 0, a.runs, sources, routed.slots[matrix]},
-                          a.run_rows, a.run_count);
+      PrefillGemm gemm{weights, from, store, out, out_stride, 0, a.runs, sources, routed.slots[matrix]};
+      gemm.beside_previous = store == Store::Gate;
+      for (const auto [run_rows, count] : {int2{a.run_rows, a.run_count}, {kShortRun, a.short_run_count}}) {
+        if (count == 0) continue;
+        launch_prefill_gemm(context, gemm, run_rows, count);
+        gemm.runs += count;
+        gemm.beside_previous = true;
+      }
     });
   };
   by_expert(routed.gate, 0, in, a.sources, Store::Halves, hidden.data, operand_stride(hidden.width));

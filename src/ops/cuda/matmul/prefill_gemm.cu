@@ -1,4 +1,4 @@
-// The prefill GEMM. A block multiplies 8 weight tiles with 64 or 128 rows. Each warp dequantises its own tile from
+// The prefill GEMM. A block multiplies 8 weight tiles with 32, 64 or 128 rows. Each warp dequantises its own tile from
 // global memory into the MMA's A operand, and the rows come through a swizzled cp.async pipeline in shared memory.
 // There is no split-K, so a row's bits do not depend on its block. Aligned outputs are stored 16 bytes at a time.
 #include "ops/cuda/matmul/prefill_gemm.cuh"
@@ -101,8 +101,15 @@ OUTRIDER_DEVICE int2 find_place(const PrefillGemm& p) {
   return {index / runs, first_run + index % runs};
 }
 
+// A block of few rows mostly waits for its weights, so more of them share an SM.
+constexpr int blocks_per_sm(int rows, bool wgmma) {
+  if (!wgmma) return rows < 128 ? 2 : 1;
+  return rows == kShortRun ? 4 : (rows == 64 ? 3 : 2);
+}
+
 template <WeightType Type, int Rows, bool Wgmma>
-__global__ void __launch_bounds__(kThreads, Wgmma || Rows == 64 ? 2 : 1)
+__global__ void __launch_bounds__(kThreads, is_generic(Type) ? std::min(2, blocks_per_sm(Rows, Wgmma))
+                                                             : blocks_per_sm(Rows, Wgmma))
     prefill_gemm_kernel(const __grid_constant__ PrefillGemm p) {
   constexpr int kSlabs = chunk_columns(Type) / kSlab;
   constexpr int kUnrolled = is_generic(Type) ? 1 : kSlabs;  // generic types are too many to unroll
@@ -112,7 +119,12 @@ __global__ void __launch_bounds__(kThreads, Wgmma || Rows == 64 ? 2 : 1)
   const auto [part, run_index] = find_place(p);
   const int first_row = run_index * Rows;
   const RowRun run = p.runs != nullptr ? p.runs[run_index] : RowRun{0, first_row, min(Rows, p.rows - first_row)};
-  if (run.row_count == 0) return;
+  // With PDL the next kernel waits for this one alone, so this one must not end before the one that it overlaps.
+  const bool ends_last = p.beside_previous && block_index() == 0 && blockIdx.y == 0;
+  if (run.row_count == 0) {
+    if (ends_last) pdl_wait();
+    return;
+  }
   const int lane = lane_index();
   const int slabs = ceil_div(p.in.width, kSlab);
   const std::byte* tile =
@@ -161,19 +173,22 @@ __global__ void __launch_bounds__(kThreads, Wgmma || Rows == 64 ? 2 : 1)
                kResultStride, sums[n]);
   }
   __syncthreads();
+  if (p.store == Store::Gate) pdl_wait();
   store_rows(p, run, part * kColumns);
-  // With PDL the next kernel waits for this one alone, so this one must not end before the one that it overlaps.
-  if (p.beside_previous && block_index() == 0 && blockIdx.y == 0) pdl_wait();
+  if (ends_last) pdl_wait();
 }
 
 }  // namespace
 
-int run_length(int rows) { return rows > 96 ? 128 : 64; }
+bool has_short_runs(const Card& card, WeightType type) { return card.has_wgmma && !is_generic(type); }
 
 void launch_prefill_gemm(Context& context, const PrefillGemm& gemm, int run_rows, int run_count) {
   const Grid grid{dim3(ceil_div(gemm.weights.tiles, kWarps), run_count), kThreads, shared_bytes(run_rows)};
   with_type<true>(gemm.weights.type, [&](auto tag) {
     constexpr WeightType kType = decltype(tag)::kType;
+    if constexpr (!is_generic(kType)) {
+      if (run_rows == kShortRun) return context.launch(prefill_gemm_kernel<kType, kShortRun, true>, grid, gemm);
+    }
     if (!context.card.has_wgmma) {
       context.launch(run_rows == 64 ? prefill_gemm_kernel<kType, 64, false> : prefill_gemm_kernel<kType, 128, false>,
                      grid, gemm);
@@ -187,8 +202,9 @@ void launch_prefill_gemm(Context& context, const PrefillGemm& gemm, int run_rows
 void launch_dense(Context& context, PrefillGemm gemm) {
   gemm.rows = context.size.rows;
   // Short runs are taken if long ones would leave SMs idle.
-  const int run_rows =
-      run_length(std::min(gemm.rows, gemm.rows * ceil_div(gemm.weights.tiles, kWarps) / context.card.sm_count));
+  const int filling = std::min(gemm.rows, gemm.rows * ceil_div(gemm.weights.tiles, kWarps) / context.card.sm_count);
+  const bool is_short = filling <= kShortRun && has_short_runs(context.card, gemm.weights.type);
+  const int run_rows = filling > 96 ? 128 : (is_short ? kShortRun : 64);
   gemm.band = kBandRuns;
   launch_prefill_gemm(context, gemm, run_rows, ceil_div(gemm.rows, run_rows));
 }
@@ -210,7 +226,9 @@ void project_prefill(Context& context, const Project& op) {
 
 void project_prefill(Context& context, const ProjectGated& op) {
   launch_dense(context, {Tiles(op.gate), op.in, Store::Halves, op.out.data, operand_stride(op.out.width)});
-  launch_dense(context, {Tiles(op.up), op.in, Store::Gate, op.out.data, operand_stride(op.out.width)});
+  PrefillGemm up{Tiles(op.up), op.in, Store::Gate, op.out.data, operand_stride(op.out.width)};
+  up.beside_previous = true;
+  launch_dense(context, up);
 }
 
 void project_prefill(Context& context, const ProjectResidual& op) {

@@ -34,11 +34,12 @@ struct PrefillGemm {
   const int* sources = nullptr;  // the row of `in` behind each row, unless they are the same
   SlotTable slots;               // of the runs' experts
   int band = 1;                  // how many runs go through the weights together
-  bool beside_previous = false;  // it does not read the previous GEMM's result, so the two may overlap
+  bool beside_previous = false;  // it may overlap the previous GEMM, whose result only Store::Gate reads
 };
 
-// A block takes 64 or 128 rows. The choice changes no bit.
-int run_length(int rows);
+// A block takes a run of up to kShortRun, 64 or 128 rows. The choice changes no bit.
+inline constexpr int kShortRun = 32;
+bool has_short_runs(const Card& card, WeightType type);
 void launch_prefill_gemm(Context& context, const PrefillGemm& gemm, int run_rows, int run_count);
 void launch_dense(Context& context, PrefillGemm gemm);
 
