@@ -61,6 +61,32 @@ TEST_P(ProgramTest, PromptsThatShareAStepKeepTheirBits) {
   }
 }
 
+TEST_P(ProgramTest, ASnapshotIsTheStateThatAShorterStepLeaves) {
+  Program model(bench());
+  Device& device = bench().device;
+  const std::size_t bytes = device.delta_bytes({1, 2}).state;
+  const auto read = [&](const std::byte* from) {
+    std::vector<std::byte> state(bytes);
+    device.download(state, from);
+    return state;
+  };
+  BoundStep whole{.kind = StepKind::Prefill};
+  add_chain(whole, model.new_sequence(), 37);
+  add_chain(whole, model.new_sequence(), 192);
+  const Buffer on_host = device.allocate_host(bytes);
+  device.zero(on_host.get(), bytes);
+  whole.snapshots = {{1, 64, bench().allocate(bytes)}, {1, 128, on_host.get()}, {1, 192, bench().allocate(bytes)}};
+  model.queue(whole);
+  for (const BoundSnapshot& snapshot : whole.snapshots) {
+    BoundStep shorter{.kind = StepKind::Prefill};
+    add_chain(shorter, model.new_sequence(), snapshot.rows);
+    for (int row = 0; row < snapshot.rows; ++row) shorter.rows[row].token = whole.rows[37 + row].token;
+    model.queue(shorter);
+    EXPECT_TRUE(read(snapshot.state) == read(shorter.sequences[0].state)) << snapshot.rows;
+    EXPECT_FALSE(read(snapshot.state) == read(whole.sequences[0].state));
+  }
+}
+
 TEST_P(ProgramTest, AnEmbeddingStandsInForItsToken) {
   Program model(bench());
   for (const StepKind kind : {StepKind::Prefill, StepKind::Tree}) {
