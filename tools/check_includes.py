@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Checks that includes in src/ point down the rooms: tools/check_includes.py [SOURCE_FOLDER]."""
+"""Checks that includes in src/ point down the list of folders, or rooms: tools/check_includes.py [SOURCE_FOLDER]."""
 
 import re
 import sys
