@@ -24,6 +24,12 @@ from wire import (
 )
 
 
+@pytest.fixture(scope="module")
+def roomy(start_scripted):
+    """A server whose context is so large that long prompts are tokenised in full."""
+    return start_scripted(context=1 << 22)
+
+
 def running(scripted):
     return metrics(scripted.url)["outrider_requests_running"]
 
@@ -117,12 +123,12 @@ def test_input_past_a_limit_is_refused_at_once(scripted, body, headers, status, 
     ],
     ids=["text", "messages", "keys"],
 )
-def test_ten_times_the_prompt_costs_about_ten_times_as_much(scripted, body):
+def test_ten_times_the_prompt_costs_about_ten_times_as_much(roomy, body):
     def cost(size, repeats):
-        before = scripted.cpu_seconds()
+        before = roomy.cpu_seconds()
         for _ in range(repeats):
-            assert scripted.fetch(MESSAGES + "/count_tokens", body(size)).status == 200
-        return scripted.cpu_seconds() - before
+            assert roomy.fetch(MESSAGES + "/count_tokens", body(size)).status == 200
+        return roomy.cpu_seconds() - before
 
     assert cost(1000, 2) < 3 * cost(100, 20) + 0.05
 
@@ -205,10 +211,10 @@ def test_a_busy_server_still_answers_small_questions(scripted):
     wait_for(lambda: running(scripted) == 0)
 
 
-def test_tokenising_does_not_hold_up_a_stream(scripted):
-    scripted.say("on and ", endless=True, delay_ms=5)
+def test_tokenising_does_not_hold_up_a_stream(roomy):
+    roomy.say("on and ", endless=True, delay_ms=5)
     huge = raw_post(MESSAGES + "/count_tokens", question(MESSAGES, "def f(x):\n    return x + 1\n" * 200_000))
-    with begin(scripted.url, CHAT, question(CHAT, stream=True)) as stream, connect(scripted.url) as other:
+    with begin(roomy.url, CHAT, question(CHAT, stream=True)) as stream, connect(roomy.url) as other:
         stream.recv(1 << 16)
         other.sendall(huge)
         with ThreadPoolExecutor(1) as pool:
@@ -218,7 +224,7 @@ def test_tokenising_does_not_hold_up_a_stream(scripted):
                 arrivals.append(time.monotonic())
     assert count.result().status == 200
     assert max(b - a for a, b in itertools.pairwise(arrivals)) < (arrivals[-1] - arrivals[0]) / 2
-    wait_for(lambda: running(scripted) == 0)
+    wait_for(lambda: running(roomy) == 0)
 
 
 def test_shutdown_lets_replies_end_then_tells_the_rest(start_scripted):
