@@ -40,7 +40,7 @@ class Engine final : public Generator {
   [[nodiscard]] const std::vector<std::string>& notes() const;
 
  private:
-  class Worker;
+  struct Worker;
   std::unique_ptr<Worker> worker_;
 };
 

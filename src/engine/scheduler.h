@@ -46,7 +46,6 @@ class Scheduler {
   ops::Device& device_;
   int max_requests_;
   Residency& residency_;
-  Speculator& speculator_;
   EngineStats& stats_;
   Publisher publish_;
   Prefill prefill_;

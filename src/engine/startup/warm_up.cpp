@@ -168,15 +168,13 @@ void warm_up(Model& model, ops::Device& device, const RequestStateLayout& layout
     speculator.verify_costs().observe(shape, best_seconds(device, [&] { return rehearsal.verify(shape); }));
     if (model.block_draft() != nullptr && shape.rows == shape.requests) {
       const spec::StepShape blocks = block_shape(model, shape.requests);
-      speculator.drafter_costs(DrafterChoice::Draft).observe(blocks, best_seconds(device, [&] {
-                                                               return rehearsal.draft_blocks(blocks);
-                                                             }));
+      const double seconds = best_seconds(device, [&] { return rehearsal.draft_blocks(blocks); });
+      speculator.drafter_costs(DrafterChoice::Draft).observe(blocks, seconds);
       if (whole > 0) rehearsal.draft_blocks(blocks, whole);
     }
     if (!model.has_mtp()) continue;
-    speculator.drafter_costs(DrafterChoice::Mtp).observe(shape, best_seconds(device, [&] {
-                                                           return rehearsal.draft(shape);
-                                                         }));
+    const double seconds = best_seconds(device, [&] { return rehearsal.draft(shape); });
+    speculator.drafter_costs(DrafterChoice::Mtp).observe(shape, seconds);
     if (whole > 0) rehearsal.draft(shape, whole);
     if (graphs && shape.rows >= ops::kMaxTreeRows) rehearsal.flush(shape);
   }
