@@ -32,21 +32,30 @@ void write_matrices(ops::Device& device, const ops::Matrix& to, const StoredMatr
   }
 }
 
-std::vector<std::byte> converted(const MatrixData& from, WeightType type) {
-  constexpr std::size_t kBytesWorthAThread = 1 << 20;
+void convert_rows(const MatrixData& from, WeightType type, std::span<std::byte> out, std::span<const TokenId> chosen) {
+  constexpr std::size_t kBatch = 128;  // rows that are worth a thread
   const std::size_t from_bytes = row_bytes(from.type, from.columns);
   const std::size_t to_bytes = row_bytes(type, from.columns);
-  const std::size_t rows = from.rows;
-  const std::size_t parts = from.bytes.size() / kBytesWorthAThread + 1;
-  std::vector<std::byte> result(rows * to_bytes);
-  const auto convert = [&](std::size_t part) {
+  const std::size_t rows = out.size() / to_bytes;
+  const auto convert_batch = [&](std::size_t batch) {
     std::vector<float> values(from.columns);
-    for (std::size_t row = rows * part / parts; row < rows * (part + 1) / parts; ++row) {
-      decode_weights(from.type, from.bytes.subspan(row * from_bytes, from_bytes), values);
-      encode_weights(type, values, std::span(result).subspan(row * to_bytes, to_bytes));
+    for (std::size_t row = batch * kBatch; row < std::min((batch + 1) * kBatch, rows); ++row) {
+      const auto stored = from.bytes.subspan((chosen.empty() ? row : chosen[row]) * from_bytes, from_bytes);
+      const auto to = out.subspan(row * to_bytes, to_bytes);
+      if (type == from.type) {
+        std::ranges::copy(stored, to.begin());
+      } else {
+        decode_weights(from.type, stored, values);
+        encode_weights(type, values, to);
+      }
     }
   };
-  on_load_threads(parts, convert);
+  on_load_threads((rows + kBatch - 1) / kBatch, convert_batch, rows / kBatch);
+}
+
+std::vector<std::byte> converted(const MatrixData& from, WeightType type) {
+  std::vector<std::byte> result(from.rows * row_bytes(type, from.columns));
+  convert_rows(from, type, result, {});
   return result;
 }
 

@@ -48,6 +48,8 @@ class Loader {
 };
 
 void write_matrices(ops::Device& device, const ops::Matrix& to, const StoredMatrices& from);
+// Fills `out` with rows of `from` in this type: the chosen ones, or the first ones if none is chosen.
+void convert_rows(const MatrixData& from, WeightType type, std::span<std::byte> out, std::span<const TokenId> chosen);
 std::vector<std::byte> converted(const MatrixData& from, WeightType type);
 
 }  // namespace outrider

@@ -111,13 +111,6 @@ struct Model::Parts {
     draft_heads = load_draft_heads(head, stored, shortlists, options.whole_draft_head, arena);
   }
 
-  void check(const ops::Step& step) const {
-    const int max_rows = step.kind == ops::StepKind::Prefill ? options.max_prefill_rows : options.max_tree_rows;
-    require_within("a step's row count", std::ssize(step.rows), 1, max_rows);
-    require_within("a step's draw count", std::ssize(step.draws), 0, options.max_draws);
-    for (const ops::Row& row : step.rows) require_within("a token id", row.token, 0, weights.embedding.rows - 1);
-  }
-
   Checkpoint checkpoint;
   ModelOptions options;
   ops::Buffer host_block;  // outlasts `block`, whose release waits for the device
@@ -163,7 +156,10 @@ const ModelOptions& Model::options() const { return parts_->options; }
 const DraftConfig* Model::block_draft() const { return parts_->block_model ? &parts_->block_model->config() : nullptr; }
 
 const ops::BoundStep& Model::bind(const ops::Step& step) {
-  parts_->check(step);
+  const int max_rows = step.kind == ops::StepKind::Prefill ? options().max_prefill_rows : options().max_tree_rows;
+  require_within("a step's row count", std::ssize(step.rows), 1, max_rows);
+  require_within("a step's draw count", std::ssize(step.draws), 0, options().max_draws);
+  for (const ops::Row& row : step.rows) require_within("a token id", row.token, 0, parts_->weights.embedding.rows - 1);
   ops::bind(step, handles_, bound_);
   return bound_;
 }
@@ -203,11 +199,9 @@ ops::StepId Model::run_block(const ops::Step& step, int shortlist) {
                                   [&] { draft.draft(*parts.last_head, parts.forward.logits()); });
 }
 
-ops::KeepPaths Model::path_keeper() const { return parts_->weights.state.path_keeper(); }
-
 void Model::keep_paths(std::span<const AcceptedPath> paths) {
   if (paths.empty()) return;
-  ops::KeepPaths op = path_keeper();
+  ops::KeepPaths op = parts_->weights.state.path_keeper();
   op.cache = handles_.address(paths[0].memory.cache);
   op.ring_rows = kHiddenRingRows;
   op.ring_row_bytes = paths[0].memory.hidden ? static_cast<int>(sizes_.hidden) : 0;

@@ -109,7 +109,6 @@ class Model {
  private:
   struct Parts;
 
-  [[nodiscard]] ops::KeepPaths path_keeper() const;
   const ops::BoundStep& bind(const ops::Step& step);
 
   ops::HandleTable handles_;

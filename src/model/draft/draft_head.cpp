@@ -4,8 +4,7 @@
 #include <memory>
 #include <span>
 
-#include "formats/codecs.h"
-#include "formats/load_threads.h"
+#include "model/loader.h"
 
 namespace outrider {
 namespace {
@@ -14,27 +13,6 @@ WeightType draft_type(const MatrixData& head) {
   const bool fits = head.columns % block_size(WeightType::Q4_K).values == 0;
   const bool is_smaller = row_bytes(WeightType::Q4_K, head.columns) * 9 < row_bytes(head.type, head.columns) * 8;
   return fits && is_smaller ? WeightType::Q4_K : head.type;
-}
-
-// Writes the stored row of each token to `out`, in this type.
-void convert(const MatrixData& stored, std::span<const TokenId> tokens, WeightType type, std::span<std::byte> out) {
-  constexpr std::size_t kBatch = 128;  // rows that are worth a thread
-  const std::size_t from_bytes = row_bytes(stored.type, stored.columns);
-  const std::size_t to_bytes = row_bytes(type, stored.columns);
-  const auto convert_batch = [&](std::size_t batch) {
-    std::vector<float> values(stored.columns);
-    for (std::size_t row = batch * kBatch; row < std::min((batch + 1) * kBatch, tokens.size()); ++row) {
-      const auto from = stored.bytes.subspan(tokens[row] * from_bytes, from_bytes);
-      const auto to = out.subspan(row * to_bytes, to_bytes);
-      if (type == stored.type) {
-        std::ranges::copy(from, to.begin());
-      } else {
-        decode_weights(stored.type, from, values);
-        encode_weights(type, values, to);
-      }
-    }
-  };
-  on_load_threads((tokens.size() + kBatch - 1) / kBatch, convert_batch, tokens.size() / kBatch);
 }
 
 // It works in chunks, so that the host never holds the whole copy.
@@ -46,7 +24,7 @@ void fill(const ops::Matrix& copy, const MatrixData& stored, std::span<const Tok
   for (int first = 0; first < copy.rows; first += kChunkRows) {
     const int rows = std::min(kChunkRows, copy.rows - first);
     const std::span chunk(memory.get(), rows * bytes);
-    convert(stored, tokens.subspan(first, rows), copy.type, chunk);
+    convert_rows(stored, copy.type, chunk, tokens.subspan(first, rows));
     device.write_matrix(copy, 0, first, {copy.type, rows, copy.columns, chunk});
   }
 }
