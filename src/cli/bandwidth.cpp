@@ -4,7 +4,6 @@
 #include <functional>
 
 #include "engine/stopwatch.h"
-#include "ops/offload.h"
 
 namespace outrider::cli {
 namespace {

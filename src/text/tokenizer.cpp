@@ -82,7 +82,6 @@ struct Tokenizer::Tables {
   std::vector<SplitPattern> patterns;
   std::vector<std::string> bytes;
   std::array<std::optional<TokenId>, 256> byte_tokens;
-  std::vector<TokenId> added;
   std::unordered_map<std::string_view, TokenId> added_ids;
   std::array<std::vector<std::size_t>, 256> added_lengths;  // by first byte, the longest first
 };
@@ -101,7 +100,6 @@ Tokenizer::Tokenizer(const Vocabulary& vocabulary) {
       if (bytes.size() == 1) tables->byte_tokens[static_cast<unsigned char>(bytes[0])] = id;
     } else {
       bytes = token;
-      tables->added.push_back(id);
       tables->added_ids.emplace(bytes, id);
       tables->added_lengths[static_cast<unsigned char>(bytes[0])].push_back(bytes.size());
     }
@@ -186,7 +184,5 @@ std::optional<TokenId> Tokenizer::find_added(std::string_view spelling) const {
   const auto found = tables_->added_ids.find(spelling);
   return found == tables_->added_ids.end() ? std::nullopt : std::optional(found->second);
 }
-
-std::span<const TokenId> Tokenizer::added_tokens() const { return tables_->added; }
 
 }  // namespace outrider

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <cstddef>
 #include <memory>
 #include <optional>
 #include <span>
@@ -32,7 +31,6 @@ class Tokenizer {
   [[nodiscard]] int size() const;
 
   [[nodiscard]] std::optional<TokenId> find_added(std::string_view spelling) const;
-  [[nodiscard]] std::span<const TokenId> added_tokens() const;
 
   struct Piece {
     std::string_view text;

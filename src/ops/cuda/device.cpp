@@ -204,7 +204,10 @@ class CudaDevice final : public Device, public Offload {
     if (program == kUnrecorded || context_.is_prefill()) {
       operators();
     } else {
-      graphs_.try_emplace({program, context_.size}, context_, operators).first->second.play(stream_.get());
+      const std::pair key(program, context_.size);
+      auto graph = graphs_.find(key);
+      if (graph == graphs_.end()) graph = graphs_.emplace(key, capture_graph(context_, operators)).first;
+      check(cudaGraphLaunch(graph->second.get(), stream_.get()));
     }
     check(cudaEventRecord(queued.done.get(), stream_.get()));
     return steps_++;
@@ -274,7 +277,7 @@ class CudaDevice final : public Device, public Offload {
   Uploader uploader_;
   ExpertCache experts_;
   std::size_t context_bytes_ = 0;
-  std::map<std::pair<int, StepSize>, Graph> graphs_;
+  std::map<std::pair<int, StepSize>, GraphExec> graphs_;
 };
 
 }  // namespace

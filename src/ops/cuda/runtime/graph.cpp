@@ -2,7 +2,7 @@
 
 namespace outrider::ops::cuda {
 
-Graph::Graph(Context& context, const std::function<void()>& launches) {
+GraphExec capture_graph(Context& context, const std::function<void()>& launches) {
   context.lookahead.rehearse(launches);
   check(cudaStreamBeginCapture(context.stream, cudaStreamCaptureModeRelaxed));
   cudaGraph_t captured = nullptr;
@@ -17,9 +17,7 @@ Graph::Graph(Context& context, const std::function<void()>& launches) {
   const CapturedGraph graph(captured);
   cudaGraphExec_t executable = nullptr;
   check(cudaGraphInstantiate(&executable, graph.get()));
-  graph_.reset(executable);
+  return GraphExec(executable);
 }
-
-void Graph::play(cudaStream_t stream) const { check(cudaGraphLaunch(graph_.get(), stream)); }
 
 }  // namespace outrider::ops::cuda

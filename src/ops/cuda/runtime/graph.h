@@ -8,15 +8,7 @@
 
 namespace outrider::ops::cuda {
 
-class Graph {
- public:
-  // Calls `launches` twice; see Lookahead::rehearse().
-  Graph(Context& context, const std::function<void()>& launches);
-
-  void play(cudaStream_t stream) const;
-
- private:
-  GraphExec graph_;
-};
+// Calls `launches` twice; see Lookahead::rehearse().
+GraphExec capture_graph(Context& context, const std::function<void()>& launches);
 
 }  // namespace outrider::ops::cuda
