@@ -8,7 +8,7 @@ endif()
 outrider_room(ops_cuda
   SOURCES
     device.cpp
-    attention/attention.cu attention/attention_inputs.cu
+    attention/attention.cu attention/attention_inputs.cu attention/prefill.cu
     delta_rule/prefill.cu delta_rule/tree.cu
     drafting/block_attention.cu drafting/draft_rows.cu drafting/select.cu
     embed/embed.cu embed/rms_norm.cu

@@ -1,6 +1,6 @@
 // Flash attention over the paged KV cache. A query is one head of one row, and a warp takes 16 queries that share a KV
-// head. Prefill walks all keys in one block. A tree step splits them by page, as Flash-Decoding does, and a second
-// kernel merges the splits. Key tiles start at fixed positions, and a fully masked tile changes no bit of a query.
+// head. A tree step splits the keys by page, as Flash-Decoding does, and a second kernel merges the splits.
+// Key tiles start at fixed positions, and a fully masked tile changes no bit of a query.
 #include <algorithm>
 #include <stdexcept>
 
@@ -10,60 +10,6 @@
 
 namespace outrider::ops::cuda {
 namespace {
-
-// A row of the target sees every key up to its own.
-OUTRIDER_DEVICE auto causal(const AttentionArguments& a) {
-  return [&a](int position) { return int2{a.op.first_key, position}; };
-}
-
-constexpr int prefill_blocks(const AttentionShape& shape, int rows) {
-  return ceil_div(rows * (shape.heads / shape.kv_heads), kMaxWarps * 16) * shape.kv_heads;
-}
-
-template <int Size>
-__global__ void __launch_bounds__(kMaxWarps* kWarp) prefill_kernel(const __grid_constant__ AttentionArguments a) {
-  const int kv_heads = a.op.shape.kv_heads;
-  const int ratio = a.op.shape.heads / kv_heads;
-  int block = static_cast<int>(gridDim.x) - 1 - block_index();  // a sequence's longest first
-  int index = 0;
-  while (block >= prefill_blocks(a.op.shape, a.step->sequences[index].row_count)) {
-    block -= prefill_blocks(a.op.shape, a.step->sequences[index++].row_count);
-  }
-  const BoundSequence& sequence = a.step->sequences[index];
-  const int first = block / kv_heads * kMaxWarps * 16;
-  const int end = min(first + kMaxWarps * 16, sequence.row_count * ratio);
-  const Task task{.pages = sequence.pages,
-                  .start = sequence.start + (end - 1) / ratio,  // this step's keys are written by now
-                  .kv_head = block % kv_heads,
-                  .first_row = sequence.first_row,
-                  .first_position = sequence.start,
-                  .first_query = first,
-                  .end_query = end,
-                  .last_position = sequence.start + (end - 1) / ratio,
-                  .page_stride = 1};
-  pdl_wait();
-  pdl_trigger();
-  run_task<Size, 1>(a, task, causal(a), [&](const auto& softmax, int q, int row, int head, float total) {
-    const float factor = total > 0 ? 1 / total : 0;
-    const int t = lane_index() % 4;
-#pragma unroll
-    for (int block32 = 0; block32 < Size / 32; ++block32) {
-      Fragment pairs;  // in the order of prefill_column()
-#pragma unroll
-      for (int n = 0; n < 4; ++n) {
-        float2 open{factor, factor};
-        if (a.op.shape.gated) {
-          const float2 gate = at<float2>(a.gate(row, head) + 32 * block32 + 8 * n + 2 * t);
-          open = {factor * sigmoid(gate.x), factor * sigmoid(gate.y)};
-        }
-        const Sums& sums = softmax.values[4 * block32 + n];
-        pairs[n] = pack_halves(sums[2 * q] * open.x, sums[2 * q + 1] * open.y);
-      }
-      at<uint4>(operand_row(a.op.out, row) + head * Size + 32 * block32 + 8 * t) = {pairs[0], pairs[1], pairs[2],
-                                                                                    pairs[3]};
-    }
-  });
-}
 
 OUTRIDER_DEVICE Task tree_task(const AttentionArguments& a, int item) {
   const StepData& step = *a.step;
@@ -151,12 +97,6 @@ void launch_attention(Context& context, const AttentionArguments& a) {
   const AttentionShape& shape = a.op.shape;
   const int ratio = shape.heads / shape.kv_heads;
   const int rows = context.size.rows;
-  if (context.is_prefill()) {
-    int blocks = 0;
-    for (const BoundSequence& sequence : context.host_step->sequences)
-      blocks += prefill_blocks(shape, sequence.row_count);
-    return context.launch(prefill_kernel<Size>, {dim3(blocks), kMaxWarps * kWarp, kSharedBytes}, a);
-  }
   const int query_blocks = ceil_div(ratio * std::min(rows, kChainRows), 16);
   const int blocks = context.card.sm_count * (rows > kChainRows ? 2 : 1);
   const auto launch = [&](auto kernel, int warps) {
@@ -190,6 +130,7 @@ void attend(Context& context, const Attention& op) {
     arguments.split_weights = context.scratch<float2>(Scratch::SplitWeights, queries * kAttentionSplits);
   }
   prepare_attention(context, arguments);
+  if (context.is_prefill()) return attend_prefill(context, arguments);
   if (shape.head_size == 64) return launch_attention<64>(context, arguments);
   if (shape.head_size == 128) return launch_attention<128>(context, arguments);
   launch_attention<256>(context, arguments);

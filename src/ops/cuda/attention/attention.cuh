@@ -36,4 +36,7 @@ struct AttentionArguments {
 // Applies RMSNorm and RoPE, and fills `queries` and the KV cache. `layers` is that of CacheLayers.
 void prepare_attention(Context& context, const AttentionArguments& arguments, int layers = 1);
 
+// Attends for a prefill step, whose inputs have been prepared.
+void attend_prefill(Context& context, const AttentionArguments& arguments);
+
 }  // namespace outrider::ops::cuda

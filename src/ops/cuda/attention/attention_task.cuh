@@ -34,6 +34,23 @@ struct Softmax {
         mma(scores[n], queries[2 * d + 1], keys[2], keys[3]);
       }
     }
+    rescale(weigh(scores, first_key), [] {});
+#pragma unroll
+    for (int k = 0; k < kKeys / 16; ++k) {
+      const Fragment weights = to_fragment(scores[2 * k], scores[2 * k + 1]);
+#pragma unroll
+      for (int d = 0; d < kOwn / 16; ++d) {
+        const Fragment v = ldmatrix_transposed(
+            tile_piece<Size>(stage, kKeys + 16 * k + lane % 16, first_dimension / 8 + 2 * d + lane / 16));
+        mma(values[2 * d], weights, v[0], v[1]);
+        mma(values[2 * d + 1], weights, v[2], v[3]);
+      }
+    }
+  }
+
+  // Turns a tile's scores into weights, and gives the factors by which all that came before shrinks.
+  OUTRIDER_DEVICE std::array<float, 2> weigh(std::array<Sums, kKeys / 8>& scores, int first_key) {
+    const int lane = lane_not_hoisted();
     const float scale = static_cast<float>(M_LOG2E) / sqrtf(Size);
     std::array<float, 2> shrink;
 #pragma unroll
@@ -57,21 +74,16 @@ struct Softmax {
         total[q] += score;
       }
     }
+    return shrink;
+  }
+
+  // `before` is called only if the sums must shrink.
+  OUTRIDER_DEVICE void rescale(const std::array<float, 2>& shrink, auto&& before) {
     if (__any_sync(kAllLanes, shrink[0] != 1 || shrink[1] != 1)) {
+      before();
 #pragma unroll
       for (Sums& sums : values)
         sums = {sums[0] * shrink[0], sums[1] * shrink[0], sums[2] * shrink[1], sums[3] * shrink[1]};
-    }
-#pragma unroll
-    for (int k = 0; k < kKeys / 16; ++k) {
-      const Fragment weights = to_fragment(scores[2 * k], scores[2 * k + 1]);
-#pragma unroll
-      for (int d = 0; d < kOwn / 16; ++d) {
-        const Fragment v = ldmatrix_transposed(
-            tile_piece<Size>(stage, kKeys + 16 * k + lane % 16, first_dimension / 8 + 2 * d + lane / 16));
-        mma(values[2 * d], weights, v[0], v[1]);
-        mma(values[2 * d + 1], weights, v[2], v[3]);
-      }
     }
   }
 
@@ -84,12 +96,50 @@ struct Softmax {
   }
 };
 
+// A row of the target sees every key up to its own.
+OUTRIDER_DEVICE auto causal(const AttentionArguments& a) {
+  return [&a](int position) { return int2{a.op.first_key, position}; };
+}
+
+struct LaneQueries {
+  std::array<int, 2> row;
+  std::array<int, 2> head;
+};
+
+// Starts the softmax of the 16 queries from `warp_query` on.
+template <int Size, int Parts>
+OUTRIDER_DEVICE LaneQueries load_queries(const AttentionArguments& a, const Task& task, int warp_query, auto&& keys_at,
+                                         Softmax<Size, Parts>& softmax) {
+  const int ratio = a.op.shape.heads / a.op.shape.kv_heads;
+  const int lane = lane_index();
+  const bool busy = warp_query < task.end_query;
+  LaneQueries own;
+#pragma unroll
+  for (int q = 0; q < 2; ++q) {
+    const int query = min(warp_query + lane / 4 + 8 * q, task.end_query - 1);
+    own.row[q] = task.first_row + query / ratio;
+    own.head[q] = task.kv_head * ratio + query % ratio;
+    softmax.visible[q] = keys_at(task.first_position + query / ratio);
+    const half* from = a.queries + (own.row[q] * a.op.shape.heads + own.head[q]) * Size + lane % 4 * 2;
+#pragma unroll
+    for (int i = 0; i < Size / 8; ++i) softmax.queries[i / 2][i % 2 * 2 + q] = busy ? at<Word>(from + 8 * i) : 0;
+  }
+  return own;
+}
+
+OUTRIDER_DEVICE void finish_queries(const Task& task, int warp_query, const LaneQueries& own, const auto& softmax,
+                                    auto&& finish) {
+#pragma unroll
+  for (int q = 0; q < 2; ++q) {
+    const float total = lane_sum<4>(softmax.total[q]);
+    if (warp_query + lane_index() / 4 + 8 * q < task.end_query) finish(softmax, q, own.row[q], own.head[q], total);
+  }
+}
+
 // Calls finish(softmax, q, row, head, total) for each real query of this lane. keys_at(position) gives the first
 // and the last key that a row sees.
 template <int Size, int Parts>
 OUTRIDER_DEVICE void run_task(const AttentionArguments& a, const Task& task, auto&& keys_at, auto&& finish) {
-  const int ratio = a.op.shape.heads / a.op.shape.kv_heads;
-  const int lane = lane_index();
   const int warp_query = task.first_query + warp_index() / Parts * 16;
   const bool busy = warp_query < task.end_query;
   KeyPlace place = locate(task, 0);
@@ -103,18 +153,7 @@ OUTRIDER_DEVICE void run_task(const AttentionArguments& a, const Task& task, aut
   pdl_wait();
 
   Softmax<Size, Parts> softmax{.first_dimension = warp_index() % Parts * (Size / Parts)};
-  std::array<int, 2> row;
-  std::array<int, 2> head;
-#pragma unroll
-  for (int q = 0; q < 2; ++q) {
-    const int query = min(warp_query + lane / 4 + 8 * q, task.end_query - 1);
-    row[q] = task.first_row + query / ratio;
-    head[q] = task.kv_head * ratio + query % ratio;
-    softmax.visible[q] = keys_at(task.first_position + query / ratio);
-    const half* from = a.queries + (row[q] * a.op.shape.heads + head[q]) * Size + lane % 4 * 2;
-#pragma unroll
-    for (int i = 0; i < Size / 8; ++i) softmax.queries[i / 2][i % 2 * 2 + q] = busy ? at<Word>(from + 8 * i) : 0;
-  }
+  const LaneQueries own = load_queries(a, task, warp_query, keys_at, softmax);
   for (int nth = 0; task.first_key(nth) <= task.last_position; ++nth) {
     cp_async_wait<kStages - 2>();
     __syncthreads();
@@ -125,11 +164,7 @@ OUTRIDER_DEVICE void run_task(const AttentionArguments& a, const Task& task, aut
       prefetch_page(a, task, nth / kPageTiles + kStages - 1);
     if (busy) softmax.add_tile(nth % kStages, task.first_key(nth));
   }
-#pragma unroll
-  for (int q = 0; q < 2; ++q) {
-    const float total = lane_sum<4>(softmax.total[q]);
-    if (warp_query + lane / 4 + 8 * q < task.end_query) finish(softmax, q, row[q], head[q], total);
-  }
+  finish_queries(task, warp_query, own, softmax, finish);
 }
 
 }  // namespace outrider::ops::cuda
