@@ -215,7 +215,7 @@ OUTRIDER_DEVICE int report_race(const SelectArguments& a, Walk& walk, float scor
 OUTRIDER_DEVICE void draw_next(const SelectArguments& a, Walk& walk, int row, int index, int depth) {
   const int thread = thread_index();
   const int count = a.count();
-  BoundDraw& draw = at<BoundDraw>(walk.draw.data());
+  auto& draw = at<BoundDraw>(walk.draw.data());
   const Candidate own = thread < count ? a.candidates[index * count + thread] : Candidate{-INFINITY, -1, 0};
   const bool has_head = a.op.confidence_logits != nullptr;
   float for_confidence = has_head && thread == 0 ? a.op.confidence_logits[row] : 0;

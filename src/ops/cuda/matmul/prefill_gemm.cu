@@ -101,15 +101,15 @@ OUTRIDER_DEVICE int2 find_place(const PrefillGemm& p) {
   return {index / runs, first_run + index % runs};
 }
 
-// A block of few rows mostly waits for its weights, so more of them share an SM.
-constexpr int blocks_per_sm(int rows, bool wgmma) {
+// A block of few rows mostly waits for its weights, so as many share an SM as the codec's registers allow.
+constexpr int blocks_per_sm(WeightType type, int rows, bool wgmma) {
   if (!wgmma) return rows < 128 ? 2 : 1;
-  return rows == kShortRun ? 4 : (rows == 64 ? 3 : 2);
+  if (rows == kShortRun) return 4;
+  return rows == 64 && type <= WeightType::Q4_K ? 3 : 2;
 }
 
 template <WeightType Type, int Rows, bool Wgmma>
-__global__ void __launch_bounds__(kThreads, is_generic(Type) ? std::min(2, blocks_per_sm(Rows, Wgmma))
-                                                             : blocks_per_sm(Rows, Wgmma))
+__global__ void __launch_bounds__(kThreads, blocks_per_sm(Type, Rows, Wgmma))
     prefill_gemm_kernel(const __grid_constant__ PrefillGemm p) {
   constexpr int kSlabs = chunk_columns(Type) / kSlab;
   constexpr int kUnrolled = is_generic(Type) ? 1 : kSlabs;  // generic types are too many to unroll
