@@ -136,7 +136,7 @@ TEST(ReplyParserProperty, TheResultDoesNotDependOnChunking) {
                                        "\n<function=f>\n",
                                        "\n<parameter=s>",
                                        "</s>",
-                                       "{\"name\": \"f\"}",
+                                       R"({"name": "f"})",
                                        "```",
                                        "<think>",
                                        "</think>",
