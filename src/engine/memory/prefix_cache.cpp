@@ -11,7 +11,11 @@ namespace outrider {
 
 int Prefix::shared_with(const Prefix& other) const {
   if (scope != other.scope) return 0;
-  return static_cast<int>(std::ranges::mismatch(tokens, other.tokens).in1 - tokens.begin());
+  auto shared = static_cast<int>(std::ranges::mismatch(tokens, other.tokens).in1 - tokens.begin());
+  const auto [mine, theirs] = std::ranges::mismatch(images, other.images);
+  if (mine != images.end()) shared = std::min(shared, mine->first);
+  if (theirs != other.images.end()) shared = std::min(shared, theirs->first);
+  return shared;
 }
 
 PrefixCache::Match PrefixCache::find(const Prefix& prefix) const {
@@ -108,6 +112,7 @@ void PrefixCache::store(const Prefix& prefix, std::span<const std::int32_t> page
   pages = pages.first(prefix.tokens.size() / ops::kPageTokens);
   entries_.push_back({.tokens = {prefix.tokens.begin(), prefix.tokens.end()},
                       .scope = std::string(prefix.scope),
+                      .images = {prefix.images.begin(), prefix.images.end()},
                       .pages = {pages.begin(), pages.end()},
                       .snapshot = room,
                       .tier = first_tier(),

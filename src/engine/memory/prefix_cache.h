@@ -10,6 +10,7 @@
 #include <string_view>
 #include <vector>
 
+#include "engine/memory/image_key.h"
 #include "engine/memory/page_pool.h"
 #include "text/token.h"
 
@@ -18,9 +19,11 @@ namespace outrider {
 // The first tokens of a prompt.
 struct Prefix {
   std::span<const TokenId> tokens;
-  std::string_view scope;  // prefixes of different scopes have nothing in common
+  std::string_view scope;                 // prefixes of different scopes have nothing in common
+  std::span<const ImageKey> images = {};  // in order; they may reach or lie beyond the tokens
 
-  [[nodiscard]] Prefix first(std::size_t count) const { return {tokens.first(count), scope}; }
+  [[nodiscard]] Prefix first(std::size_t count) const { return {tokens.first(count), scope, images}; }
+  // Counts the tokens before the first token or image that differs.
   [[nodiscard]] int shared_with(const Prefix& other) const;
 };
 
@@ -37,13 +40,14 @@ class PrefixCache {
   struct Entry {
     std::vector<TokenId> tokens;
     std::string scope;
+    std::vector<ImageKey> images;
     std::vector<std::int32_t> pages;
     ops::Handle snapshot;  // its elements are bytes
     Tier tier = Host;
     bool fork = false;    // several conversations are likely to part here
     bool passed = false;  // its conversation has two later snapshots
 
-    [[nodiscard]] Prefix prefix() const { return {tokens, scope}; }
+    [[nodiscard]] Prefix prefix() const { return {tokens, scope, images}; }
   };
   // Lasts until the cache next changes.
   struct Match {
