@@ -51,6 +51,10 @@ struct BasicSequence {
   // The accepted path of this sequence's last tree step, root first, which DeltaRule adds to the state.
   std::int32_t replay_count = 0;
   std::array<std::uint8_t, kMaxTreeRows> replay{};
+  // This sequence begins with so many of the same pages as an earlier one, which has 0 here. A tree step may then read
+  // them once for both. Leaving it at 0 changes only the speed.
+  std::uint16_t shared_pages = 0;
+  std::int16_t shared_with = 0;
 };
 
 // Asks a prefill step for a copy of a sequence's recurrent state, as it is after some of the sequence's rows.
