@@ -29,6 +29,7 @@ install_packages() {
 
 install_build_packages() {
   install_packages ca-certificates cmake g++ ninja-build pkg-config \
+    libjs-highlight.js libjs-marked \
     libboost-dev libcli11-dev libcurl4-openssl-dev libedit-dev libfmt-dev libpcre2-dev libspdlog-dev libssl-dev \
     libutf8proc-dev nlohmann-json3-dev prometheus-cpp-dev zlib1g-dev
 }

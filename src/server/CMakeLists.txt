@@ -1,11 +1,7 @@
 find_package(Boost 1.74 REQUIRED)
 pkg_check_modules(PROMETHEUS REQUIRED IMPORTED_TARGET prometheus-cpp-core)
 
-foreach(part html css js)
-  file(READ page/page.${part} page_${part})
-  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS page/page.${part})
-endforeach()
-configure_file(page/files.h.in generated/server/page/files.h @ONLY)
+include(page/page.cmake)
 
 outrider_room(server
   SOURCES
@@ -28,7 +24,7 @@ outrider_room(server
     routes.cpp
     server.cpp
   LINKS outrider_chat)
-target_include_directories(outrider_server PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/generated)
+target_sources(outrider_server PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/generated/page_files.cpp)
 target_link_libraries(outrider_server
   PRIVATE Boost::headers PkgConfig::PROMETHEUS nlohmann_json::nlohmann_json spdlog::spdlog)
 set_source_files_properties(http_server.cpp PROPERTIES COMPILE_DEFINITIONS BOOST_ASIO_NO_DEPRECATED)

@@ -22,12 +22,6 @@ const Dialect* find_dialect(std::string_view path) {
   return path == "/v1/messages" ? &kMessages : nullptr;
 }
 
-HttpResponse page_file(std::string_view text, const std::string& type) {
-  return {.body = std::string(text),
-          .content_type = type + "; charset=utf-8",
-          .headers = {{"Content-Security-Policy", "default-src 'self'; img-src data:; frame-ancestors 'none'"}}};
-}
-
 Job read_job(const Dialect& dialect, const Field& body, const ServedModel& model) {
   try {
     return dialect.read(body, model);
@@ -103,9 +97,7 @@ HttpResponse Routes::get(const std::string& path) const {
   if (path == "/metrics") {
     return {.body = metrics_.report(model().generator->stats()), .content_type = "text/plain; version=0.0.4"};
   }
-  if (path == "/") return page_file(kPageHtml, "text/html");
-  if (path == "/page.css") return page_file(kPageCss, "text/css");
-  if (path == "/page.js") return page_file(kPageJs, "text/javascript");
+  if (auto file = page_file(path)) return std::move(*file);
   throw no_route("GET", path);
 }
 

@@ -1,16 +1,24 @@
-// Text from the model or the user only ever reaches the page as text nodes.
-const $ = (selector) => document.querySelector(selector);
-// An address with the key in it cannot be the base of a fetch.
-const url = (path) => location.origin + location.pathname + path;
+// The chat. Text from the model or the user only ever reaches the page as text nodes.
+import { allowAttachments, attachments, setAttachments } from "./attachments.js";
+import { poll } from "./charts.js";
+import { $, add, addButton, addCopyButton, notify, url } from "./dom.js";
+import { addTinted, showMarkdown } from "./markdown.js";
+import { deleteChat, listChats, loadChat, saveChat } from "./saved_chats.js";
 
-function add(parent, tag, className = "", text = "") {
-  return parent.appendChild(Object.assign(document.createElement(tag), { className, textContent: text }));
-}
+const REDRAW_MS = 50;
+const SAVE_MS = 1000;
+const TITLE_CHARACTERS = 48;
 
-// The chat
+// A user's turn is {role, content, images}. A reply is {role, content, reasoning_content, drafted, note, failed}, where
+// `drafted` has a "0" or "1" for each character of those two texts.
+const newChat = (system) => ({ id: `${Date.now()} ${Math.random()}`, title: "", updated: 0, system, turns: [] });
 
-let history = [];
-let running = null;
+let chat = newChat("");
+let running = null;  // {controller, done} while a reply streams
+let editing = null;  // {index, draft} while the composer holds an earlier message
+let models = [];
+
+// Talking to the server
 
 async function* events(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
@@ -26,39 +34,32 @@ async function* events(response) {
   throw new Error("The connection was lost.");
 }
 
-function describe({ usage, timings, speculation, choices }) {
+function describe({ usage, timings, speculation, choices, warnings = [] }) {
   const parts = [`${usage.completion_tokens} tokens`];
   if (timings.decode_seconds > 0) {
     parts.push(`${Math.round((usage.completion_tokens - 1) / timings.decode_seconds)} tokens/s`);
   }
   if (speculation.drafted > 0) parts.push(`${speculation.accepted} of ${speculation.drafted} drafts accepted`);
   if (speculation.reason) parts.push(speculation.reason);
-  if (choices[0].finish_reason === "length") parts.push("cut off at the end of the context");
-  return parts.join(" · ");
+  if (choices[0].finish_reason === "length") parts.push("cut off at the limit on its length");
+  return [...parts, ...warnings].join(" · ");
 }
 
-let scrollPending = false;
-function followReply() {
-  if (scrollPending) return;
-  scrollPending = true;
-  const chat = $("#chat");
-  const wasAtEnd = chat.scrollHeight - chat.scrollTop - chat.clientHeight < 40;
-  requestAnimationFrame(() => {
-    scrollPending = false;
-    if (wasAtEnd) chat.scrollTop = chat.scrollHeight;
-  });
+function message({ role, content, reasoning_content, images = [] }) {
+  if (images.length === 0) return { role, content, reasoning_content };
+  const parts = images.map((source) => ({ type: "image_url", image_url: { url: source } }));
+  return { role, content: content ? [...parts, { type: "text", text: content }] : parts };
 }
 
-async function streamReply(messages, article, reply) {
-  const thoughts = Object.assign(add(article, "details"), { open: true, hidden: true });
-  add(thoughts, "summary", "", "Thinking");
-  const boxes = { reasoning_content: add(thoughts, "div", "text"), content: add(article, "div", "text answer") };
+async function streamReply(turns, reply, signal, onGrowth) {
+  const system = chat.system.trim() ? [{ role: "system", content: chat.system }] : [];
   const response = await fetch(url("v1/chat/completions"), {
     method: "POST",
-    signal: running.signal,
+    signal,
     headers: { "Content-Type": "application/json" },
     body: JSON.stringify({
-      messages,
+      model: $("#models").value || undefined,
+      messages: [...system, ...turns.map(message)],
       stream: true,
       stream_options: { include_draft_spans: true },
       speculation: $("#speculation").value,
@@ -69,155 +70,229 @@ async function streamReply(messages, article, reply) {
   if (!response.ok) throw new Error((await response.json()).error.message);
   for await (const chunk of events(response)) {
     if (chunk.error) throw new Error(chunk.error.message);
-    followReply();
     const key = chunk.choices[0].delta.reasoning_content ? "reasoning_content" : "content";
-    if (key === "reasoning_content") thoughts.hidden = false;
-    for (const span of chunk.draft_spans ?? []) {
-      reply[key] += span.text;
-      add(boxes[key], "span", span.drafted ? "drafted" : "", span.text);
+    for (const { text, drafted } of chunk.draft_spans ?? []) {
+      reply[key] += text;
+      reply.drafted[key] += (drafted ? "1" : "0").repeat(text.length);
     }
-    if (chunk.usage) add(article, "footer", "", describe(chunk));
+    if (chunk.usage) reply.note = describe(chunk);
+    onGrowth();
   }
 }
 
-async function send() {
-  const question = { role: "user", content: $("#prompt").value };
-  if (!question.content.trim()) return;
-  const reply = { role: "assistant", content: "", reasoning_content: "" };
-  const turns = history;
-  $("#prompt").value = "";
-  add($("#chat"), "article", "user", question.content);
-  const article = add($("#chat"), "article", "assistant");
-  article.scrollIntoView({ block: "nearest" });
-  running = new AbortController();
-  $("#send").textContent = "Stop";
-  try {
-    await streamReply([...turns, question], article, reply);
-  } catch (error) {
-    const stopped = running.signal.aborted;
-    add(article, "footer", stopped ? "" : "error", stopped ? "Stopped" : error.message);
-    if (!stopped && !reply.content) $("#prompt").value ||= question.content;
+async function readModels() {
+  const response = await fetch(url("v1/models"));
+  if (!response.ok) throw new Error((await response.json()).error.message);
+  const chosen = $("#models").value;
+  models = (await response.json()).data;
+  $("#models").replaceChildren(...models.map(({ id }) => new Option(id, id, false, id === chosen)));
+  $("#models").hidden = models.length < 2;
+  showModel();
+}
+
+function showModel() {
+  const { id, context_length, input_modalities } = models[$("#models").selectedIndex];
+  const context = context_length && `context of ${context_length.toLocaleString("en")} tokens`;
+  $("#model").textContent = [models.length < 2 && id, context].filter(Boolean).join(" · ");
+  // A model that is not loaded yet may not say.
+  allowAttachments(input_modalities?.includes("image") ?? true);
+}
+
+// Showing the chat
+
+function addQuestion(turn, index) {
+  const article = add($("#chat"), "article", index >= editing?.index ? "replaced" : "");
+  const bubble = add(article, "div", "user");
+  for (const src of turn.images) Object.assign(add(bubble, "img"), { src, alt: "An attached image" });
+  add(bubble, "div", "", turn.content);
+  const actions = add(article, "div", "actions");
+  addCopyButton(actions, "Copy", turn.content);
+  if (!running) addButton(actions, "Edit", () => edit(index));
+}
+
+// Gives a function that shows what the reply has gained since.
+function addReply(turn, index) {
+  const live = running && turn === chat.turns.at(-1);
+  const article = add($("#chat"), "article", index > editing?.index ? "replaced" : "");
+  const thoughts = Object.assign(add(article, "details"), { open: Boolean(live) || !turn.content });
+  add(thoughts, "summary", "", "Thinking");
+  const [reasoning, answer] = [add(thoughts, "div", "text"), add(article, "div", "answer")];
+  if (!live) {
+    const actions = add(article, "div", "actions");
+    addCopyButton(actions, "Copy", turn.content);
+    if (!running && turn === chat.turns.at(-1)) addButton(actions, "Retry", () => ask(index - 1, chat.turns[index - 1]));
+    add(actions, "footer", turn.failed ? "error" : "", turn.note);
   }
-  if (reply.content) turns.push(question, reply);
-  running = null;
-  $("#send").textContent = "Send";
+  let shown = 0;
+  const update = () => {
+    thoughts.hidden = !turn.reasoning_content;
+    addTinted(reasoning, turn.reasoning_content, turn.drafted.reasoning_content, shown);
+    shown = turn.reasoning_content.length;
+    showMarkdown(answer, turn.content, turn.drafted.content);
+  };
+  update();
+  return update;
+}
+
+// Follows the end of the chat through a change, unless the user has scrolled away from it.
+function following(change) {
+  const box = $("#chat");
+  const top = box.scrollTop;
+  const wasAtEnd = box.scrollHeight - top - box.clientHeight < 40;
+  const result = change();
+  box.scrollTop = wasAtEnd ? box.scrollHeight : top;
+  return result;
+}
+
+// Gives the function that updates the last reply.
+function showChat() {
+  $("#send").textContent = running ? "Stop" : "Send";
+  $("#cancel").hidden = !editing;
+  return following(() => {
+    $("#chat").replaceChildren();
+    return chat.turns.map((turn, index) => (turn.role === "user" ? addQuestion : addReply)(turn, index)).at(-1);
+  });
+}
+
+const scrollToEnd = () => ($("#chat").scrollTop = $("#chat").scrollHeight);
+
+// Asking
+
+const composed = () => ({ role: "user", content: $("#prompt").value, images: attachments() });
+const isEmpty = ({ content, images }) => !content.trim() && images.length === 0;
+
+function compose({ content = "", images = [] } = {}) {
+  $("#prompt").value = content;
+  setAttachments(images);
+}
+
+function edit(index) {
+  editing = { index, draft: editing?.draft ?? composed() };
+  compose(chat.turns[index]);
+  showChat();
+  $("#prompt").focus();
+}
+
+function endEditing() {
+  if (editing) compose(editing.draft);
+  editing = null;
+}
+
+// Puts `question` and its reply in place of the turns from `index` on. If no reply comes, nothing is lost: those turns
+// come back, and so does the composer's message.
+function ask(index, question) {
+  const [before, edited] = [chat.turns, editing];
+  const isRetry = question === before[index];
+  const drafted = { content: "", reasoning_content: "" };
+  const reply = { role: "assistant", ...drafted, drafted, note: "Interrupted", failed: false };
+  if (!isRetry) compose();
+  endEditing();
+  notify("");
+  chat.turns = [...before.slice(0, index), question, reply];
+  running = { controller: new AbortController() };
+  const { signal } = running.controller;
+  const update = showChat();
+  scrollToEnd();
+  save();
+
+  let [redraw, saved] = [null, Date.now()];
+  const onGrowth = () => {
+    redraw ??= setTimeout(() => {
+      redraw = null;
+      following(update);
+      if (Date.now() - saved < SAVE_MS) return;
+      saved = Date.now();
+      keep(saveChat(chat));
+    }, REDRAW_MS);
+  };
+  const onFailure = (error) => {
+    Object.assign(reply, { note: signal.aborted ? "Stopped" : error.message, failed: !signal.aborted });
+    if (reply.content || reply.reasoning_content) return;
+    chat.turns = before;
+    if (reply.failed) notify(reply.note);
+    if (isRetry) return;
+    const typed = composed();
+    editing = edited && { index, draft: typed };
+    const content = [question.content, typed.content].filter(Boolean).join("\n\n");
+    compose(edited ? question : { content, images: [...question.images, ...typed.images] });
+  };
+  running.done = streamReply(chat.turns.slice(0, -1), reply, signal, onGrowth).catch(onFailure).then(() => {
+    clearTimeout(redraw);
+    running = null;
+    showChat();
+    return save();
+  });
+}
+
+async function stop() {
+  running?.controller.abort();
+  await running?.done;
+}
+
+// Saved chats
+
+const keep = (promise) => promise.catch((error) => notify(`The browser could not keep the chats: ${error.message || error.name}`));
+
+async function save() {
+  const [first] = chat.turns;
+  chat.title = first ? [...first.content.trim()].slice(0, TITLE_CHARACTERS).join("") || "An image" : "";
+  chat.updated = Date.now();
+  await keep(first ? saveChat(chat) : deleteChat(chat.id));
+  await showList();
+}
+
+async function showList() {
+  const saved = (await keep(listChats())) ?? [];
+  const isSaved = saved.some(({ id }) => id === chat.id);
+  const entries = isSaved ? saved : [{ id: chat.id, title: "Untitled" }, ...saved];
+  $("#chats").replaceChildren(...entries.map(({ id, title }) => new Option(title, id, false, id === chat.id)));
+  $("#delete").disabled = !isSaved;
+}
+
+// Opens a saved chat, or else a new one with the system prompt that was last typed.
+async function open(id) {
+  await stop();
+  endEditing();
+  notify("");
+  chat = (id && (await keep(loadChat(id)))) || newChat(localStorage.getItem("system") ?? "");
+  sessionStorage.setItem("chat", chat.id);
+  $("#system").value = chat.system;
+  showChat();
+  scrollToEnd();
+  await showList();
+  $("#prompt").disabled = $("#system").disabled = false;
+  $("#prompt").focus();
 }
 
 $("#composer").addEventListener("submit", (event) => {
   event.preventDefault();
-  if (running) running.abort();
-  else send();
+  if (running) stop();
+  else if (!isEmpty(composed())) ask(editing?.index ?? chat.turns.length, composed());
 });
 $("#prompt").addEventListener("keydown", (event) => {
+  if (event.key === "Escape") $("#cancel").click();
   if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
   event.preventDefault();
   if (!running) $("#composer").requestSubmit();
 });
-$("#clear").addEventListener("click", () => {
-  running?.abort();
-  history = [];
-  $("#chat").replaceChildren();
-  $("#prompt").focus();
+$("#cancel").addEventListener("click", () => {
+  endEditing();
+  showChat();
+});
+$("#system").addEventListener("input", ({ target }) => {
+  chat.system = target.value;
+  localStorage.setItem("system", chat.system);
+  if (chat.turns.length) keep(saveChat(chat));
+});
+$("#models").addEventListener("change", showModel);
+$("#chats").addEventListener("change", ({ target }) => open(target.value));
+$("#clear").addEventListener("click", () => open());
+$("#delete").addEventListener("click", async () => {
+  if (!confirm(`Delete "${chat.title}"?`)) return;
+  await stop();
+  await keep(deleteChat(chat.id));
+  await open();
 });
 
-// The charts, drawn from the differences between readings of /metrics
-
-const POLL_MS = 500;
-const STEPS = 120;
-const PLOT = { left: 34, top: 6, width: 266, height: 78 };
-let readings = [];
-
-async function readMetrics() {
-  const response = await fetch(url("metrics"));
-  if (!response.ok) throw new Error((await response.json()).error.message);
-  const reading = { seconds: performance.now() / 1000, choices: [], drafted_tokens_total: 0, accepted_tokens_total: 0 };
-  for (const [, name, label, value] of (await response.text()).matchAll(/^outrider_(\w+)(?:\{\w+="(.*)"\})? (\S+)$/gm)) {
-    if (name === "planner_choices_total") reading.choices[label] = Number(value);
-    else reading[name] = (reading[name] ?? 0) + Number(value);
-  }
-  return reading;
-}
-
-function draw(svg, tag, attributes, text = "") {
-  const node = svg.appendChild(document.createElementNS(svg.namespaceURI, tag));
-  for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
-  node.textContent = text;
-}
-
-// `labels` are pairs of a place from 0 to 1 and a text.
-function drawBars(figure, { values, top, unit = "", labels, headline }) {
-  const svg = $(`${figure} svg`);
-  const floor = PLOT.top + PLOT.height;
-  const step = PLOT.width / values.length;
-  svg.replaceChildren();
-  for (const share of [0, 0.5, 1]) {
-    const y = floor - share * PLOT.height;
-    draw(svg, "line", { x1: PLOT.left, x2: PLOT.left + PLOT.width, y1: y, y2: y });
-    draw(svg, "text", { x: PLOT.left - 4, y: y + 3, "text-anchor": "end" }, share * top + unit);
-  }
-  values.forEach((value, i) => {
-    const height = (value / top) * PLOT.height;
-    if (height > 0) draw(svg, "rect", { x: PLOT.left + (i + 0.1) * step, y: floor - height, width: 0.8 * step, height });
-  });
-  for (const [place, text] of labels) {
-    const anchor = place === 0 ? "start" : place === 1 ? "end" : "middle";
-    draw(svg, "text", { x: PLOT.left + place * PLOT.width, y: floor + 13, "text-anchor": anchor }, text);
-  }
-  $(`${figure} output`).value = headline;
-}
-
-function roundUp(value) {
-  const unit = 10 ** Math.floor(Math.log10(Math.max(value, 10)));
-  return Math.max(1, Math.ceil(value / unit)) * unit;
-}
-
-function drawCharts() {
-  const [first, last] = [readings[0], readings.at(-1)];
-  const overTime = (measure) => [
-    ...Array(STEPS + 1 - readings.length).fill(0),
-    ...readings.slice(1).map((now, i) => measure(readings[i], now) || 0),
-  ];
-  const speed = (a, b) => (b.generated_tokens_total - a.generated_tokens_total) / (b.seconds - a.seconds);
-  const acceptance = (a, b) =>
-    (100 * (b.accepted_tokens_total - a.accepted_tokens_total)) / (b.drafted_tokens_total - a.drafted_tokens_total);
-  const labels = [[0, `${Math.round((STEPS * POLL_MS) / 1000)} s ago`], [1, "now"]];
-
-  const speeds = overTime(speed);
-  drawBars("#speed", {
-    values: speeds, top: roundUp(Math.max(...speeds)), labels, headline: `${Math.round(speeds.at(-1))} tokens/s`,
-  });
-  const accepted = acceptance(first, last);
-  drawBars("#acceptance", {
-    values: overTime(acceptance), top: 100, unit: "%", labels,
-    headline: Number.isNaN(accepted) ? "–" : `${Math.round(accepted)}%`,
-  });
-
-  const counts = Array.from({ length: Math.max(16, last.choices.length) },
-    (_, drafts) => (last.choices[drafts] ?? 0) - (first.choices[drafts] ?? 0));
-  const rounds = counts.reduce((sum, count) => sum + count, 0);
-  const shares = counts.map((count) => (100 * count) / rounds || 0);
-  drawBars("#planner", {
-    values: shares, top: roundUp(Math.max(...shares)), unit: "%",
-    labels: counts.map((_, drafts) => [(drafts + 0.5) / counts.length, drafts]),
-    headline: rounds ? `mean ${shares.reduce((sum, share, drafts) => sum + (share * drafts) / 100, 0).toFixed(1)}` : "–",
-  });
-}
-
-async function poll() {
-  try {
-    const reading = await readMetrics();
-    if (readings.length === 0) {
-      const [model] = (await (await fetch(url("v1/models"))).json()).data;
-      $("#model").textContent = `${model.id} · context of ${model.context_length.toLocaleString("en")} tokens`;
-    }
-    readings = [...readings.slice(-STEPS), reading];
-    $("#load").textContent = `${reading.requests_running} running · ${reading.requests_waiting} waiting`;
-    drawCharts();
-  } catch (error) {
-    readings = [];  // a server that comes back counts from zero
-    $("#load").textContent = error instanceof TypeError ? "the server is not answering" : error.message;
-  }
-  setTimeout(poll, POLL_MS);
-}
-
-poll();
+poll(readModels);
+open(sessionStorage.getItem("chat"));
