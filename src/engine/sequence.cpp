@@ -90,7 +90,7 @@ bool Sequence::stops_at(TokenId token) const {
 Prefix Sequence::reusable_prefix() const { return prompt().first(request_.score_prompt ? 0 : prompt_tokens() - 1); }
 
 void Sequence::start(ops::Device& device) {
-  text_.memory = memory.state().handles;
+  text_.memory = memory.handles();
   if (!priors_.empty()) text_.draw.priors = memory.state().priors_handle;
   if (std::exchange(started_, true)) return;
   summary_.queue_seconds = phase_.lap();

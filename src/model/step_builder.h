@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <span>
+#include <vector>
 
 #include "ops/step.h"
 #include "text/token.h"
@@ -19,6 +20,8 @@ struct SequenceHandles {
   ops::Handle state;
   ops::Handle pending;
   ops::Handle hidden;  // null if no drafter reads hidden states
+  // Unless null, the host's copy of `pages`, which shows what requests have in common.
+  const std::vector<std::int32_t>* page_ids = nullptr;
 
   [[nodiscard]] ops::Handle hidden_at(int position) const { return hidden.at(position % kHiddenRingRows); }
 };
@@ -39,6 +42,7 @@ class StepBuilder {
     step_.sequences.clear();
     step_.draws.clear();
     step_.snapshots.clear();
+    prefixes_.clear();
   }
 
   // `replay` is the accepted path of the sequence's last tree step.
@@ -51,6 +55,7 @@ class StepBuilder {
                                .pending = memory.pending,
                                .replay_count = static_cast<int>(replay.size())});
     std::ranges::copy(replay, step_.sequences.back().replay.begin());
+    if (step_.kind == ops::StepKind::Tree && memory.page_ids != nullptr) note_shared_pages(*memory.page_ids);
   }
 
   // The new row continues the one before it, unless the caller changes its parent.
@@ -74,7 +79,24 @@ class StepBuilder {
   [[nodiscard]] const ops::Step& step() const { return step_; }
 
  private:
+  struct Prefix {
+    std::int32_t first_page;
+    std::int16_t sequence;  // the first that begins with that page
+    std::span<const std::int32_t> pages;
+  };
+
+  void note_shared_pages(std::span<const std::int32_t> pages) {
+    const auto known = std::ranges::find(prefixes_, pages.front(), &Prefix::first_page);
+    if (known == prefixes_.end()) {
+      return prefixes_.push_back({pages.front(), static_cast<std::int16_t>(step_.sequences.size() - 1), pages});
+    }
+    const auto common = std::ranges::mismatch(pages, known->pages).in1 - pages.begin();
+    step_.sequences.back().shared_pages = static_cast<std::uint16_t>(common);  // an overflow would only say less
+    step_.sequences.back().shared_with = known->sequence;
+  }
+
   ops::Step step_;
+  std::vector<Prefix> prefixes_;
 };
 
 }  // namespace outrider

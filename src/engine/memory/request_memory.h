@@ -51,6 +51,12 @@ class RequestMemory {
   // The block is another one after a pause.
   [[nodiscard]] const StateBlock& state() const { return state_; }
   [[nodiscard]] std::span<const std::int32_t> pages() const { return pages_; }
+  // They point at this object, which must stay where it is.
+  [[nodiscard]] SequenceHandles handles() const {
+    SequenceHandles handles = state_.handles;
+    handles.page_ids = &pages_;
+    return handles;
+  }
   // The tokens of the prompt that came from the prefix cache.
   [[nodiscard]] int cached_tokens() const { return cached_tokens_; }
 
