@@ -1,18 +1,11 @@
-#!/usr/bin/env python3
-"""Draw docs/performance.svg from the first table of docs/performance.md."""
+"""Draws the manual's chart: a pair of bars for each figure that the peer has too."""
 
 from html import escape
-from itertools import dropwhile, takewhile
-from pathlib import Path
 
-DOCS = Path(__file__).resolve().parent.parent / "docs"
 LABELS, BARS, ROW, TOP = 230, 400, 38, 34  # pixels
 COLOURS = {"Outrider": "#1f6feb", "llama.cpp": "#9aa4af"}
 
-
-def first_table(text: str) -> list[list[str]]:
-    lines = takewhile(bool, dropwhile(lambda line: not line.startswith("|"), text.splitlines()))
-    return [[cell.strip() for cell in line.strip("|").split("|")] for line in lines][2:]
+Bar = tuple[float, str]  # a value, and the words beside it
 
 
 def text(x: float, y: float, words: str, anchor: str = "start") -> str:
@@ -23,23 +16,17 @@ def bar(x: float, y: float, width: float, colour: str) -> str:
     return f'<rect x="{x:.0f}" y="{y:.0f}" width="{width:.0f}" height="13" fill="{colour}"/>'
 
 
-def main() -> None:
-    rows = first_table((DOCS / "performance.md").read_text())
+def draw(rows: list[tuple[str, list[Bar]]]) -> str:
     shapes = [text(LABELS - 10, 19, "tok/s; each pair has its own scale", "end")]
     for place, (name, colour) in enumerate(COLOURS.items()):
         shapes += [bar(LABELS + 100 * place, 8, 13, colour), text(LABELS + 100 * place + 18, 19, name)]
-    for index, (case, *cells) in enumerate(rows):
-        speeds = [float(cell.replace(",", "")) for cell in cells[: len(COLOURS)]]
+    for index, (case, pair) in enumerate(rows):
         top = TOP + index * ROW
         shapes.append(text(LABELS - 10, top + 18, case, "end"))
-        for place, colour in enumerate(COLOURS.values()):
-            width = BARS * speeds[place] / max(speeds)
+        for place, ((value, words), colour) in enumerate(zip(pair, COLOURS.values(), strict=True)):
+            width = BARS * value / max(pair)[0]
             shapes.append(bar(LABELS, top + 15 * place, width, colour))
-            shapes.append(text(LABELS + width + 5, top + 15 * place + 11, cells[place]))
-    size = f'width="{LABELS + BARS + 60}" height="{TOP + len(rows) * ROW}"'
+            shapes.append(text(LABELS + width + 5, top + 15 * place + 11, words))
+    size = f'width="{LABELS + BARS + 110}" height="{TOP + len(rows) * ROW}"'
     head = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="12">'
-    (DOCS / "performance.svg").write_text("\n".join([head, f'<rect {size} fill="white"/>', *shapes, "</svg>\n"]))
-
-
-if __name__ == "__main__":
-    main()
+    return "\n".join([head, f'<rect {size} fill="white"/>', *shapes, "</svg>\n"])

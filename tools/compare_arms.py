@@ -6,15 +6,13 @@ and its ratio to the best other arm. Fails if any arm gives another text.
 """
 
 import argparse
-import contextlib
-import re
 import statistics
-import subprocess
 import sys
-import threading
-from collections.abc import Iterator
+from collections.abc import Sequence
+from pathlib import Path
 
 import load
+from serving import serving
 
 ARMS = {
     "auto": [],
@@ -29,24 +27,6 @@ PROMPT_TOKENS = 128
 Case = tuple[str, int]  # workload and requests
 
 
-@contextlib.contextmanager
-def serving(command: list[str]) -> Iterator[int]:
-    """The port of a server that lasts as long as the context."""
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as server:
-        try:
-            said = ""
-            for line in server.stdout or ():
-                said += line
-                if address := re.search(r"http://127\.0\.0\.1:(\d+)", line):
-                    # A full pipe would stop the server.
-                    threading.Thread(target=list, args=(server.stdout,), daemon=True).start()
-                    yield int(address[1])
-                    return
-            sys.exit(said)
-        finally:
-            server.terminate()
-
-
 def measure(port: int, case: Case, tokens: int, repeat: int, texts: dict[tuple[int, ...], str]) -> float:
     rates = []
     for run in range(repeat):
@@ -54,15 +34,34 @@ def measure(port: int, case: Case, tokens: int, repeat: int, texts: dict[tuple[i
         results = load.complete_together(port, prompts, tokens)
         for ids, (text, _) in zip(prompts, results, strict=True):
             if not texts.setdefault(tuple(ids), text).startswith(text):
-                sys.exit(f"the text differs on {case[0]} at {case[1]} requests")
+                raise RuntimeError(f"the text differs on {case[0]} at {case[1]} requests")
         rates.append(load.decode_rate(results))
     return statistics.mean(rates)
 
 
+def compare(
+    outrider: Path, model: list[str], cases: list[Case], tokens: int, arms: Sequence[str] = tuple(ARMS), repeat: int = 1
+) -> dict[Case, dict[str, float]]:
+    """The tok/s of each arm in each case. `model` is its path, and any flags."""
+    speeds: dict[Case, dict[str, float]] = {case: {} for case in cases}
+    texts: dict[tuple[int, ...], str] = {}
+    limits = ["--ctx", str(2 * (PROMPT_TOKENS + tokens)), "--max-requests", str(max(width for _, width in cases))]
+    for arm in arms:
+        with serving(outrider, [*model, *limits, *ARMS[arm]]) as port:
+            load.complete(port, load.prompt(-1, 16, 0), 32)
+            for case, row in speeds.items():
+                row[arm] = measure(port, case, tokens // (4 if arm == "off" else 1), repeat, texts)
+                print(f"{arm:6} {case[0]:5} C={case[1]:<2} {row[arm]:7.0f} tok/s", file=sys.stderr, flush=True)
+    return speeds
+
+
+def ratio(arms: dict[str, float]) -> float:
+    return arms["auto"] / max(speed for arm, speed in arms.items() if arm != "auto")
+
+
 def print_table(speeds: dict[Case, dict[str, float]], workloads: list[str], widths: list[int]) -> None:
     def cell(arms: dict[str, float]) -> str:
-        best = max(speed for arm, speed in arms.items() if arm != "auto")
-        return f"{arms['auto']:,.0f} ({arms['auto'] / best:.2f})"
+        return f"{arms['auto']:,.0f} ({ratio(arms):.2f})"
 
     print("| requests |", " | ".join(map(str, widths)), "|")
     print("| --- " * (len(widths) + 1) + "|")
@@ -73,7 +72,7 @@ def print_table(speeds: dict[Case, dict[str, float]], workloads: list[str], widt
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model")
-    parser.add_argument("--outrider", default="build/outrider", help="the program")
+    parser.add_argument("--outrider", type=Path, default="build/outrider", help="the program")
     parser.add_argument("--arms", choices=list(ARMS)[1:], nargs="+", default=list(ARMS)[1:], help="besides auto")
     parser.add_argument("--concurrency", type=int, nargs="+", default=[1, 2, 4, 8, 16, 32])
     parser.add_argument("--workload", choices=load.PARITY, nargs="+", default=list(load.PARITY))
@@ -81,15 +80,8 @@ def main() -> None:
     parser.add_argument("--repeat", type=int, default=1)
     args = parser.parse_args()
 
-    speeds: dict[Case, dict[str, float]] = {(w, width): {} for w in args.workload for width in args.concurrency}
-    texts: dict[tuple[int, ...], str] = {}
-    limits = ["--ctx", str(2 * (PROMPT_TOKENS + args.tokens)), "--max-requests", str(max(args.concurrency))]
-    for arm in ["auto", *args.arms]:
-        with serving([args.outrider, "serve", args.model, "--port", "0", *limits, *ARMS[arm]]) as port:
-            load.complete(port, load.prompt(-1, 16, 0), 32)
-            for case, arms in speeds.items():
-                arms[arm] = measure(port, case, args.tokens // (4 if arm == "off" else 1), args.repeat, texts)
-                print(f"{arm:6} {case[0]:5} C={case[1]:<2} {arms[arm]:7.0f} tok/s", file=sys.stderr, flush=True)
+    cases = [(workload, width) for workload in args.workload for width in args.concurrency]
+    speeds = compare(args.outrider, [args.model], cases, args.tokens, ["auto", *args.arms], args.repeat)
     print_table(speeds, args.workload, args.concurrency)
 
 
