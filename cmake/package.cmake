@@ -5,7 +5,7 @@ include(GNUInstallDirs)
 install(TARGETS outrider)
 install(DIRECTORY src/api/include/ TYPE INCLUDE)
 install(DIRECTORY docs examples TYPE DOC)
-install(FILES README.md TYPE DOC)
+install(FILES CHANGELOG.md README.md TYPE DOC)
 install(FILES LICENSE TYPE DOC RENAME copyright)
 
 # Appends the static libraries of this project that `target` is made of to `archives`.

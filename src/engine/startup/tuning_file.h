@@ -1,4 +1,4 @@
-// The file in which `outrider tune` keeps what it measured, for each card and build. docs/performance.md has its
+// The file in which `outrider tune` keeps what it measured, for each card and build. docs/model-tools.md has its
 // format.
 #pragma once
 
