@@ -10,8 +10,10 @@ async function readMetrics() {
   const response = await fetch(url("metrics"));
   if (!response.ok) throw new Error((await response.json()).error.message);
   const reading = { seconds: performance.now() / 1000, choices: [], drafted_tokens_total: 0, accepted_tokens_total: 0 };
-  for (const [, name, label, value] of (await response.text()).matchAll(/^outrider_(\w+)(?:\{\w+="(.*)"\})? (\S+)$/gm)) {
-    if (name === "planner_choices_total") reading.choices[label] = Number(value);
+  // Series that differ in their labels, such as those of several models, are added up.
+  for (const [, name, labels, value] of (await response.text()).matchAll(/^outrider_(\w+)(\{.*\})? (\S+)$/gm)) {
+    const drafts = name === "planner_choices_total" && labels.match(/[{,]drafts="(\d+)"/)[1];
+    if (drafts) reading.choices[drafts] = (reading.choices[drafts] ?? 0) + Number(value);
     else reading[name] = (reading[name] ?? 0) + Number(value);
   }
   return reading;
