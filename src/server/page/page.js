@@ -294,5 +294,13 @@ $("#delete").addEventListener("click", async () => {
   await open();
 });
 
+function setTint(on) {
+  $("#tint").checked = on;
+  $("#chat").classList.toggle("untinted", !on);
+  localStorage.setItem("tint", on);
+}
+$("#tint").addEventListener("change", ({ target }) => setTint(target.checked));
+
+setTint(localStorage.getItem("tint") !== "false");
 poll(readModels);
 open(sessionStorage.getItem("chat"));
