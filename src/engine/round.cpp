@@ -1,6 +1,7 @@
 #include "engine/round.h"
 
 #include <algorithm>
+#include <stdexcept>
 
 namespace outrider {
 
@@ -16,12 +17,16 @@ bool Round::admits(Member& member, const spec::Tree::Draft& draft) {
   Constraint* constraint = member.sequence->request().constraint.get();
   if (constraint == nullptr) return true;
   member.walk_back_to(draft.depth);
-  if (!constraint->accept(draft.token)) return false;
-  member.walk[member.walked++] = draft.token;
-  // A dead end must fail the request only if the model really goes there.
-  const std::optional<ops::Handle> mask = masks_.add(*constraint);
-  if (mask) member.masks[member.tree.size + 1] = *mask;
-  return mask.has_value();
+  // A dead end, or a place that is past the constraint's limits, must fail the request only if the model goes there.
+  try {
+    if (!constraint->accept(draft.token)) return false;
+    member.walk[member.walked++] = draft.token;
+    const std::optional<ops::Handle> mask = masks_.add(*constraint);
+    if (mask) member.masks[member.tree.size + 1] = *mask;
+    return mask.has_value();
+  } catch (const std::runtime_error&) {
+    return false;
+  }
 }
 
 // A draft that is not admitted takes all beneath it along.
