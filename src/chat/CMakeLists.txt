@@ -1,7 +1,8 @@
 outrider_room(chat
   SOURCES
-    chat_format.cpp chat_settings.cpp generation_config.cpp reply_parser.cpp schema.cpp token_rules.cpp
+    chat_format.cpp chat_settings.cpp generation_config.cpp infill_prompt.cpp reply_parser.cpp schema.cpp token_rules.cpp
     grammar/branches.cpp grammar/budget.cpp grammar/characters.cpp grammar/decimal.cpp grammar/dfa.cpp
+    grammar/gbnf.cpp grammar/gbnf_matcher.cpp grammar/gbnf_parser.cpp grammar/gbnf_reader.cpp
     grammar/matcher.cpp grammar/negation.cpp grammar/number_rule.cpp grammar/pattern.cpp grammar/reader.cpp
     grammar/regex.cpp grammar/reply_constraint.cpp grammar/reply_rules.cpp grammar/schema_compiler.cpp
     grammar/schema_reader.cpp grammar/spelling.cpp grammar/string_formats.cpp grammar/text_cursor.cpp

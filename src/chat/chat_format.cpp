@@ -90,6 +90,15 @@ ChatFormat::ChatFormat(const Tokenizer& tokenizer, const ChatSettings& settings)
                                                  .constraints = std::make_unique<ConstraintMaker>(tokenizer)})) {}
 
 PreparedRequest ChatFormat::prepare(const Conversation& conversation, const std::stop_token& cancelled) const {
+  return prepare_choices(conversation, cancelled)();
+}
+
+PreparedRequest ChatFormat::prepare_completion(std::vector<TokenId> prompt, const Conversation& limits) const {
+  return prepare_completions(limits, {})(std::move(prompt));
+}
+
+std::function<PreparedRequest()> ChatFormat::prepare_choices(const Conversation& conversation,
+                                                             const std::stop_token& cancelled) const {
   Prompt prompt = write_prompt(parts_->writer, conversation);
   if (cancelled.stop_requested()) throw std::runtime_error("the request was cancelled");
   const ReplyLimits limits = reply_limits(conversation, settings().generation, prompt.tokens.size());
@@ -97,35 +106,48 @@ PreparedRequest ChatFormat::prepare(const Conversation& conversation, const std:
   // The engine refuses a prompt that is too long, and a grammar for it would only hold up the refusal.
   const bool is_too_long = std::ssize(prompt.tokens) >= conversation.context_tokens.value_or(kNoCap);
   ReplyRules rules = is_too_long ? ReplyRules() : make_reply_rules(conversation, cancelled, prompt.notes);
-  ReplyParser parser(tokenizer(), {.starts_in_reasoning = prompt.in_reasoning,
-                                   .tools = may_call ? conversation.tools : std::vector<Tool>(),
-                                   .grammar = rules.call,
-                                   .parallel_calls = conversation.tool_choice.parallel,
-                                   .stop = limits.stop,
-                                   .stop_tokens = joined(limits.rules.stop_tokens, settings().stop_tokens)});
-  if (is_too_long) return {.request = {.prompt = std::move(prompt.tokens)}, .parser = std::move(parser)};
+  ReplyParser::Options parsing{.starts_in_reasoning = prompt.in_reasoning,
+                               .exact_answer = rules.holds_answer(),
+                               .tools = may_call ? conversation.tools : std::vector<Tool>(),
+                               .grammar = rules.call,
+                               .parallel_calls = conversation.tool_choice.parallel,
+                               .stop = limits.stop,
+                               .stop_tokens = joined(limits.rules.stop_tokens, settings().stop_tokens)};
   rules.starts_in_reasoning = prompt.in_reasoning;
   rules.thinking_budget = thinking_budget(conversation.thinking.budget, limits.max_tokens);
   rules.stop_tokens = settings().stop_tokens;
   Request request{.sampling = settings().sampling,
                   .max_tokens = limits.max_tokens,
                   .stop_tokens = settings().stop_tokens,
-                  .constraint = parts_->constraints->make(std::move(rules)),
                   .branch_points = find_branch_points(tokenizer(), prompt.tokens)};
   request.prompt = std::move(prompt.tokens);
-  add_token_rules(request, limits.rules, tokenizer().size());
-  return {.request = std::move(request), .parser = std::move(parser), .notes = joined(prompt.notes, limits.notes)};
+  return [parts = parts_, request = std::move(request), rules = std::move(rules), token_rules = limits.rules,
+          parsing = std::move(parsing), notes = joined(prompt.notes, limits.notes)] {
+    PreparedRequest prepared{.request = request, .parser = {parts->tokenizer, parsing}, .notes = notes};
+    prepared.request.constraint = parts->constraints->make(rules);
+    add_token_rules(prepared.request, token_rules, parts->tokenizer.size());
+    return prepared;
+  };
 }
 
-PreparedRequest ChatFormat::prepare_completion(std::vector<TokenId> prompt, const Conversation& limits) const {
-  const auto [max_tokens, stop, rules, notes] = reply_limits(limits, settings().generation, prompt.size());
-  Request request{.prompt = std::move(prompt),
-                  .sampling = settings().sampling,
-                  .max_tokens = max_tokens,
-                  .stop_tokens = settings().stop_tokens};
-  add_token_rules(request, rules, tokenizer().size());
-  ReplyParser parser(tokenizer(), {.raw = true, .stop = stop, .stop_tokens = request.stop_tokens});
-  return {.request = std::move(request), .parser = std::move(parser), .notes = notes};
+std::function<PreparedRequest(std::vector<TokenId>)> ChatFormat::prepare_completions(
+    const Conversation& limits, const std::stop_token& cancelled) const {
+  ReplyRules form{.stop_tokens = settings().stop_tokens};
+  std::vector<std::string> form_notes;
+  add_answer_rules(limits.response_format, cancelled, form, form_notes);
+  return [parts = parts_, limits, form, form_notes](std::vector<TokenId> prompt) {
+    const ChatSettings& settings = parts->settings;
+    const auto [max_tokens, stop, rules, notes] = reply_limits(limits, settings.generation, prompt.size());
+    Request request{.prompt = std::move(prompt),
+                    .sampling = settings.sampling,
+                    .max_tokens = max_tokens,
+                    .stop_tokens = settings.stop_tokens,
+                    .constraint = parts->constraints->make(form)};
+    add_token_rules(request, rules, parts->tokenizer.size());
+    ReplyParser parser(parts->tokenizer, {.raw = true, .stop = stop, .stop_tokens = request.stop_tokens});
+    return PreparedRequest{
+        .request = std::move(request), .parser = std::move(parser), .notes = joined(form_notes, notes)};
+  };
 }
 
 std::vector<TokenId> ChatFormat::prompt_tokens(const Conversation& conversation) const {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <stdexcept>
 #include <stop_token>
@@ -44,8 +45,13 @@ class ChatFormat {
 
   // A large schema may take a while. If `cancelled` fires meanwhile, this throws std::runtime_error.
   [[nodiscard]] PreparedRequest prepare(const Conversation& conversation, const std::stop_token& cancelled = {}) const;
-  // Of `limits`, only stop, max_tokens and token_rules count.
+  // Of `limits`, only stop, max_tokens, token_rules and response_format count.
   [[nodiscard]] PreparedRequest prepare_completion(std::vector<TokenId> prompt, const Conversation& limits) const;
+  // These do the slow part of the two above once. What they give makes a request for each of many replies.
+  [[nodiscard]] std::function<PreparedRequest()> prepare_choices(const Conversation& conversation,
+                                                                 const std::stop_token& cancelled) const;
+  [[nodiscard]] std::function<PreparedRequest(std::vector<TokenId>)> prepare_completions(
+      const Conversation& limits, const std::stop_token& cancelled) const;
   // The prompt of prepare(), without the cost of a grammar.
   [[nodiscard]] std::vector<TokenId> prompt_tokens(const Conversation& conversation) const;
 

@@ -52,10 +52,13 @@ struct Thinking {
 };
 
 struct ResponseFormat {
-  enum class Kind : std::uint8_t { Text, JsonObject, JsonSchema };
+  enum class Kind : std::uint8_t { Text, JsonObject, JsonSchema, Regex, Choice, Gbnf };
   Kind kind = Kind::Text;
-  std::string schema;
+  std::string schema;  // or the regex, or the grammar
   bool strict = true;  // what cannot be enforced is refused, and otherwise named in the notes
+  std::vector<std::string> choices;
+
+  [[nodiscard]] bool is_json() const { return kind == Kind::JsonObject || kind == Kind::JsonSchema; }
 };
 
 // Where a reply ends and what it may not hold, said in tokens. The lists add to the model's own.
@@ -79,7 +82,8 @@ struct Conversation {
   std::vector<std::string> stop;  // matched in the answer only
   std::optional<int> max_tokens;  // a thinking budget shrinks to leave room for an answer
   TokenRules token_rules;
-  bool continue_last = true;  // if false, a last Assistant message is a finished turn
+  bool continue_last = true;          // if false, a last Assistant message is a finished turn
+  bool add_generation_prompt = true;  // false only for a prompt that is shown or counted, and never answered
   // What the template lists, where that is not `tools`: the history itself tells of tools that came or went later.
   std::optional<std::vector<Tool>> listed_tools;
   std::optional<int> context_tokens;  // lets a prompt that plainly cannot fit be refused early, with FarTooLong

@@ -22,7 +22,8 @@ class ReplyParser {
   struct Options {
     bool raw = false;  // a plain completion: everything is Content
     bool starts_in_reasoning = false;
-    std::vector<Tool> tools;                          // with none, calls are text
+    bool exact_answer = false;  // of the line breaks after the reasoning, only the template's two are dropped
+    std::vector<Tool> tools;    // with none, calls are text
     std::shared_ptr<const grammar::Grammar> grammar;  // if one holds the calls
     bool parallel_calls = true;
     std::vector<std::string> stop;  // at most 64, of at most 4096 bytes each

@@ -101,11 +101,14 @@ class TokenConstraint final : public Constraint {
 }  // namespace
 
 void add_token_rules(Request& request, TokenRules rules, int vocabulary) {
-  if (rules.ignore_eos) request.stop_tokens.clear();
+  const auto own_stops = std::ssize(request.stop_tokens);
+  const bool ignore_eos = rules.ignore_eos;
   request.stop_tokens.insert(request.stop_tokens.end(), rules.stop_tokens.begin(), rules.stop_tokens.end());
   const bool any = rules.min_tokens > 0 || !rules.allowed.empty() || !rules.banned_first.empty() ||
                    !rules.banned.empty() || rules.no_repeat_ngram > 0;
   if (any) request.constraint = std::make_shared<TokenConstraint>(request, std::move(rules), vocabulary);
+  // As in vLLM, min_tokens holds back the model's own stop tokens even if they would not end the reply.
+  if (ignore_eos) request.stop_tokens.erase(request.stop_tokens.begin(), request.stop_tokens.begin() + own_stops);
 }
 
 }  // namespace outrider

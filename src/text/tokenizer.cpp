@@ -8,6 +8,7 @@
 #include <stdexcept>
 #include <unordered_map>
 
+#include "text/byte_alphabet.h"
 #include "text/merges.h"
 #include "text/nfc.h"
 #include "text/split_pattern.h"
@@ -15,18 +16,6 @@
 
 namespace outrider {
 namespace {
-
-// GPT-2's alphabet spells a printable Latin-1 byte as itself, and the others as U+0100 onwards.
-constexpr auto kByteOfLetter = [] {
-  std::array<int, 0x144> bytes{};
-  bytes.fill(-1);
-  int spare = 0x100;
-  for (int byte = 0; byte < 0x100; ++byte) {
-    const bool printable = (byte > 0x20 && byte < 0x7F) || (byte > 0xA0 && byte != 0xAD);
-    bytes[printable ? byte : spare++] = byte;
-  }
-  return bytes;
-}();
 
 // A token with a letter outside the alphabet stands for its own spelling.
 std::string bytes_of(const std::string& token) {

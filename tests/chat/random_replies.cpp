@@ -1,8 +1,10 @@
 // Reads cases from standard input, one JSON object a line:
 //   {"schema": ..., "call": false, "strict": true, "count": 24, "texts": ["..."]}
+// In place of the schema, a case may have a "regex", a "grammar" or "choices".
 // For each it prints a line with "refused" and why, or else with the "notes", the "replies" (the answers, or a forced
 // tool's arguments, of those among `count` random replies that finish), and for each text whether it is "allowed" as
-// the answer. A constraint that contradicts itself or leaves no token is a "fault".
+// the answer. A constraint that contradicts itself or leaves no token is a "fault", and one that is past its limits has
+// "failed".
 #include <algorithm>
 #include <iostream>
 #include <stdexcept>
@@ -19,13 +21,21 @@ using jinja::Value;
 
 Conversation conversation_for(const Value& asked) {
   Conversation conversation{.messages = {{.content = "Go"}}, .thinking = {.enabled = false}};
+  ResponseFormat& format = conversation.response_format;
+  if (asked.has_key("regex")) format = {ResponseFormat::Kind::Regex, asked.member("regex").as_string()};
+  if (asked.has_key("grammar")) format = {ResponseFormat::Kind::Gbnf, asked.member("grammar").as_string()};
+  if (asked.has_key("choices")) {
+    format.kind = ResponseFormat::Kind::Choice;
+    for (const Value& choice : List(asked.member("choices").as_list())) format.choices.push_back(choice.as_string());
+  }
+  if (!asked.has_key("schema")) return conversation;
   const std::string schema = jinja::to_json(asked.member("schema"));
   const bool strict = asked.member("strict").truthy();
   if (asked.member("call").truthy()) {
     conversation.tools = {{.name = "f", .parameters = schema, .strict = strict}};
     conversation.tool_choice = {.mode = ToolChoice::Mode::Named, .name = "f"};
   } else {
-    conversation.response_format = {.kind = ResponseFormat::Kind::JsonSchema, .schema = schema, .strict = strict};
+    format = {.kind = ResponseFormat::Kind::JsonSchema, .schema = schema, .strict = strict};
   }
   return conversation;
 }
@@ -73,6 +83,8 @@ int main() {
       result = Value::dict({{"refused", Value::string(error.what())}});
     } catch (const std::logic_error& error) {
       result = Value::dict({{"fault", Value::string(error.what())}});
+    } catch (const std::runtime_error& error) {
+      result = Value::dict({{"failed", Value::string(error.what())}});
     }
     std::cout << outrider::jinja::to_json(result, {.ensure_ascii = true}) << '\n' << std::flush;
   }

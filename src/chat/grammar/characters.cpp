@@ -83,6 +83,11 @@ bool CharacterSet::contains(char32_t c) const {
   return (std::ranges::upper_bound(edges_, c) - edges_.begin()) % 2 == 1;
 }
 
+bool CharacterSet::contains_any(char32_t first, char32_t last) const {
+  const auto edge = std::ranges::upper_bound(edges_, first);
+  return (edge - edges_.begin()) % 2 == 1 || (edge != edges_.end() && *edge <= last);
+}
+
 std::u32string to_characters(std::string_view text) {
   std::u32string characters;
   while (!text.empty()) {

@@ -24,6 +24,7 @@ class CharacterSet {
   void add(const CharacterSet& other);
   [[nodiscard]] CharacterSet complement() const;
   [[nodiscard]] bool contains(char32_t c) const;
+  [[nodiscard]] bool contains_any(char32_t first, char32_t last) const;
   // In rising order, the characters at which it begins and ceases to contain them.
   [[nodiscard]] const std::vector<char32_t>& edges() const { return edges_; }
 

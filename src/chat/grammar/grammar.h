@@ -1,8 +1,9 @@
-// What a reply's JSON or its calls may be, as plain data. schema_compiler.h makes it, and reader.h follows it.
+// What a reply's answer or its calls may be, as plain data. schema_compiler.h makes it, and reader.h follows it.
 #pragma once
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -69,6 +70,7 @@ struct ToolRule {
 struct Grammar {
   std::vector<Node> nodes;
   NodeId answer = kAnything;
+  std::optional<TextRule> bare_answer;  // if set, the answer is such a text, and not JSON
   TextRule tool_names;
   std::vector<ToolRule> tools;  // in the order of their names
 };

@@ -1,4 +1,4 @@
-// Follows tokens through a grammar, and says which may come next. Masks are made when they are asked for, so a grammar
+// The matcher of schemas, calls, patterns and choices. Masks are made when they are asked for, so a grammar
 // costs nothing for the places that a reply never reaches.
 #pragma once
 
@@ -11,26 +11,23 @@
 
 #include "chat/grammar/reader.h"
 #include "chat/grammar/token_index.h"
+#include "chat/grammar/token_matcher.h"
 
 namespace outrider::grammar {
 
-class Matcher {
+class Matcher final : public TokenMatcher {
  public:
   // Once a mask has taken this much of Reader's work, the readings that are left add no tokens to it.
   static constexpr std::int64_t kEnoughWork = 4'000'000;
-  // Past this, fill_mask() and accept() throw std::runtime_error.
-  static constexpr std::int64_t kMaxWork = 12'000'000;
 
   Matcher(std::shared_ptr<const Grammar> grammar, std::shared_ptr<const TokenIndex> tokens);
 
-  void fill_mask(std::span<std::uint32_t> mask);
-  // Returns false, and changes nothing, if the token is not allowed.
-  bool accept(TokenId token);
-  // Goes back to the grammar's start, for the next call.
+  void fill_mask(std::span<std::uint32_t> mask) override;
+  bool accept(TokenId token) override;
+  void undo() override;
+  [[nodiscard]] bool may_end() override;
+  // Goes back to the grammar's start, for the next call. It is a step that undo() takes back.
   void restart();
-  // Takes back one accept() or restart(), and so on for at least 32.
-  void undo();
-  [[nodiscard]] bool may_end();
 
  private:
   struct KeptMask {

@@ -258,6 +258,10 @@ class Deriver {
 
 }  // namespace
 
+Dfa compile_whole_pattern(std::string_view pattern, Budget& budget) {
+  return Deriver(parse_python_regex(pattern, budget), budget).build();
+}
+
 Dfa compile_pattern(std::string_view pattern, bool found, Budget& budget) {
   const Regex regex = parse_regex(pattern, Shorthands::Ecma, budget);
   Dfa ecma = Deriver(regex, budget).build();

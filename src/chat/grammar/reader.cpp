@@ -68,6 +68,9 @@ Readings json_readings(const Grammar& grammar, std::string_view tool, std::strin
 }  // namespace
 
 Frame Reader::start() const {
+  if (const std::optional<TextRule>& rule = grammar_.bare_answer) {
+    return {.rule = &*rule, .parent = beneath({}), .kind = Kind::Word, .cursor = start_of(*rule)};
+  }
   if (grammar_.tools.empty()) return {.parent = beneath({}), .kind = Kind::Value, .child = grammar_.answer};
   return {.rule = &grammar_.tool_names,
           .parent = beneath({}),
@@ -118,7 +121,7 @@ bool Reader::may_end(const Frame& frame) {
   if (frame.kind == Kind::End) return frame.expected.empty();
   if (frame.parent->kind != Kind::End) return false;
   if (frame.kind == Kind::Number) return frame.shape->number.allows(frame.digits);
-  return frame.kind == Kind::Word && scope_of(frame).may_end(frame.cursor);
+  return frame.kind == Kind::Word && frame.spelling.between_characters() && scope_of(frame).may_end(frame.cursor);
 }
 
 bool Reader::fits(NodeId node, const Frame& owner) const { return grammar_.nodes[node].depth <= owner.levels; }

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <map>
 #include <optional>
+#include <utility>
 
 #include "chat/grammar/dfa.h"
 
@@ -42,13 +43,20 @@ CharacterSet shorthand(char32_t letter, Shorthands shorthands) {
 
 class Parser {
  public:
-  Parser(std::string_view pattern, Shorthands shorthands, Budget& budget)
-      : text_(to_characters(pattern)), rest_(text_), shorthands_(shorthands), budget_(budget) {}
+  Parser(std::string_view pattern, Shorthands shorthands, bool python, Budget& budget)
+      : shorthands_(shorthands), python_(python), budget_(budget) {
+    if (pattern.size() > Regex::kMaxBytes) throw PatternError(fmt::format("with more than {} bytes", Regex::kMaxBytes));
+    rest_ = text_ = to_characters(pattern);
+  }
 
   Regex parse() {
     read_flags();
     const int whole = read_choice(0);
     if (!rest_.empty()) throw PatternError("with a bracket that closes nothing");
+    if (python_) {
+      add({.kind = Kind::Sequence, .parts = {whole, add({.kind = Kind::End})}});
+      return std::move(regex_);
+    }
     const int any = add_set(CharacterSet().complement());
     const int skipped = add({.kind = Kind::Repeat, .parts = {any}, .most = kUnlimited});
     add({.kind = Kind::Sequence, .parts = {skipped, whole}});
@@ -130,8 +138,10 @@ class Parser {
     const std::u32string_view before = rest_;
     if (!skip(U"{")) return std::nullopt;
     const std::optional<int> least = read_count();
-    const std::optional<int> most = skip(U",") ? read_count() : least;
-    if ((least || most) && skip(U"}")) return std::pair(least.value_or(0), most.value_or(kUnlimited));
+    const bool is_range = skip(U",");
+    const std::optional<int> most = is_range ? read_count() : least;
+    if ((least || most || (python_ && is_range)) && skip(U"}"))
+      return std::pair(least.value_or(0), most.value_or(kUnlimited));
     rest_ = before;
     return std::nullopt;
   }
@@ -140,6 +150,7 @@ class Parser {
     const auto counts = read_counts();
     if (!counts) return atom;
     if (counts->first > counts->second) throw PatternError("with a malformed repeat");
+    if (rest_.starts_with('+')) throw PatternError("with a possessive repeat");
     skip(U"?");  // Laziness does not change what matches.
     return add({.kind = Kind::Repeat, .parts = {atom}, .least = counts->first, .most = counts->second});
   }
@@ -148,19 +159,28 @@ class Parser {
     if (read_counts()) throw PatternError("with a repeat of nothing");
     if (skip(U"(")) return read_group(depth);
     if (skip(U"^") || skip(U"\\A")) return add({.kind = Kind::Start});
+    if (python_ && skip(U"$")) return add_end_of_last_line();
     if (skip(U"$") || skip(U"\\Z") || skip(U"\\z")) return add({.kind = Kind::End});
     if (const bool inside = skip(U"\\B"); inside || skip(U"\\b")) {
       regex_.has_shorthands = true;
       return add_set(shorthand('w', shorthands_), inside ? Kind::NoBoundary : Kind::Boundary);
     }
     if (skip(U".")) {
-      return add_set(
-          (dot_is_all_ ? CharacterSet() : CharacterSet{{'\n', '\n'}, {'\r', '\r'}, {0x2028, 0x2029}}).complement());
+      CharacterSet breaks{{'\n', '\n'}};
+      if (!python_) breaks.add({{'\r', '\r'}, {0x2028, 0x2029}});
+      return add_set((dot_is_all_ ? CharacterSet() : breaks).complement());
     }
     if (skip(U"[")) return add_set(read_class());
     if (const std::optional<CharacterSet> set = read_named_set()) return add_set(*set);
     const char32_t c = read_character();
     return add_set(span(c, c));
+  }
+
+  // Python's $ also holds before a line break that ends the text.
+  int add_end_of_last_line() {
+    const int line_break = add({.kind = Kind::Repeat, .parts = {add_set({{'\n', '\n'}})}, .most = 1});
+    const int rest = add({.kind = Kind::Sequence, .parts = {line_break, add({.kind = Kind::End})}});
+    return add({.kind = Kind::Ahead, .parts = {rest}});
   }
 
   int read_group(int depth) {
@@ -171,20 +191,28 @@ class Parser {
       kind = Kind::NotAhead;
     } else if (skip(U"?<=") || skip(U"?<!")) {
       throw PatternError("with a lookbehind");
+    } else if (skip(U"?P=")) {
+      throw PatternError("with a backreference");
+    } else if (skip(U"?>")) {
+      throw PatternError("with an atomic group");
     } else if (skip(U"?<") || skip(U"?P<")) {
       take_until('>');
     } else if (!skip(U"?:") && rest_.starts_with('?')) {
       throw PatternError("with a group that sets flags or has a condition");
     }
+    const bool outer = std::exchange(forbids_, forbids_ != (kind == Kind::NotAhead));
     const int inside = read_choice(depth + 1);
+    forbids_ = outer;
     take();
     return kind == Kind::Sequence ? inside : add({.kind = kind, .parts = {inside}});
   }
 
   CharacterSet read_class() {
     const bool negated = skip(U"^");
+    const bool outer = std::exchange(forbids_, forbids_ != negated);
     CharacterSet set;
-    while (!skip(U"]")) {
+    // In Python, a bracket that comes first is a member.
+    for (bool opening = python_; std::exchange(opening, false) || !skip(U"]");) {
       budget_.spend(1 + (set.edges().size() / 16));
       if (rest_.starts_with(U"[:") && rest_.find(U":]") < 10) throw PatternError("with a POSIX class");
       if (const std::optional<CharacterSet> named = read_named_set()) {
@@ -204,6 +232,7 @@ class Parser {
       if (first > last) throw PatternError("with a range that runs backwards");
       set.add(span(first, last));
     }
+    forbids_ = outer;
     return negated ? set.complement() : set;
   }
 
@@ -236,7 +265,9 @@ class Parser {
       if (!set) throw PatternError("with a Unicode property other than a general category");
     } else {
       regex_.has_shorthands = true;
-      set = shorthand(letter | 0x20U, shorthands_);
+      // Whoever asks for \d hardly wants another script's digits, but whoever forbids it forbids those too.
+      const bool ascii = python_ && letter == (forbids_ ? 'D' : 'd');
+      set = shorthand(letter | 0x20U, ascii ? Shorthands::Ecma : shorthands_);
     }
     budget_.spend(set->edges().size());
     return letter < 'a' ? set->complement() : *set;
@@ -246,7 +277,7 @@ class Parser {
     std::u32string written = skip(U"{") ? take_until('}') : U"";
     for (std::size_t due = written.empty() ? length : 0; due > 0; --due) written += take();
     const std::string digits = to_utf8(written);
-    if (digits.size() > 6 || digits.find_first_not_of("0123456789abcdefABCDEF") != std::string::npos ||
+    if (digits.size() > 8 || digits.find_first_not_of("0123456789abcdefABCDEF") != std::string::npos ||
         std::stoul(digits, nullptr, 16) >= kCharacterEnd) {
       throw PatternError("with a malformed escape");
     }
@@ -256,6 +287,9 @@ class Parser {
   char32_t read_character() {
     if (!skip(U"\\")) return take();
     const char32_t c = take();
+    if (c == '0' && !rest_.empty() && is_digit(rest_[0])) throw PatternError("with an octal escape");
+    if (python_ && c == 'U') return read_hex(8);
+    if (python_ && c == 'a') return '\a';
     if (const std::size_t at = std::u32string_view(U"nrtfvb0").find(c); at != std::u32string_view::npos) {
       return U"\n\r\t\f\v\b"[at];
     }
@@ -279,7 +313,9 @@ class Parser {
   std::u32string text_;
   std::u32string_view rest_;
   Shorthands shorthands_;
+  bool python_;
   Budget& budget_;
+  bool forbids_ = false;  // within an odd number of negated classes and lookaheads
   bool ignores_case_ = false;
   bool dot_is_all_ = false;
   Regex regex_;
@@ -289,8 +325,11 @@ class Parser {
 }  // namespace
 
 Regex parse_regex(std::string_view pattern, Shorthands shorthands, Budget& budget) {
-  if (pattern.size() > Regex::kMaxBytes) throw PatternError(fmt::format("with more than {} bytes", Regex::kMaxBytes));
-  return Parser(pattern, shorthands, budget).parse();
+  return Parser(pattern, shorthands, false, budget).parse();
+}
+
+Regex parse_python_regex(std::string_view pattern, Budget& budget) {
+  return Parser(pattern, Shorthands::Unicode, true, budget).parse();
 }
 
 }  // namespace outrider::grammar

@@ -36,7 +36,9 @@ struct Regex {
   bool has_shorthands = false;
 };
 
-// Throws PatternError.
+// Both throw PatternError.
 Regex parse_regex(std::string_view pattern, Shorthands shorthands, Budget& budget);
+// Where the two syntaxes differ, this reads Python's. The pattern is not searched for, and must match the whole text.
+Regex parse_python_regex(std::string_view pattern, Budget& budget);
 
 }  // namespace outrider::grammar

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <stdexcept>
 
+#include "chat/grammar/gbnf_matcher.h"
 #include "chat/grammar/matcher.h"
 #include "chat/markup.h"
 
@@ -17,7 +18,8 @@ class ReplyConstraint : public Constraint {
         rules_(std::move(rules)),
         line_break_(tokenizer.encode_plain("\n").at(0)),
         blank_line_(tokenizer.encode_plain("\n\n").at(0)) {
-    if (rules_.answer) answer_.emplace(rules_.answer, index);
+    if (rules_.answer) answer_ = std::make_unique<grammar::Matcher>(rules_.answer, index);
+    if (rules_.gbnf_answer) answer_ = grammar::make_gbnf_matcher(rules_.gbnf_answer, index);
     if (rules_.call) call_.emplace(rules_.call, index);
     history_.push_back({.phase = rules_.starts_in_reasoning ? Phase::Reasoning : first_answer_phase()});
   }
@@ -45,10 +47,10 @@ class ReplyConstraint : public Constraint {
     const bool matched = !listed && choices.matcher != nullptr && choices.matcher->accept(token);
     if (listed == choices.free && !matched) return false;
     const Phase phase = phase_after(token);
-    grammar::Matcher* moved = matched ? choices.matcher : nullptr;
+    grammar::TokenMatcher* moved = matched ? choices.matcher : nullptr;
     if (phase == Phase::Call && !matched) {
       moved = &*call_;
-      moved->restart();
+      call_->restart();
     }
     history_.push_back({.phase = phase, .token = token, .moved = moved});
     return true;
@@ -56,7 +58,7 @@ class ReplyConstraint : public Constraint {
 
   void undo(int count) override {
     for (; count > 0 && history_.size() > 1; --count, history_.pop_back()) {
-      if (grammar::Matcher* moved = history_.back().moved) moved->undo();
+      if (grammar::TokenMatcher* moved = history_.back().moved) moved->undo();
     }
   }
 
@@ -66,19 +68,19 @@ class ReplyConstraint : public Constraint {
   struct Step {
     Phase phase = Phase::Reasoning;  // that it leads to
     TokenId token = -1;
-    grammar::Matcher* moved = nullptr;  // by the token
+    grammar::TokenMatcher* moved = nullptr;  // by the token
   };
 
   // If free, anything but the listed tokens; otherwise only those, and what the matcher takes.
   struct Choices {
     bool free = false;
     std::vector<TokenId> listed;
-    grammar::Matcher* matcher = nullptr;
+    grammar::TokenMatcher* matcher = nullptr;
   };
 
   [[nodiscard]] Phase first_answer_phase() const {
     if (rules_.call_required) return Phase::BeforeCall;
-    return rules_.answer ? Phase::Choice : Phase::Prose;
+    return answer_ ? Phase::Choice : Phase::Prose;
   }
 
   [[nodiscard]] Choices reasoning_choices() const {
@@ -107,12 +109,10 @@ class ReplyConstraint : public Constraint {
         choices.free = true;
         return choices;
       case Phase::Choice:
-        if (rules_.call) choices.listed.push_back(*markup_.call_open);
-        choices.matcher = &*answer_;
-        return choices;
       case Phase::Answer:
         if (answer_->may_end()) choices.listed = rules_.stop_tokens;
-        choices.matcher = &*answer_;
+        if (rules_.call && history_.back().phase == Phase::Choice) choices.listed.push_back(*markup_.call_open);
+        choices.matcher = answer_.get();
         return choices;
       case Phase::Call:
         return {.matcher = &*call_};
@@ -132,7 +132,10 @@ class ReplyConstraint : public Constraint {
   Phase phase_after(TokenId token) {
     const Phase phase = history_.back().phase;
     if (phase == Phase::Call) return call_->may_end() ? Phase::AfterCall : phase;
-    if (std::ranges::count(rules_.stop_tokens, token) > 0) return Phase::Ended;
+    // Under ignore_eos, free text goes on after a stop token.
+    if (std::ranges::count(rules_.stop_tokens, token) > 0) {
+      return phase == Phase::Reasoning || phase == Phase::Prose ? phase : Phase::Ended;
+    }
     if (token == markup_.call_open && rules_.call) return Phase::Call;
     if (phase == Phase::Reasoning && token == markup_.think_close) {
       return first_answer_phase() == Phase::Prose ? Phase::Prose : Phase::Gap;
@@ -147,7 +150,7 @@ class ReplyConstraint : public Constraint {
   ReplyRules rules_;
   TokenId line_break_;
   TokenId blank_line_;
-  std::optional<grammar::Matcher> answer_;
+  std::unique_ptr<grammar::TokenMatcher> answer_;
   std::optional<grammar::Matcher> call_;
   std::vector<Step> history_;
 };
@@ -159,11 +162,11 @@ std::shared_ptr<Constraint> ConstraintMaker::make(ReplyRules rules) const {
     rules.starts_in_reasoning = false;
     rules.thinking_budget.reset();
   }
-  if (!rules.thinking_budget && !rules.answer && !rules.call && !rules.calls_banned) return nullptr;
+  if (!rules.thinking_budget && !rules.holds_answer() && !rules.call && !rules.calls_banned) return nullptr;
   if (rules.call && !find_markup(tokenizer_).call_open) {
     throw std::invalid_argument("this model has no <tool_call> token, so its calls cannot be forced or strict");
   }
-  const bool has_grammar = rules.answer || rules.call;
+  const bool has_grammar = rules.holds_answer() || rules.call;
   if (has_grammar) std::call_once(indexed_, [&] { index_ = std::make_shared<const grammar::TokenIndex>(tokenizer_); });
   return std::make_shared<ReplyConstraint>(tokenizer_, has_grammar ? index_ : nullptr, std::move(rules));
 }

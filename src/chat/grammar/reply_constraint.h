@@ -10,6 +10,7 @@
 
 namespace outrider {
 namespace grammar {
+struct ContextFreeGrammar;
 struct Grammar;
 class TokenIndex;
 }  // namespace grammar
@@ -18,12 +19,15 @@ class TokenIndex;
 struct ReplyRules {
   bool starts_in_reasoning = false;
   std::optional<int> thinking_budget;
-  std::shared_ptr<const grammar::Grammar> answer;  // if set, the answer is this or calls
-  std::shared_ptr<const grammar::Grammar> call;    // if set, what follows each <tool_call>
+  std::shared_ptr<const grammar::Grammar> answer;                  // if set, the answer is this or calls
+  std::shared_ptr<const grammar::ContextFreeGrammar> gbnf_answer;  // in place of `answer`
+  std::shared_ptr<const grammar::Grammar> call;                    // if set, what follows each <tool_call>
   bool calls_banned = false;
   bool call_required = false;
   bool several_calls = true;
   std::vector<TokenId> stop_tokens;
+
+  [[nodiscard]] bool holds_answer() const { return answer || gbnf_answer; }
 };
 
 // Makes the constraints for one vocabulary. Any thread may call it.

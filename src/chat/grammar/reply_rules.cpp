@@ -8,7 +8,10 @@
 #include <set>
 #include <stdexcept>
 
+#include "chat/grammar/gbnf_reader.h"
+#include "chat/grammar/pattern.h"
 #include "chat/grammar/schema_compiler.h"
+#include "chat/grammar/token_matcher.h"
 #include "chat/jinja/parse_json.h"
 
 namespace outrider {
@@ -49,9 +52,8 @@ std::optional<NodeId> add_schema(Read read, const std::string& subject, Rigour r
 }
 
 // Where a schema that is not strict fails as a whole, its types and keys are still worth a second try.
-std::shared_ptr<const Grammar> answer_grammar(const ResponseFormat& format, const std::stop_token& cancelled,
-                                              std::vector<std::string>& notes) {
-  if (format.kind == ResponseFormat::Kind::Text) return nullptr;
+std::shared_ptr<const Grammar> json_grammar(const ResponseFormat& format, const std::stop_token& cancelled,
+                                            std::vector<std::string>& notes) {
   Grammar grammar = grammar::make_grammar(false);
   const auto compile = [&](Rigour rigour, std::vector<std::string>& told) {
     Budget budget(cancelled);
@@ -68,6 +70,53 @@ std::shared_ptr<const Grammar> answer_grammar(const ResponseFormat& format, cons
   }
   grammar.answer = answer.value_or(grammar::kAnything);
   return std::make_shared<const Grammar>(std::move(grammar));
+}
+
+std::shared_ptr<const Grammar> bare_grammar(grammar::TextRule rule) {
+  return std::make_shared<const Grammar>(Grammar{.bare_answer = std::move(rule)});
+}
+
+grammar::TextRule regex_rule(const std::string& pattern, const std::stop_token& cancelled) {
+  Budget budget(cancelled);
+  try {
+    auto dfa = std::make_shared<const grammar::Dfa>(grammar::compile_whole_pattern(pattern, budget));
+    if (dfa->empty()) throw grammar::PatternError("since it matches no text");
+    return {.dfa = std::move(dfa)};
+  } catch (const std::invalid_argument& error) {
+    const bool completes = dynamic_cast<const grammar::PatternError*>(&error) != nullptr;
+    throw std::invalid_argument(fmt::format("the regex cannot be enforced{} {}", completes ? "" : ":", error.what()));
+  }
+}
+
+grammar::TextRule choice_rule(const std::vector<std::string>& choices) {
+  grammar::TextRule rule{.listed = true};
+  std::size_t bytes = 0;
+  for (const std::string& choice : choices) {
+    bytes += choice.size() + 1;
+    if (bytes > kMaxChoiceBytes) {
+      throw std::invalid_argument(fmt::format("the choices are larger than {} MiB in all", kMaxChoiceBytes >> 20U));
+    }
+    rule.words.push_back(grammar::to_characters(choice));
+  }
+  std::ranges::sort(rule.words);
+  rule.words.erase(std::ranges::unique(rule.words).begin(), rule.words.end());
+  return rule;
+}
+
+std::shared_ptr<const grammar::ContextFreeGrammar> gbnf_grammar(const std::string& text,
+                                                                const std::stop_token& cancelled) {
+  Budget budget(cancelled);
+  try {
+    auto compiled = std::make_shared<const grammar::ContextFreeGrammar>(grammar::compile_gbnf(text, budget));
+    // A grammar that is past the limits before its first character is the request's fault, and not the reply's.
+    grammar::GbnfReader reader(*compiled);
+    reader.work() = {.limit = grammar::TokenMatcher::kMaxWork};
+    reader.settle(reader.start());
+    return compiled;
+  } catch (const std::exception& error) {
+    if (cancelled.stop_requested()) throw;
+    throw std::invalid_argument(fmt::format("the grammar cannot be enforced: {}", error.what()));
+  }
 }
 
 // A tool without a schema takes no arguments. Nor does a strict one that lists no properties, unless it says otherwise.
@@ -118,6 +167,15 @@ std::shared_ptr<const Grammar> call_grammar(const std::vector<const Tool*>& tool
 
 }  // namespace
 
+void add_answer_rules(const ResponseFormat& format, const std::stop_token& cancelled, ReplyRules& rules,
+                      std::vector<std::string>& notes) {
+  using Kind = ResponseFormat::Kind;
+  if (format.is_json()) rules.answer = json_grammar(format, cancelled, notes);
+  if (format.kind == Kind::Regex) rules.answer = bare_grammar(regex_rule(format.schema, cancelled));
+  if (format.kind == Kind::Choice) rules.answer = bare_grammar(choice_rule(format.choices));
+  if (format.kind == Kind::Gbnf) rules.gbnf_answer = gbnf_grammar(format.schema, cancelled);
+}
+
 ReplyRules make_reply_rules(const Conversation& conversation, const std::stop_token& cancelled,
                             std::vector<std::string>& notes) {
   const ToolChoice& choice = conversation.tool_choice;
@@ -132,8 +190,8 @@ ReplyRules make_reply_rules(const Conversation& conversation, const std::stop_to
     throw std::invalid_argument("tool_choice asks for a tool that is not in tools");
   }
   std::ranges::stable_partition(tools, &Tool::strict);
-  rules.answer = answer_grammar(conversation.response_format, cancelled, notes);
-  if (!tools.empty() && (rules.call_required || rules.answer || tools[0]->strict)) {
+  add_answer_rules(conversation.response_format, cancelled, rules, notes);
+  if (!tools.empty() && (rules.call_required || rules.holds_answer() || tools[0]->strict)) {
     Budget budget(cancelled);
     rules.call = call_grammar(tools, rules.call_required, budget, notes);
   }

@@ -20,7 +20,8 @@ struct Work {
 
   void add(std::int64_t steps) {
     done += steps;
-    if (done > limit) throw std::runtime_error("the schema takes too long to enforce at this point of the reply");
+    if (done > limit)
+      throw std::runtime_error("the schema or grammar takes too long to enforce at this point of the reply");
   }
 };
 

@@ -188,7 +188,7 @@ Value PromptWriter::message_value(const Message& message, bool first) const {
 }
 
 Text PromptWriter::render(const std::vector<Message>& messages, const std::vector<Tool>& tools,
-                          jinja::Variables variables) const {
+                          jinja::Variables variables, bool add_generation_prompt) const {
   jinja::List turns;
   for (const Message& message : messages) turns.push_back(message_value(message, turns.empty()));
   const int opening = !messages.empty() && messages[0].role == Role::System ? 1 : 0;
@@ -202,7 +202,7 @@ Text PromptWriter::render(const std::vector<Message>& messages, const std::vecto
   jinja::Variables own = variables_;
   own["messages"] = Value::list(std::move(turns));
   own["tools"] = offered.empty() ? Value::none() : Value::list(std::move(offered));
-  own["add_generation_prompt"] = Value::boolean(true);
+  own["add_generation_prompt"] = Value::boolean(add_generation_prompt);
   own.merge(variables);
   if (!variables.empty()) {
     throw std::invalid_argument(fmt::format("chat_template_kwargs cannot set {}", variables.begin()->first));
@@ -239,7 +239,7 @@ Prompt PromptWriter::write(const Conversation& conversation) const {
 
   Text text;
   try {
-    text = render(messages, tools, std::move(variables));
+    text = render(messages, tools, std::move(variables), conversation.add_generation_prompt);
   } catch (const jinja::Error& error) {
     const std::string_view problem = error.what();
     throw std::invalid_argument(fmt::format("the chat template failed: {}", to_valid_utf8(problem.substr(0, 300))));

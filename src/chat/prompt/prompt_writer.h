@@ -26,7 +26,7 @@ class PromptWriter {
 
  private:
   [[nodiscard]] jinja::Text render(const std::vector<Message>& messages, const std::vector<Tool>& tools,
-                                   jinja::Variables variables) const;
+                                   jinja::Variables variables, bool add_generation_prompt = true) const;
   [[nodiscard]] jinja::Value message_value(const Message& message, bool first) const;
 
   Tokenizer tokenizer_;

@@ -33,6 +33,7 @@ bool keeps_to(const grammar::Grammar& grammar, const std::vector<ReplyPiece>& pi
 ReplySplitter::ReplySplitter(const ReplyParser::Options& options)
     : grammar_(options.grammar),
       parallel_calls_(options.parallel_calls),
+      exact_answer_(options.exact_answer),
       stops_(options.stop),
       state_(options.starts_in_reasoning ? State::Reasoning : State::Content) {
   for (const Tool& tool : options.tools) schemas_.emplace(tool.name, jinja::try_parse_json(tool.parameters));
@@ -59,7 +60,8 @@ void ReplySplitter::add_prose(std::size_t end) {
   while (cursor_ < end && !stopped()) {
     const char byte = text_[cursor_++];
     if (!is_space(byte)) solid_end_ = cursor_;
-    if ((state_ == State::Reasoning && solid_end_ == 0) || (state_ == State::AfterReasoning && byte == '\n') ||
+    const bool in_gap = byte == '\n' && (!exact_answer_ || cursor_ <= section_begin_ + 2);
+    if ((state_ == State::Reasoning && solid_end_ == 0) || (state_ == State::AfterReasoning && in_gap) ||
         (state_ == State::AfterCall && is_space(byte))) {
       released_ = cursor_;
     } else if (state_ != State::Reasoning) {

@@ -63,6 +63,7 @@ class ReplySplitter {
   jinja::Variables schemas_;
   std::shared_ptr<const grammar::Grammar> grammar_;
   bool parallel_calls_;
+  bool exact_answer_;
   StopMatcher stops_;
   State state_;
 
