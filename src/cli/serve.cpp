@@ -14,11 +14,12 @@ void serve(const Arguments& arguments) {
   spdlog::set_level(spdlog::level::debug);
   // The port is taken first, so that a taken one shows before a long download.
   Server server(arguments.server);
-  const RunningModel model = load_model(arguments.model, arguments.engine);
-  server.serve({.name = model.name,
-                .generator = model.engine.get(),
-                .chat = &model.chat,
-                .sampling = arguments.sampling.over(model.chat.settings().sampling)},
+  const auto model = std::make_shared<RunningModel>(load_model(arguments.model, arguments.engine));
+  const ServedModel served{.generator = model->engine.get(),
+                           .chat = &model->chat,
+                           .sampling = arguments.sampling.over(model->chat.settings().sampling),
+                           .max_requests = model->engine->memory_plan().max_requests};
+  server.serve({{.names = {model->name}, .load = [&] { return OwnedModel{served, model}; }}},
                [&] { note("listening on " + server.url()); });
 }
 

@@ -20,7 +20,10 @@ outrider_room(server
     generation.cpp
     http_server.cpp
     metrics.cpp
+    model_pool.cpp
+    reply_defaults.cpp
     request_json.cpp
+    route_table.cpp
     routes.cpp
     server.cpp
   LINKS outrider_chat)

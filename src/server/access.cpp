@@ -55,11 +55,15 @@ std::string authorization_secret(std::string_view header) {
 
 }  // namespace
 
-void check_host_and_origin(const HttpRequest& request, const ServerOptions& options) {
+void check_host(const HttpRequest& request, const ServerOptions& options) {
   const std::string host(request.header("host"));
   if (!host.empty() && !host_allowed(host_name(host), options)) {
     throw ApiError(403, "this server does not answer to the name " + host_name(host) + "; add it with --allow-host");
   }
+}
+
+void check_origin(const HttpRequest& request, const ServerOptions& options) {
+  const std::string host(request.header("host"));
   const std::string origin(request.header("origin"));
   const bool own = same_ignoring_case(origin, "http://" + host) || same_ignoring_case(origin, "https://" + host);
   if (!origin.empty() && !own && !origin_allowed(origin, options)) {

@@ -5,8 +5,9 @@
 
 namespace outrider {
 
-// Throws a 403 unless the request's Host and Origin are this server's own or were allowed.
-void check_host_and_origin(const HttpRequest& request, const ServerOptions& options);
+// Each throws a 403 unless its header is this server's own or was allowed.
+void check_host(const HttpRequest& request, const ServerOptions& options);
+void check_origin(const HttpRequest& request, const ServerOptions& options);
 // Gives the index of the key that the request carries, or 0 if the server has none. Otherwise it throws a 401.
 std::size_t check_api_key(const HttpRequest& request, const ServerOptions& options);
 // Empty unless the request comes from an origin that was allowed.

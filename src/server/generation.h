@@ -21,6 +21,7 @@ class Generation final : public ExchangeWatcher, public std::enable_shared_from_
     std::shared_ptr<Exchange> exchange;
     std::function<void(const ApiError&)> send_error;  // in place of a response that has not begun
     std::chrono::steady_clock::time_point arrival;
+    std::string label;  // begins the request's line in the log: the client, the route and the model
   };
 
   Generation(const Dialect& dialect, Job job, Caller caller, Generator& generator, Metrics& metrics);

@@ -19,8 +19,10 @@ namespace outrider {
 
 // The head of a request. Its body is read only if the handler asks for it.
 struct HttpRequest {
-  std::string method;                                       // HEAD arrives as GET
-  std::string path;                                         // without the query or a final slash
+  std::string method;  // HEAD arrives as GET
+  std::string path;    // without the query or a final slash
+  std::string query;
+  std::string peer;                                         // the client's address
   std::map<std::string, std::string, std::less<>> headers;  // names in lower case
 
   [[nodiscard]] std::string_view header(std::string_view name) const {

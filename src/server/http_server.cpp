@@ -93,6 +93,7 @@ class Connection final : public Exchange, public std::enable_shared_from_this<Co
     post([this] {
       ErrorCode ignored;
       socket_.set_option(Tcp::no_delay(true), ignored);
+      peer_ = socket_.remote_endpoint(ignored).address().to_string();
       if (seat_.over_limit()) patience_ = kPartingTime;
       read_head();
     });
@@ -188,8 +189,12 @@ class Connection final : public Exchange, public std::enable_shared_from_this<Co
     const auto& message = parser_->get();
     head_only_ = message.method() == http::verb::head;
     head_.version(message.version());
+    const std::string target(message.target());
+    const std::size_t mark = target.find('?');
     request_ = {.method = head_only_ ? "GET" : std::string(message.method_string()),
-                .path = std::string(message.target().substr(0, message.target().find('?')))};
+                .path = target.substr(0, mark),
+                .query = mark == std::string::npos ? "" : target.substr(mark + 1),
+                .peer = peer_};
     if (request_.path.size() > 1 && request_.path.ends_with('/')) request_.path.pop_back();
     for (const auto& field : message) {
       std::string name(field.name_string());
@@ -375,6 +380,7 @@ class Connection final : public Exchange, public std::enable_shared_from_this<Co
   Site& site_;
   Socket socket_;
   const Strand strand_ = socket_.get_executor();
+  std::string peer_;
   Timer deadline_{strand_};
   Timer silence_{strand_};
   std::chrono::milliseconds patience_ = site_.options.io_timeout;

@@ -6,6 +6,8 @@
 #include <prometheus/registry.h>
 #include <prometheus/text_serializer.h>
 
+#include "server/model_pool.h"
+
 namespace outrider {
 namespace {
 
@@ -25,12 +27,17 @@ prometheus::Histogram& histogram(Registry& registry, const std::string& name, co
       .Add({}, seconds);
 }
 
-void describe_engine(const EngineStats& engine, Registry& registry) {
+void describe_engine(const EngineStats& engine, const prometheus::Labels& model, Registry& registry) {
+  const auto with = [&](const std::string& name, const std::string& value) {
+    prometheus::Labels labels = model;
+    labels.emplace(name, value);
+    return labels;
+  };
   const auto gauge = [&](const std::string& name, const char* help, double value) {
-    prometheus::BuildGauge().Name("outrider_" + name).Help(help).Register(registry).Add({}).Set(value);
+    prometheus::BuildGauge().Name("outrider_" + name).Help(help).Register(registry).Add(model).Set(value);
   };
   const auto total = [&](const std::string& name, const char* help, double value) {
-    counters(registry, name, help).Add({}).Increment(value);
+    counters(registry, name, help).Add(model).Increment(value);
   };
   gauge("requests_running", "Requests being read or decoded", engine.running);
   gauge("requests_waiting", "Requests in the queue", engine.waiting);
@@ -50,19 +57,19 @@ void describe_engine(const EngineStats& engine, Registry& registry) {
   auto& drafted = counters(registry, "drafted_tokens", "Drafts that the model verified");
   auto& accepted = counters(registry, "accepted_tokens", "Drafts that the model accepted");
   for (const auto& [drafter, counts] : engine.by_drafter) {
-    drafted.Add({{"drafter", drafter}}).Increment(counts.drafted);
-    accepted.Add({{"drafter", drafter}}).Increment(counts.accepted);
+    drafted.Add(with("drafter", drafter)).Increment(counts.drafted);
+    accepted.Add(with("drafter", drafter)).Increment(counts.accepted);
   }
   auto& choices = counters(registry, "planner_choices", "How often a request verified this many drafts in a round");
   for (std::size_t drafts = 0; drafts < engine.rounds_by_depth.size(); ++drafts) {
-    choices.Add({{"drafts", std::to_string(drafts)}}).Increment(engine.rounds_by_depth[drafts]);
+    choices.Add(with("drafts", std::to_string(drafts))).Increment(engine.rounds_by_depth[drafts]);
   }
   auto& rated =
       counters(registry, "rated_drafts", "Drafts whose fate is known, by the decile of their predicted chance");
   auto& expected = counters(registry, "rated_drafts_expected", "The sum of their chances");
   auto& right = counters(registry, "rated_drafts_right", "Those that were right");
   for (std::size_t i = 0; i < engine.calibration.size(); ++i) {
-    const prometheus::Labels labels{{"decile", std::to_string(i)}};
+    const prometheus::Labels labels = with("decile", std::to_string(i));
     rated.Add(labels).Increment(engine.calibration[i].drafts);
     expected.Add(labels).Increment(engine.calibration[i].predicted);
     right.Add(labels).Increment(engine.calibration[i].accepted);
@@ -95,10 +102,18 @@ void Metrics::observe_end(const std::string& api, const std::string& outcome, co
   if (summary.generated_tokens > 1) series_->per_token.Observe(summary.decode_seconds / (summary.generated_tokens - 1));
 }
 
-std::string Metrics::report(const EngineStats& engine) const {
+std::string Metrics::report(const std::vector<ModelStatus>& models) const {
   // The engine keeps its own totals, so they are copied into series that last for one report.
   Registry snapshot;
-  describe_engine(engine, snapshot);
+  auto& loaded =
+      prometheus::BuildGauge().Name("outrider_model_loaded").Help("Whether a model is loaded").Register(snapshot);
+  auto& loads = counters(snapshot, "model_loads", "How often a model was loaded");
+  for (const ModelStatus& model : models) {
+    const prometheus::Labels name{{"model", model.name}};
+    loaded.Add(name).Set(model.engine ? 1 : 0);
+    loads.Add(name).Increment(model.loads);
+    if (model.engine) describe_engine(*model.engine, models.size() > 1 ? name : prometheus::Labels(), snapshot);
+  }
   const prometheus::TextSerializer serializer;
   return serializer.Serialize(snapshot.Collect()) + serializer.Serialize(series_->registry.Collect());
 }

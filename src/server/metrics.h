@@ -2,10 +2,13 @@
 
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "engine/generator.h"
 
 namespace outrider {
+
+struct ModelStatus;
 
 // What /metrics reports. Any thread may call it.
 class Metrics {
@@ -20,7 +23,7 @@ class Metrics {
   void observe_end(const std::string& api, const std::string& outcome, const Summary& summary, double seconds);
 
   // In Prometheus's text format.
-  [[nodiscard]] std::string report(const EngineStats& engine) const;
+  [[nodiscard]] std::string report(const std::vector<ModelStatus>& models) const;
 
  private:
   struct Series;

@@ -4,6 +4,7 @@
 #include <spdlog/spdlog.h>
 
 #include <algorithm>
+#include <charconv>
 
 #include "server/access.h"
 #include "server/dialects/reply_json.h"
@@ -13,14 +14,7 @@
 namespace outrider {
 namespace {
 
-constexpr std::string_view kCountTokensPath = "/v1/messages/count_tokens";
-
-const Dialect* find_dialect(std::string_view path) {
-  if (path == "/v1/completions") return &kCompletions;
-  if (path == "/v1/chat/completions") return &kChatCompletions;
-  if (path == "/v1/responses") return &kResponses;
-  return path == "/v1/messages" ? &kMessages : nullptr;
-}
+constexpr std::string_view kModelsPath = "/v1/models";
 
 Job read_job(const Dialect& dialect, const Field& body, const ServedModel& model) {
   try {
@@ -38,7 +32,7 @@ std::size_t parsed_bytes(std::string_view body) {
 
 // OpenAI's clients want /v1 in their base URL and Anthropic's do not, so either is often set up wrongly.
 std::string_view base_url_advice(const std::string& path) {
-  if (find_dialect("/v1" + path) != nullptr || path == "/models") return "; add /v1 to the client's base URL";
+  if (find_model_route("/v1" + path) != nullptr || path == "/models") return "; add /v1 to the client's base URL";
   return path.starts_with("/v1/v1/") ? "; remove /v1 from the client's base URL" : "";
 }
 
@@ -48,107 +42,146 @@ ApiError no_route(const std::string& method, const std::string& path) {
           "not_found"};
 }
 
+std::string percent_decoded(std::string_view text) {
+  std::string decoded;
+  for (std::size_t i = 0; i < text.size(); ++i) {
+    const std::string_view digits = text.substr(i + 1, 2);
+    unsigned char byte = 0;
+    const bool is_escape = text[i] == '%' && digits.size() == 2 &&
+                           std::from_chars(digits.begin(), digits.end(), byte, 16).ptr == digits.end();
+    decoded += is_escape ? static_cast<char>(byte) : text[i];
+    if (is_escape) i += 2;
+  }
+  return decoded;
+}
+
+std::string model_in_query(const std::string& query) {
+  constexpr std::string_view kKey = "&model=";
+  const std::size_t key = ("&" + query).find(kKey);
+  if (key == std::string::npos) return {};
+  const std::size_t value = key + kKey.size() - 1;
+  return percent_decoded(query.substr(value, query.find('&', value) - value));
+}
+
+// What a client wrote must neither forge a line of the log, nor steer a terminal, nor fill a disk.
+std::string for_log(std::string_view text, std::size_t most_bytes) {
+  std::string shown;
+  for (const unsigned char byte : text.substr(0, most_bytes)) {
+    shown += byte >= ' ' && byte < 0x7F ? std::string(1, static_cast<char>(byte)) : fmt::format("\\x{:02x}", byte);
+  }
+  return text.size() > most_bytes ? shown + "..." : shown;
+}
+
+// The query is left out, since some clients put a key there.
+std::string label_of(const HttpRequest& request) {
+  return fmt::format("{} {} {}", request.peer, for_log(request.method, 20), for_log(request.path, 100));
+}
+
 }  // namespace
 
-Routes::Routes(ServerOptions options) : options_(std::move(options)), started_(unix_seconds()) {}
-
-void Routes::set_model(ServedModel model) {
-  model_ = std::move(model);
-  ready_ = true;
-}
-
-const ServedModel& Routes::model() const {
-  if (!ready_) throw ApiError(503, "the model is still loading", "loading");
-  return model_;
-}
+Routes::Routes(ServerOptions options, ModelPool& models)
+    : options_(std::move(options)), models_(models), started_(unix_seconds()) {}
 
 void Routes::handle(const HttpRequest& request, const std::shared_ptr<Exchange>& exchange) {
   try {
     exchange->add_headers(cors_headers(request, options_));
     route(request, exchange);
   } catch (const std::exception&) {
-    send_error(request.path, current_api_error(), *exchange);
+    send_error(request.path, label_of(request), current_api_error(), *exchange);
   }
 }
 
 void Routes::refuse(const HttpRequest& request, const ApiError& error, Exchange& exchange) {
   exchange.add_headers(cors_headers(request, options_));
-  send_error(request.path, error, exchange);
+  send_error(request.path, label_of(request), error, exchange);
 }
 
 void Routes::route(const HttpRequest& request, const std::shared_ptr<Exchange>& exchange) {
-  check_host_and_origin(request, options_);
+  const auto send = [&](HttpResponse response) {
+    // Probes and scrapers ask every few seconds, and would bury all else.
+    const bool is_poll = request.path == "/health" || request.path == "/metrics";
+    spdlog::log(is_poll ? spdlog::level::trace : spdlog::level::info, "{}: {}", label_of(request), response.status);
+    exchange->send(std::move(response));
+  };
+  check_origin(request, options_);
+  // A probe may know the server by any name, and learns only whether it is up.
+  if (request.path == "/health" && request.method == "GET") return send(health());
+  check_host(request, options_);
   // A browser sends its preflight without the key.
-  if (request.method == "OPTIONS") return exchange->send({.content_type = "text/plain"});
-  const std::size_t key_index = request.path == "/health" ? 0 : check_api_key(request, options_);
-  const bool takes_post = find_dialect(request.path) != nullptr || request.path == kCountTokensPath;
-  if (takes_post && request.method == "POST") return post(request, key_index, exchange);
-  if (takes_post) {
-    exchange->add_headers({{"Allow", "POST"}});
-    throw ApiError(405, request.path + " takes POST");
+  if (request.method == "OPTIONS") return send({.content_type = "text/plain"});
+  const std::size_t key_index = check_api_key(request, options_);
+  if (const ModelRoute* found = find_model_route(request.path)) {
+    if (request.method == found->method) {
+      return read_call(request, {*found, exchange, label_of(request), model_in_query(request.query), key_index});
+    }
+    exchange->add_headers({{"Allow", std::string(found->method)}});
+    throw ApiError(405, fmt::format("{} takes {}", request.path, found->method));
   }
   if (request.method != "GET") throw no_route(request.method, request.path);
-  exchange->send(get(request.path));
+  send(get(request.path));
 }
 
 HttpResponse Routes::get(const std::string& path) const {
-  if (path == "/health") return health();
-  if (path == "/v1/models" || path.starts_with("/v1/models/")) return {.body = describe_models(path == "/v1/models")};
+  if (path == kModelsPath || path.starts_with("/v1/models/")) return {.body = describe_models(path)};
   if (path == "/metrics") {
-    return {.body = metrics_.report(model().generator->stats()), .content_type = "text/plain; version=0.0.4"};
+    return {.body = metrics_.report(models_.statuses()), .content_type = "text/plain; version=0.0.4"};
   }
   if (auto file = page_file(path)) return std::move(*file);
   throw no_route("GET", path);
 }
 
 HttpResponse Routes::health() const {
-  if (!ready_) return {.status = 503, .body = R"({"status":"loading"})", .headers = {{"Retry-After", "1"}}};
-  if (model_.generator->failure()) return {.status = 503, .body = R"({"status":"failed"})"};
+  if (!models_.is_open()) return {.status = 503, .body = R"({"status":"loading"})", .headers = {{"Retry-After", "1"}}};
+  if (models_.failure()) return {.status = 503, .body = R"({"status":"failed"})"};
   return {.body = R"({"status":"ok"})"};
 }
 
-void Routes::post(const HttpRequest& request, std::size_t key_index, const std::shared_ptr<Exchange>& exchange) {
+void Routes::read_call(const HttpRequest& request, const Call& call) {
   if (const auto encoding = request.header("content-encoding"); !encoding.empty() && encoding != "identity") {
     throw ApiError(415, fmt::format("Content-Encoding {} is not supported; send the body uncompressed", encoding));
   }
-  if (const auto failure = model().generator->failure()) {
-    throw ApiError(503, "the engine has failed: " + *failure, "engine_failed");
-  }
-  exchange->read_body([this, exchange, key_index, path = request.path](HttpBody& body, const std::stop_token& gone) {
-    // A reply's writer refers to this copy, so the caller holds it for as long as the Generation lives.
-    const auto model = std::make_shared<ServedModel>(model_);
-    model->cancelled = gone;
-    const Generation::Caller caller{
-        .exchange = exchange,
-        .send_error = [this, exchange, path, model](const ApiError& error) { send_error(path, error, *exchange); },
-        .arrival = std::chrono::steady_clock::now()};
-    Exchange& client = *exchange;
+  models_.check_usable();
+  call.exchange->read_body([this, call](HttpBody& body, const std::stop_token& gone) {
     try {
-      if (!body.share.resize(parsed_bytes(body.text))) throw too_much_in_flight(options_);
-      const JsonNode json = parse_request_json(std::move(body.text));
-      const Dialect* dialect = find_dialect(path);
-      if (dialect == nullptr) {
-        return client.post(
-            [&client, count = count_message_tokens(Field(json), *model)] { client.send({.body = count}); });
-      }
-      Job job = read_job(*dialect, Field(json), *model);
-      job.prepared.request.cache_scope.insert(0, fmt::format("{}:", key_index));
-      client.post([generation = std::make_shared<Generation>(*dialect, std::move(job), caller, *model_.generator,
-                                                             metrics_)] { generation->start(); });
+      answer_call(call, body, gone);
     } catch (const std::exception&) {
-      if (gone.stop_requested()) return;
-      client.post([send_error = caller.send_error, error = current_api_error()] { send_error(error); });
+      if (gone.stop_requested()) return spdlog::info("{}: the client has gone", call.label);
+      call.exchange->post([this, call, error = current_api_error()] {
+        send_error(call.route.path, call.label, error, *call.exchange);
+      });
     }
   });
 }
 
-void Routes::send_error(const std::string& path, const ApiError& error, Exchange& exchange) {
-  metrics_.count_error(error.status);
-  // Neither the message nor an unknown path is logged: they may quote the client.
-  if (const Dialect* dialect = find_dialect(path)) {
-    spdlog::warn("{} request refused with status {}{}{}", dialect->name, error.status, error.code.empty() ? "" : " ",
-                 error.code);
+void Routes::answer_call(const Call& call, HttpBody& body, const std::stop_token& gone) {
+  const auto arrival = std::chrono::steady_clock::now();
+  if (!body.share.resize(parsed_bytes(body.text))) throw too_much_in_flight(options_);
+  const JsonNode json = parse_request_json(call.route.method == "GET" ? "{}" : std::move(body.text));
+  const Field fields(json);
+  const std::string_view name = fields.peek_text("model");
+  const std::shared_ptr<const ServedModel> model = models_.acquire(name.empty() ? call.model : name, gone);
+  const std::string label = fmt::format("{} to {}", call.label, model->name);
+  Exchange& client = *call.exchange;
+  if (call.route.dialect == nullptr) {
+    std::string reply = call.route.answer(fields, *model);
+    spdlog::info("{}: 200", label);
+    return client.post([&client, reply = std::move(reply)] { client.send({.body = reply}); });
   }
+  // The caller holds the model for as long as the Generation lives, which keeps it loaded for the reply's writer.
+  const auto send_refusal = [this, call, model](const ApiError& error) {
+    send_error(call.route.path, call.label, error, *call.exchange);
+  };
+  const Generation::Caller caller{
+      .exchange = call.exchange, .send_error = send_refusal, .arrival = arrival, .label = label};
+  Job job = read_job(*call.route.dialect, fields, *model);
+  job.prepared.request.cache_scope.insert(0, fmt::format("{}:", call.key_index));
+  client.post([generation = std::make_shared<Generation>(*call.route.dialect, std::move(job), caller, *model->generator,
+                                                         metrics_)] { generation->start(); });
+}
+
+void Routes::send_error(std::string_view path, const std::string& label, const ApiError& error, Exchange& exchange) {
+  metrics_.count_error(error.status);
+  spdlog::warn("{}: refused with status {}: {}", label, error.status, for_log(error.what(), 300));
   HttpResponse response{
       .status = error.status,
       .body = (path.starts_with("/v1/messages") ? anthropic_error_body(error) : openai_error_body(error)) + '\n'};
@@ -162,26 +195,32 @@ void Routes::send_error(const std::string& path, const ApiError& error, Exchange
 }
 
 // One shape that OpenAI's and Anthropic's clients can both read. Codex wants `models`, its own catalogue, beside it.
-std::string Routes::describe_models(bool as_list) const {
-  const std::string& name = model().name;
-  const int context = model().generator->context_tokens();
-  const Json entry = {{"id", name},
-                      {"object", "model"},
-                      {"type", "model"},
-                      {"display_name", name},
-                      {"created", started_},
-                      {"created_at", fmt::format("{:%FT%TZ}", fmt::gmtime(started_))},
-                      {"owned_by", "outrider"},
-                      {"lifecycle", "active"},
-                      {"context_length", context},
-                      {"max_model_len", context},
-                      {"max_input_tokens", context - 1}};
-  if (!as_list) return dump(entry);
+std::string Routes::describe_models(const std::string& path) const {
+  const auto describe = [this](const ModelStatus& model) {
+    Json entry = {{"id", model.name},
+                  {"object", "model"},
+                  {"type", "model"},
+                  {"display_name", model.name},
+                  {"created", started_},
+                  {"created_at", fmt::format("{:%FT%TZ}", fmt::gmtime(started_))},
+                  {"owned_by", "outrider"},
+                  {"lifecycle", "active"},
+                  {"state", std::string(model.state)}};
+    if (const std::optional<int> context = model.context_tokens) {
+      entry.update({{"context_length", *context}, {"max_model_len", *context}, {"max_input_tokens", *context - 1}});
+    }
+    if (const std::optional<int> cap = options_.defaults.max_tokens) entry["max_tokens"] = *cap;
+    return entry;
+  };
+  if (path != kModelsPath) return dump(describe(models_.status(percent_decoded(path.substr(kModelsPath.size() + 1)))));
+  const std::vector<ModelStatus> models = models_.statuses();
+  Json entries = Json::array();
+  for (const ModelStatus& model : models) entries.push_back(describe(model));
   return dump({{"object", "list"},
-               {"data", Json::array({entry})},
+               {"data", entries},
                {"has_more", false},
-               {"first_id", name},
-               {"last_id", name},
+               {"first_id", models.front().name},
+               {"last_id", models.back().name},
                {"models", Json::array()}});
 }
 

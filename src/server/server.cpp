@@ -8,6 +8,7 @@
 #include <thread>
 
 #include "server/http.h"
+#include "server/model_pool.h"
 #include "server/routes.h"
 
 namespace outrider {
@@ -35,9 +36,10 @@ void catch_signals() {
 
 struct Server::Parts {
   explicit Parts(const ServerOptions& options)
-      : shutdown_grace(options.shutdown_grace), routes(options), http(options, routes) {}
+      : shutdown_grace(options.shutdown_grace), models(options), routes(options, models), http(options, routes) {}
 
   std::chrono::milliseconds shutdown_grace;
+  ModelPool models;
   Routes routes;
   HttpServer http;
 };
@@ -47,12 +49,13 @@ Server::~Server() = default;
 
 std::string Server::url() const { return parts_->http.url(); }
 
-void Server::serve(ServedModel model, const std::function<void()>& on_ready) {
-  const Generator& generator = *model.generator;
+void Server::serve(std::vector<ModelSource> models, const std::function<void()>& on_ready) {
+  ModelPool& pool = parts_->models;
+  pool.open(std::move(models));
   catch_signals();
-  parts_->routes.set_model(std::move(model));
   on_ready();
-  while (!signalled && !generator.failure()) std::this_thread::sleep_for(kWatchInterval);
+  while (!signalled && !pool.failure()) std::this_thread::sleep_for(kWatchInterval);
+  pool.stop_loading();
   if (signalled) {
     parts_->http.shut_down(parts_->shutdown_grace);
   } else {
@@ -60,7 +63,8 @@ void Server::serve(ServedModel model, const std::function<void()>& on_ready) {
     std::this_thread::sleep_for(kFailureNotice);
     parts_->http.shut_down({});
   }
-  if (const auto failure = generator.failure()) throw std::runtime_error("the engine has failed: " + *failure);
+  pool.close();
+  if (const auto failure = pool.failure()) throw std::runtime_error("the engine has failed: " + *failure);
 }
 
 }  // namespace outrider

@@ -202,6 +202,11 @@ ServerOptions read_options(const Json& given) {
   options.heartbeat = Milliseconds(given.value("heartbeat_ms", options.heartbeat.count()));
   options.io_timeout = Milliseconds(given.value("io_timeout_ms", options.io_timeout.count()));
   options.shutdown_grace = Milliseconds(given.value("shutdown_grace_ms", options.shutdown_grace.count()));
+  const Json defaults = given.value("defaults", Json::object());
+  if (defaults.contains("think")) options.defaults.think = defaults["think"].get<bool>();
+  if (defaults.contains("think_budget")) options.defaults.think_budget = defaults["think_budget"].get<int>();
+  if (defaults.contains("max_tokens")) options.defaults.max_tokens = defaults["max_tokens"].get<int>();
+  options.defaults.template_kwargs = defaults.value("template_kwargs", "");
   return options;
 }
 
@@ -215,9 +220,8 @@ void serve(const std::filesystem::path& model, const std::filesystem::path& fold
   std::filesystem::create_directories(folder / "replies");
   const ChatFormat chat{Checkpoint(model)};
   ScriptedGenerator generator(chat.tokenizer(), folder, options.value("context", 1 << 17));
-  server.serve(
-      {.name = "scripted", .generator = &generator, .chat = &chat, .sampling = {.temperature = 0.5, .top_k = 20}},
-      announce);
+  const ServedModel served{.generator = &generator, .chat = &chat, .sampling = {.temperature = 0.5, .top_k = 20}};
+  server.serve({{.names = {"scripted"}, .load = [&] { return OwnedModel{.served = served}; }}}, announce);
 }
 
 }  // namespace

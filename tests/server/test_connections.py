@@ -151,6 +151,12 @@ def test_by_default_other_pages_cannot_call(scripted, headers, status):
     assert (reply.status, reply.headers["Access-Control-Allow-Origin"]) == (status, None)
 
 
+def test_health_alone_answers_to_any_host(scripted):
+    probe = {"Host": "outrider.default.svc:8080"}
+    assert scripted.fetch("/health", None, probe).json == {"status": "ok"}
+    assert scripted.fetch("/v1/models", None, probe).status == 403
+
+
 def test_hosts_and_origins_can_be_allowed(start_scripted):
     scripted = start_scripted(allowed_hosts=["gpu.example"], allowed_origins=["https://page.example/"], api_keys=["k"])
     page = {"Host": "GPU.example:80", "Origin": "https://page.example"}

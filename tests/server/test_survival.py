@@ -30,7 +30,7 @@ def piped(outrider, pocket_gguf):
 
 
 def log_lines(url, count):
-    """Each refusal is a line of about 50 bytes."""
+    """Each refusal is a line of about 130 bytes."""
     request = b"GET /v1/completions HTTP/1.1\r\n\r\n"
     with connect(url) as connection, connection.makefile("rb") as replies:
         for _ in range(count // 100):
@@ -51,7 +51,7 @@ def test_the_logs_reader_changes_nothing(piped, reader):
     assert process.wait(timeout=20) == 0
 
 
-@pytest.mark.parametrize("count", [15_000, 45_000], ids=["within", "past"])
+@pytest.mark.parametrize("count", [6_000, 18_000], ids=["within", "past"])
 def test_a_reader_that_returns_gets_every_line_or_their_count(piped, count):
     process, url = piped
     log_lines(url, count)
@@ -61,7 +61,7 @@ def test_a_reader_that_returns_gets_every_line_or_their_count(piped, count):
         assert line
         kept += "refused with status 405" in line
         dropped += int(line.split()[-1]) if line.startswith("lines dropped") else 0
-    assert (kept + dropped, dropped > 0) == (count, count > 15_000)
+    assert (kept + dropped, dropped > 0) == (count, count > 6_000)
 
 
 def test_a_second_signal_ends_the_process_at_once(start_scripted):

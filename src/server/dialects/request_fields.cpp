@@ -5,6 +5,7 @@
 
 #include "chat/jinja/strings.h"
 #include "server/dialects/sampling_fields.h"
+#include "server/reply_defaults.h"
 
 namespace outrider {
 namespace {
@@ -180,6 +181,7 @@ void ChatRequestReader::read_tool_choice(const ClientTools& tools) {
 ClientTools ChatRequestReader::finish() {
   ClientTools tools = history_.finish(notes_);
   read_tool_choice(tools);
+  apply_defaults(model_.defaults, body_["chat_template_kwargs"], conversation_);
   const std::vector<Message>& messages = conversation_.messages;
   if (is_on(body_["continue_final_message"]) &&
       (messages.empty() || messages.back().role != Role::Assistant || !messages.back().tool_calls.empty())) {
@@ -207,6 +209,7 @@ Job ChatRequestReader::prepare() const {
 
 Job make_job(const Field& body, const ServedModel& model, PreparedRequest prepared) {
   read_sampling(body, model, prepared.request);
+  prepared.request.max_tokens = capped(prepared.request.max_tokens, model.defaults);
   return {
       .prepared = std::move(prepared),
       .stream = body["stream"].flag_or(false),

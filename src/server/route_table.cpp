@@ -1,0 +1,24 @@
+#include "server/route_table.h"
+
+#include <algorithm>
+#include <array>
+
+namespace outrider {
+namespace {
+
+constexpr auto kRoutes = std::to_array<ModelRoute>({
+    {.method = "POST", .path = "/v1/completions", .dialect = &kCompletions},
+    {.method = "POST", .path = "/v1/chat/completions", .dialect = &kChatCompletions},
+    {.method = "POST", .path = "/v1/responses", .dialect = &kResponses},
+    {.method = "POST", .path = "/v1/messages", .dialect = &kMessages},
+    {.method = "POST", .path = "/v1/messages/count_tokens", .answer = count_message_tokens},
+});
+
+}  // namespace
+
+const ModelRoute* find_model_route(std::string_view path) {
+  const auto* found = std::ranges::find(kRoutes, path, &ModelRoute::path);
+  return found == kRoutes.end() ? nullptr : found;
+}
+
+}  // namespace outrider
