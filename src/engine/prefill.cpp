@@ -3,6 +3,7 @@
 #include <spdlog/spdlog.h>
 
 #include <algorithm>
+#include <cmath>
 
 namespace outrider {
 namespace {
@@ -207,6 +208,16 @@ void Prefill::run_step() {
   }
 }
 
+void Prefill::log_progress() {
+  const auto now = std::chrono::steady_clock::now();
+  // Only a step's last prompt can be unfinished.
+  const Sequence& last = *members_.back();
+  if (last.prefill_left() == 0 || now < next_progress_line_) return;
+  next_progress_line_ = now + std::chrono::seconds(5);
+  spdlog::debug("request {}: prefill is at {} of {} tokens ({:.0f}%)", last.id(), last.prefilled(),
+                last.prompt_tokens(), std::floor(100.0 * last.prefilled() / last.prompt_tokens()));
+}
+
 void Prefill::run(std::span<Sequence* const> prompts, bool others_decode) {
   builder_.start(ops::StepKind::Prefill);
   masks_.clear();
@@ -219,6 +230,7 @@ void Prefill::run(std::span<Sequence* const> prompts, bool others_decode) {
     const Stopwatch watch;
     run_step();
     const double seconds = watch.seconds();
+    log_progress();
     fixed_seconds_ = fixed_seconds_ > 0 ? std::min(fixed_seconds_, seconds) : seconds;
     // A short step is mostly fixed cost, so it can only show that more work would have been in time.
     const bool long_step = 2 * work >= usual || 2 * builder_.row_count() >= model_.options().max_prefill_rows;

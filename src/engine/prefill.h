@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <memory>
 #include <span>
 #include <vector>
@@ -52,6 +53,7 @@ class Prefill {
   double fill_step(std::span<Sequence* const> prompts, double work);
   void take_draws(std::span<const ops::Drawn> drawn);
   void run_step();
+  void log_progress();
 
   Model& model_;
   ops::Device& device_;
@@ -62,6 +64,7 @@ class Prefill {
   Pace pace_;
   double work_per_second_;
   double fixed_seconds_ = 0;
+  std::chrono::steady_clock::time_point next_progress_line_;
   StepBuilder builder_;
   std::vector<Sequence*> members_;  // by the step's sequences
   std::vector<Reservation> reservations_;
