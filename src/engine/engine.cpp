@@ -4,17 +4,25 @@
 
 #include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <condition_variable>
 #include <mutex>
 #include <thread>
 #include <utility>
 
+#include "engine/memory/disk_tier.h"
 #include "engine/scheduler.h"
+#include "engine/startup/cache_identity.h"
 #include "engine/startup/loaded_model.h"
 #include "engine/startup/warm_up.h"
 #include "ops/offload.h"
 
 namespace outrider {
+namespace {
+
+constexpr auto kCopyPollPeriod = std::chrono::milliseconds(1);
+
+}  // namespace
 
 // The engine's thread and all that it works with. Other threads reach it through the mailbox.
 struct Engine::Worker {
@@ -33,7 +41,7 @@ struct Engine::Worker {
         speculator(loaded.model(), loaded.device(), options.speculation, stats,
                    spec::load_drafters(loaded.model(), loaded.device())),
         plan(warm_up_and_plan()),
-        residency(loaded.model(), loaded.device(), plan, loaded.layout()),
+        residency(loaded.model(), loaded.device(), plan, loaded.layout(), disk_options().get()),
         scheduler(loaded.model(), loaded.device(), plan, residency, speculator, masks, stats,
                   [this](const EngineStats& latest, int ended) { publish(latest, ended); }),
         capacity(std::int64_t{plan.max_requests} + options.max_waiting) {
@@ -49,6 +57,17 @@ struct Engine::Worker {
     warm_up(loaded.model(), loaded.device(), loaded.layout(), facts.available,
             std::min(loaded.options().requests_at_once(), facts.most_requests), speculator);
     return plan_memory(loaded.facts(), loaded.options(), notes);
+  }
+
+  std::unique_ptr<DiskOptions> disk_options() {
+    const EngineOptions& options = loaded.options();
+    if (options.cache_dir.empty()) return nullptr;
+    if (plan.device_snapshots + plan.host_snapshots == 0) {
+      notes.emplace_back("--cache-dir has no effect while the prefix cache is off");
+      return nullptr;
+    }
+    const Digest identity = cache_identity(loaded.files_digest(), loaded.model(), loaded.device(), options);
+    return std::make_unique<DiskOptions>(DiskOptions{options.cache_dir, options.cache_dir_bytes, identity});
   }
 
   // Any thread may call this. `write` runs under the lock.
@@ -80,7 +99,11 @@ struct Engine::Worker {
 
   Mail take_mail() {
     std::unique_lock lock(mutex);
-    mail_arrived.wait(lock, [this] { return mailbox.unread || !scheduler.idle(); });
+    if (scheduler.waits_for_copies()) {
+      mail_arrived.wait_for(lock, kCopyPollPeriod, [this] { return mailbox.unread; });
+    } else {
+      mail_arrived.wait(lock, [this] { return mailbox.unread || !scheduler.idle(); });
+    }
     return std::exchange(mailbox, {.stop = mailbox.stop});
   }
 
@@ -88,13 +111,14 @@ struct Engine::Worker {
     while (true) {
       Mail mail = take_mail();
       if (mail.speculation) speculator.set_options(std::move(*mail.speculation));
-      if (mail.clear_prefixes) residency.prefixes().clear();
+      if (mail.clear_prefixes) residency.forget_prefixes();
       for (auto& sequence : mail.requests) scheduler.add(std::move(sequence));
       for (const RequestId id : mail.cancelled) scheduler.cancel(id);
       if (mail.stop) break;
       scheduler.advance();
     }
     scheduler.cancel_all();
+    residency.flush();
   }
 
   std::vector<std::string> notes;
@@ -123,8 +147,11 @@ struct Engine::Worker {
   std::thread thread;
 };
 
-Engine::Engine(const std::filesystem::path& model, const EngineOptions& options)
-    : worker_(std::make_unique<Worker>(model, options)) {}
+Engine::Engine(const std::filesystem::path& model, const EngineOptions& options) {
+  // A folder that cannot be used is refused before the weights are read.
+  if (!options.cache_dir.empty()) BlockFiles::make_folder(options.cache_dir);
+  worker_ = std::make_unique<Worker>(model, options);
+}
 
 // The thread stops first, since the listeners that it calls may still use the engine.
 Engine::~Engine() {

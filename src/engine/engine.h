@@ -16,7 +16,7 @@ class Engine final : public Generator {
  public:
   // Loads a GGUF file or a safetensors folder and warms up. Throws one clear line if it cannot be served as asked.
   Engine(const std::filesystem::path& model, const EngineOptions& options);
-  // Cancels the requests that are left; each gets its summary.
+  // Cancels the requests that are left; each gets its summary. Then it finishes writing to the cache folder.
   ~Engine() override;
 
   RequestId submit(Request request, Listener listener) override;
@@ -28,7 +28,7 @@ class Engine final : public Generator {
   // Takes effect from the next round, so that one loaded model can compare settings. An engine started with
   // DrafterChoice::Off or Lookup has no MTP weights loaded. Throws std::invalid_argument as the constructor does.
   void set_speculation(const SpeculationOptions& options);
-  // Forgets every cached prefix, before the next request is admitted.
+  // Forgets every prefix that is cached in memory, before the next request is admitted.
   void clear_prefix_cache();
 
   [[nodiscard]] const std::string& device_name() const;

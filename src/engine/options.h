@@ -44,9 +44,12 @@ struct EngineOptions {
   std::optional<std::size_t> expert_cache_bytes;
   bool cpu_experts = true;          // the CPU computes a share of the experts that the GPU lacks
   std::optional<int> cache_tokens;  // of all requests together; without it, what they can use and what fits
-  // For the prefix cache's snapshots. Without them, a share of each memory; both 0 turn the prefix cache off.
+  // For the prefix cache's snapshots, and on the host its pages too. Without them, a share of each memory; both 0 turn
+  // the prefix cache off.
   std::optional<std::size_t> prefix_device_bytes;
   std::optional<std::size_t> prefix_host_bytes;
+  std::string cache_dir;  // keeps the prefix cache on disk too; none if empty
+  std::size_t cache_dir_bytes = std::size_t{16} << 30;
   CacheChoice cache_type = CacheChoice::F16;
   std::optional<double> rope_scale;  // YaRN's factor, in place of the model's own
   std::string draft;                 // the path of a DFlash, DSpark or DFlash2 checkpoint; none if empty

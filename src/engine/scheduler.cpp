@@ -53,24 +53,33 @@ void Scheduler::cancel_if(const std::function<bool(const Sequence&)>& chosen) {
   retire();
 }
 
+void Scheduler::poll_copies() {
+  if (residency_.poll()) full_ = false;
+}
+
+// A request that waits for copies keeps its place and its pages, and those behind it may start first.
 void Scheduler::admit() {
-  while (!failure_ && !full_ && !waiting_.empty() && std::ssize(running_) < max_requests_) {
-    Sequence& sequence = *waiting_.front();
+  int promised = static_cast<int>(running_.size());
+  // A page to spare for each running request keeps the newcomer from being paused at once.
+  int spare_pages = promised;
+  for (auto& sequence : waiting_) {
+    if (failure_ || (!sequence->memory.resident() && (full_ || promised >= max_requests_))) continue;
+    Admission admission = Admission::Done;
     try {
-      // A page to spare for each running request keeps the newcomer from being paused at once.
-      full_ = !residency_.admit(sequence.memory, sequence.reusable_prefix(), sequence.reach(),
-                                static_cast<int>(running_.size()));
-      if (!full_) sequence.start(device_);
+      admission = residency_.admit(sequence->memory, sequence->reusable_prefix(), sequence->reach(), spare_pages);
+      if (admission == Admission::Done) sequence->start(device_);
     } catch (const std::exception& error) {
-      residency_.release(sequence.memory);
-      full_ = !running_.empty();
-      if (full_) spdlog::warn("request {} waits for another to end: {}", sequence.id(), error.what());
-      if (!full_) sequence.fail(error.what());
+      residency_.release(sequence->memory);
+      admission = running_.empty() ? Admission::Done : Admission::Full;
+      if (running_.empty()) sequence->fail(error.what());
+      if (!running_.empty()) spdlog::warn("request {} waits for another to end: {}", sequence->id(), error.what());
     }
-    if (full_) return;
-    running_.push_back(std::move(waiting_.front()));
-    waiting_.pop_front();
+    full_ = full_ || admission == Admission::Full;
+    ++promised;
+    spare_pages += sequence->memory.resident() ? 1 : pages_for(sequence->reach());
+    if (admission == Admission::Done) running_.push_back(std::move(sequence));
   }
+  std::erase(waiting_, nullptr);
 }
 
 // The shortest remainder goes first, which gives the least wait on average.
@@ -190,12 +199,14 @@ void Scheduler::deliver() {
 }
 
 void Scheduler::advance() {
+  poll_copies();
   admit();
   prefill();
   retire();
   if (!asynchronous_) deliver();
   decode();
   retire();
+  poll_copies();
   if (!asynchronous_ || running_.empty()) deliver();
 }
 

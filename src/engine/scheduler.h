@@ -25,6 +25,8 @@ class Scheduler {
   void cancel(RequestId id);
   void cancel_all();
   [[nodiscard]] bool idle() const { return waiting_.empty() && running_.empty(); }
+  // Whether advance() has nothing to do but see whether a copy has ended, which it must even when idle.
+  [[nodiscard]] bool waits_for_copies() const { return running_.empty() && residency_.copying(); }
   // Runs some prefill, a round, or both. Once it is idle, every listener has had its summary.
   void advance();
   // Says why, once the device is lost. Every request fails from then on.
@@ -32,6 +34,7 @@ class Scheduler {
 
  private:
   void cancel_if(const std::function<bool(const Sequence&)>& chosen);
+  void poll_copies();
   void admit();
   void order_prompts();
   [[nodiscard]] bool prefill_is_due(int decoding) const;
@@ -55,7 +58,7 @@ class Scheduler {
   std::vector<std::unique_ptr<Sequence>> ended_;    // until their listeners have been told
   std::vector<Sequence*> prompts_;
   std::vector<Sequence*> decoding_;
-  bool full_ = false;  // the first in the queue does not fit, and nothing has ended since
+  bool full_ = false;  // the first in the queue does not fit, and no request or copy has ended since
   std::optional<std::string> failure_;
   int prefill_steps_ = 0;
   double prefill_seconds_ = 0;  // of the last step

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "engine/generator.h"
-#include "engine/memory/prefix_cache.h"
+#include "engine/memory/prefix.h"
 #include "engine/memory/request_memory.h"
 #include "engine/request_speculation.h"
 #include "engine/stopwatch.h"

@@ -10,6 +10,7 @@
 namespace outrider {
 
 // The pages of the KV cache, and who holds each: running requests, entries of the prefix cache, or nobody.
+// A copy that must not lose its pages holds them as a request does.
 class PagePool {
  public:
   enum class Holder : std::uint8_t { Request, Prefix };
@@ -19,13 +20,12 @@ class PagePool {
   [[nodiscard]] std::byte* address(int page) const { return memory_.get() + page * page_bytes_; }
   [[nodiscard]] std::size_t page_bytes() const { return page_bytes_; }
   [[nodiscard]] int in_requests() const { return in_requests_; }
+  [[nodiscard]] int size() const { return static_cast<int>(holders_.size()); }
+  [[nodiscard]] int free() const { return static_cast<int>(free_.size()); }
   // Free, or held only by the prefix cache.
-  [[nodiscard]] int available() const { return static_cast<int>(holders_.size()) - in_requests_; }
-  [[nodiscard]] bool has_free() const { return !free_.empty(); }
+  [[nodiscard]] int available() const { return size() - in_requests_; }
+  [[nodiscard]] bool held_by_a_request(int page) const { return holders_[page].requests > 0; }
   [[nodiscard]] bool held_by_one_request(int page) const { return holders_[page].requests == 1; }
-  [[nodiscard]] bool held_by_one_prefix(int page) const {
-    return holders_[page].requests == 0 && holders_[page].prefixes == 1;
-  }
 
   // A free page, for a request.
   std::int32_t take();

@@ -23,7 +23,7 @@ struct TokenReads {
   std::size_t experts = 0;
 };
 
-// Upper limits, in bytes unless named otherwise. States and snapshots are allocated on first use.
+// Upper limits, in bytes unless named otherwise. Host memory is taken on first use.
 struct MemoryPlan {
   int context_tokens = 0;
   int max_requests = 0;
@@ -36,7 +36,7 @@ struct MemoryPlan {
   std::size_t cache = 0;
   std::size_t request_states = 0;
   std::size_t prefix_device = 0;
-  std::size_t prefix_host = 0;
+  std::size_t prefix_host = 0;  // for snapshots and pages
   ExpertPlan experts;
   TokenReads token_reads;
 };

@@ -1,103 +1,121 @@
 #pragma once
 
-#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <list>
+#include <memory>
 #include <optional>
 #include <span>
 #include <string>
-#include <string_view>
 #include <vector>
 
-#include "engine/memory/image_key.h"
+#include "engine/memory/cached_pages.h"
+#include "engine/memory/copier.h"
+#include "engine/memory/host_pool.h"
 #include "engine/memory/page_pool.h"
-#include "text/token.h"
+#include "engine/memory/prefix.h"
 
 namespace outrider {
 
-// The first tokens of a prompt.
-struct Prefix {
-  std::span<const TokenId> tokens;
-  std::string_view scope;                 // prefixes of different scopes have nothing in common
-  std::span<const ImageKey> images = {};  // in order; they may reach or lie beyond the tokens
-
-  [[nodiscard]] Prefix first(std::size_t count) const { return {tokens.first(count), scope, images}; }
-  // Counts the tokens before the first token or image that differs.
-  [[nodiscard]] int shared_with(const Prefix& other) const;
-};
-
 // Prefixes that need no prefill again: their KV cache pages, and a snapshot of the recurrent state at their end.
-// New snapshots stay on the device, older ones move to the host, and the oldest go. No copy blocks the caller.
+// A new snapshot is in one of a few rooms that steps can write to. As rooms or pages run short, the least recently used
+// are copied to host memory ahead of need, so that giving them up costs no time. When that is full, the oldest go.
 class PrefixCache {
  public:
   struct Limits {
     std::size_t snapshot_bytes = 0;  // without any state, every whole page of a prefix can be resumed from
-    int on_device = 0;
+    int on_device = 0;               // snapshots; with none, the rooms are some of those on the host
     int on_host = 0;
+    std::size_t host_bytes = 0;  // for snapshots and pages together
   };
-  enum Tier : std::uint8_t { Device, Host };
+  // A room is free again when its last owner lets go, so a copy under way owns it too. Its elements are bytes.
+  using Room = std::shared_ptr<const ops::Handle>;
   struct Entry {
-    std::vector<TokenId> tokens;
-    std::string scope;
-    std::vector<ImageKey> images;
-    std::vector<std::int32_t> pages;
-    ops::Handle snapshot;  // its elements are bytes
-    Tier tier = Host;
-    bool fork = false;    // several conversations are likely to part here
-    bool passed = false;  // its conversation has two later snapshots
+    OwnedPrefix owned;
+    std::vector<SharedPage> pages;
+    Room room;
+    std::vector<HostPool::Block> on_host;  // the snapshot
+    bool copying = false;                  // the snapshot, to the host
+    bool fork = false;                     // several conversations are likely to part here
+    bool passed = false;                   // its conversation has two later snapshots
+    bool saved = false;                    // offered to the disk since it was last used
 
-    [[nodiscard]] Prefix prefix() const { return {tokens, scope, images}; }
+    [[nodiscard]] Prefix prefix() const { return owned.view(); }
   };
-  // Lasts until the cache next changes.
+  using SharedEntry = std::shared_ptr<Entry>;
+  using Entries = std::list<SharedEntry>;  // the least recently used first
   struct Match {
-    const Entry* entry = nullptr;
+    SharedEntry entry;
     int length = 0;  // that can be resumed from
     int shared = 0;  // the most tokens in common with any entry
-
-    [[nodiscard]] std::span<const std::int32_t> pages() const {
-      return entry == nullptr ? std::span<const std::int32_t>()
-                              : std::span(entry->pages).first(length / ops::kPageTokens);
-    }
   };
 
-  PrefixCache(ops::Device& device, ops::HandleTable& handles, PagePool& pool, const Limits& limits)
-      : device_(device), handles_(handles), pool_(pool), limits_(limits) {}
+  // The copier must be stopped before this is destroyed.
+  PrefixCache(ops::Device& device, ops::HandleTable& handles, PagePool& pool, Copier& copier, const Limits& limits);
 
-  [[nodiscard]] bool enabled() const { return limits_.on_device + limits_.on_host > 0; }
+  [[nodiscard]] bool enabled() const { return room_count_ > 0; }
   [[nodiscard]] bool needs_snapshots() const { return limits_.snapshot_bytes > 0; }
-  [[nodiscard]] Match find(const Prefix& prefix) const;
-  void restore(const Match& match, std::byte* snapshot);
-  // Whether another room can be reserved before those that are have been stored or released.
-  [[nodiscard]] bool can_reserve() const { return reserved_ < capacity(first_tier()); }
-  // Gives room for the prefix's snapshot, or nothing if the prefix is cached already or the memory cannot be had.
+  [[nodiscard]] std::size_t snapshot_bytes() const { return limits_.snapshot_bytes; }
+  [[nodiscard]] const Entries& entries() const { return entries_; }
+
+  // With `on_device`, only entries whose pages are all there count.
+  [[nodiscard]] Match find(const Prefix& prefix, bool on_device = false) const;
+  // Counts as a use of the match.
+  void touch(const Match& match);
+  // Gives each whole page of the prefix as the pool has it, or kNoPage.
+  [[nodiscard]] std::vector<std::int32_t> pages_on_device(const Prefix& prefix) const;
+  // The caller waits only if the entry's snapshot has no room.
+  void restore(const Entry& entry, std::byte* snapshot);
+
+  // Whether a room can be had now. If not, one can when a copy has ended or a reserved one is stored or released.
+  [[nodiscard]] bool can_reserve();
+  // Gives room for the prefix's snapshot, or nothing if the prefix is cached already or there is no room now.
   std::optional<ops::Handle> reserve(const Prefix& prefix, bool fork);
   // The prefix fills the first pages exactly, and the work that fills the room must be queued.
   void store(const Prefix& prefix, std::span<const std::int32_t> pages, ops::Handle room, bool fork);
   void release(ops::Handle room);
-  // The pool must have an available page that is not free.
-  void free_a_page();
-  void clear();
+  // Gives a room for a snapshot that is to be fetched, or null.
+  Room take_room();
+  // As store(), for a prefix that was fetched. Without a room, only the entries that exist gain its pages.
+  void insert(const Prefix& prefix, std::span<const std::int32_t> pages, Room room, bool fork);
+  [[nodiscard]] std::byte* address(const Room& room) const { return handles_.address(*room); }
+
+  // Makes `count` of the pool's available pages free. Returns false if that has to wait for copies.
+  bool free_pages(int count);
+  // Starts the copies that let the next rooms and pages be given up at once.
+  void copy_ahead();
+  void drop(const SharedEntry& entry) { entries_.remove(entry); }
+  void clear() { entries_.clear(); }
 
  private:
-  using Entries = std::list<Entry>;  // the least recently used first
-
-  [[nodiscard]] Tier first_tier() const { return limits_.on_device > 0 ? Device : Host; }
-  [[nodiscard]] int capacity(Tier tier) const { return tier == Device ? limits_.on_device : limits_.on_host; }
-  bool touch(const Prefix& prefix, bool fork);
+  [[nodiscard]] Match longest_shared(const Prefix& prefix) const;
+  SharedEntry touch(const Prefix& prefix, bool fork);
   void mark_passed(const Prefix& prefix);
-  Entries::iterator victim(Tier tier);
-  ops::Handle room_in(Tier tier);
-  void drop(Entries::iterator entry);
+  Room take_reserved(ops::Handle room);
+
+  // These are in prefix_eviction.cpp.
+  SharedEntry room_to_give_up();
+  bool drop_from_host(bool snapshot);
+  void copy_pages(int ready);
+  void copy_snapshots();
+  bool copy_snapshot(const SharedEntry& entry);
+  void stop_copying(const std::string& error);
 
   ops::Device& device_;
   ops::HandleTable& handles_;
   PagePool& pool_;
+  Copier& copier_;
   Limits limits_;
+  int room_count_;
+  int host_snapshots_;  // the most outside the rooms
+  ops::Buffer rooms_;
+  std::vector<ops::Handle> free_rooms_;
+  int rooms_used_ = 0;  // so far; the memory of the others is untouched
+  HostPool host_;
+  bool copies_fail_ = false;
+  CachedPages pages_;
+  std::vector<Room> reserved_;
   Entries entries_;
-  std::array<std::vector<ops::Buffer>, 2> buffers_;  // by tier; they are reused, since a copy may still be under way
-  std::array<std::vector<ops::Handle>, 2> free_buffers_;
-  int reserved_ = 0;
 };
 
 }  // namespace outrider

@@ -2,6 +2,8 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
+#include <span>
 #include <vector>
 
 #include "model/model.h"
@@ -10,6 +12,8 @@ namespace outrider {
 
 constexpr int pages_for(int tokens) { return (tokens + ops::kPageTokens - 1) / ops::kPageTokens; }
 constexpr int whole_pages(int tokens) { return tokens / ops::kPageTokens * ops::kPageTokens; }
+// Parts of one allocation are as aligned as it is.
+constexpr std::size_t aligned(std::size_t bytes) { return (bytes + 255) / 256 * 256; }
 
 // A request's state is the one block of device memory that it has besides its KV cache pages. These are offsets in it.
 // The ring of hidden states comes first. At a multiple of kPageTokens the ring's last row is the latest, so that row
@@ -44,6 +48,8 @@ struct StateBlock {
   SequenceHandles handles;
 };
 
+struct Swap;
+
 // The device memory that a request holds. Only Residency changes it.
 class RequestMemory {
  public:
@@ -65,7 +71,8 @@ class RequestMemory {
 
   StateBlock state_;
   std::vector<std::int32_t> pages_;
-  std::vector<std::byte> swapped_;  // the state and then the pages, while the request is paused
+  std::shared_ptr<Swap> swap_;    // while the request is paused, or on its way back
+  std::int64_t put_off_at_ = -1;  // the copies that had ended when admit() last said Later
   int cached_tokens_ = 0;
 };
 

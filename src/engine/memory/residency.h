@@ -1,7 +1,11 @@
 #pragma once
 
+#include <cstdint>
+#include <memory>
 #include <vector>
 
+#include "engine/memory/copier.h"
+#include "engine/memory/fetches.h"
 #include "engine/memory/page_pool.h"
 #include "engine/memory/plan.h"
 #include "engine/memory/prefix_cache.h"
@@ -9,18 +13,33 @@
 
 namespace outrider {
 
+class DiskTier;
+struct DiskOptions;
+
+enum class Admission : std::uint8_t {
+  Done,
+  Later,  // it waits for copies, and others may go first; ask again after poll()
+  Full,   // ask again when a request has ended, or poll() says so
+};
+
 // Gives requests their device memory, within the plan: a state and KV cache pages, some of them from the prefix cache.
 // `tokens` is always the number of KV cache indices that the request needs room for.
+// Whatever moves between the device, the host and the disk is copied by other threads.
 class Residency {
  public:
-  Residency(Model& model, ops::Device& device, const MemoryPlan& plan, const RequestStateLayout& layout);
+  // With `disk`, the prefix cache has a tier there. Throws if its folder cannot be used.
+  Residency(Model& model, ops::Device& device, const MemoryPlan& plan, const RequestStateLayout& layout,
+            const DiskOptions* disk = nullptr);
+  Residency(const Residency&) = delete;
+  Residency& operator=(const Residency&) = delete;
+  ~Residency();
 
   // Makes a new or paused request resident if that leaves `spare_pages`. A new one starts from the longest cached part
-  // of `prefix`. Throws if a state cannot be allocated.
-  bool admit(RequestMemory& memory, const Prefix& prefix, int tokens, int spare_pages);
+  // of `prefix`. A paused one is resident already while it is Later. Throws if a state cannot be allocated or copied.
+  Admission admit(RequestMemory& memory, const Prefix& prefix, int tokens, int spare_pages);
   // Before the request's first prefill step, this takes what has been cached since admit(). Returns Match::shared.
   int skip_cached(RequestMemory& memory, const Prefix& prefix);
-  // Returns false if there are too few pages.
+  // Returns false if there are too few pages. It waits if the pages that it needs are still being copied to the host.
   bool grow(RequestMemory& memory, int tokens);
   // Swaps the request out to host memory, from which admit() brings back the same bits.
   void pause(RequestMemory& memory);
@@ -29,26 +48,47 @@ class Residency {
   void scrub(const RequestMemory& memory);
   // Offers the prefix cache the part of the request's prompt at which its state stands.
   void remember(const RequestMemory& memory, const Prefix& prefix);
+  // Forgets the prefixes that are in memory, once no copy is under way.
+  void forget_prefixes();
+
+  // Takes note of the copies that have ended and starts others. Tells whether any has ended since the last call.
+  bool poll();
+  // Whether poll() has yet to see a copy end.
+  [[nodiscard]] bool copying() const;
+  // Writes to the disk what is not there yet, for a bounded time.
+  void flush();
 
   [[nodiscard]] const RequestStateLayout& layout() const { return layout_; }
   PrefixCache& prefixes() { return prefixes_; }
   [[nodiscard]] int tokens_in_use() const { return pool_.in_requests() * ops::kPageTokens; }
 
  private:
+  [[nodiscard]] std::int64_t copies_ended() const;
+  [[nodiscard]] bool has_state() const { return !free_states_.empty() || states_made_ < most_states_; }
+  void make_states(int count);
   StateBlock take_state();
   void add_pages(RequestMemory& memory, int total);
   void upload_pages(const RequestMemory& memory, std::size_t first);
   void start_from(RequestMemory& memory, const PrefixCache::Match& match);
-  bool resume(RequestMemory& memory, int tokens, int spare_pages);
+  Admission begin(RequestMemory& memory, const Prefix& prefix, int tokens, int spare_pages);
+  // This, with pause(), is in swap.cpp.
+  Admission resume(RequestMemory& memory, int tokens, int spare_pages);
 
   ops::Device& device_;
   ops::HandleTable& handles_;
   RequestStateLayout layout_;
   PagePool pool_;
   ops::Handle cache_;
+  Copier copier_;
   PrefixCache prefixes_;
+  Fetches fetches_;
+  int most_states_;
+  int states_made_ = 0;
   std::vector<ops::Buffer> states_;
   std::vector<StateBlock> free_states_;
+  int leaving_pages_ = 0;  // that paused requests will give up when they have been copied
+  std::int64_t polled_ = 0;
+  std::unique_ptr<DiskTier> disk_;
 };
 
 }  // namespace outrider

@@ -3,8 +3,10 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <array>
 
 #include "engine/speculator.h"
+#include "engine/startup/cache_identity.h"
 #include "engine/startup/tuning_file.h"
 #include "model/checkpoint/draft_checkpoint.h"
 #include "ops/cpu/machine.h"
@@ -193,6 +195,9 @@ LoadedModel::LoadedModel(const Checkpoint& checkpoint, const EngineOptions& opti
   fit_requests(checkpoint, model_options);
   fit_draft_head(checkpoint, model_options, notes);
   if (loads) model_.emplace(checkpoint, *device_, model_options);
+  if (loads && !options.cache_dir.empty()) {
+    files_digest_ = digest_files(std::to_array<const ModelFiles*>({&checkpoint, model_options.draft}));
+  }
 }
 
 void LoadedModel::measure(const Checkpoint& checkpoint, const ModelOptions& model_options) {

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "engine/memory/hashes.h"
 #include "engine/memory/request_memory.h"
 #include "engine/startup/memory_plan.h"
 #include "model/model.h"
@@ -32,6 +33,8 @@ class LoadedModel {
   [[nodiscard]] const RequestStateLayout& layout() const { return *layout_; }
   // With the defaults that suit where the experts are.
   [[nodiscard]] const EngineOptions& options() const { return options_; }
+  // Of every file that was loaded, if the options name a cache folder.
+  [[nodiscard]] const Digest& files_digest() const { return files_digest_; }
   // Gives experts the memory that requests will not need. The device's scratch must be settled.
   void keep_experts(std::vector<std::string>& notes);
   // With the memory that is available now.
@@ -53,6 +56,7 @@ class LoadedModel {
   std::unique_ptr<ops::Device> device_;
   std::size_t free_at_start_ = 0;
   MemoryFacts facts_;
+  Digest files_digest_{};
   std::optional<RequestStateLayout> layout_;
   std::optional<Model> model_;
 };

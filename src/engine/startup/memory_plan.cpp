@@ -13,15 +13,15 @@ namespace {
 
 constexpr int kShortContext = 512;
 constexpr std::size_t kMostDeviceSnapshots = 32;  // by default
-constexpr std::size_t kMostHostSnapshots = 64;
+constexpr std::size_t kMostHostSnapshots = 96;
 constexpr std::size_t kMostSnapshots = 1024;  // the prefix cache searches them one by one
-constexpr std::size_t kMostHostBytes = std::size_t{8} << 30;
+constexpr std::size_t kMostHostBytes = std::size_t{32} << 30;
 constexpr std::size_t kMostPages = std::numeric_limits<int>::max() / ops::kPageTokens - 1;
 
 // The defaults take these shares of the memory that is still unplanned at their turn.
 constexpr Share kContextShare{3, 4};  // the rest is for other requests and the prefix cache
 constexpr Share kDeviceSnapshotShare{1, 8};
-constexpr Share kHostSnapshotShare{1, 8};  // of all the host's memory
+constexpr Share kHostPrefixShare{1, 4};    // of all the host's memory
 constexpr Share kSharedMemoryShare{1, 4};  // for each optional use of memory that the rest of the machine needs too
 // These apply where cached experts want the memory.
 constexpr Share kSparingContextShare{1, 8};
@@ -44,30 +44,37 @@ int plan_context(const MemoryFacts& facts, const EngineOptions& options, std::ve
   return context;
 }
 
-// On a CPU both kinds of snapshot would be in the same memory, so there is only the host's kind.
+// On a CPU both kinds of snapshot would be in the same memory, so there is only the host's kind. For the same reason,
+// pages get a share of it only if its size is given.
 void plan_snapshots(const MemoryFacts& facts, const EngineOptions& options, std::size_t room, MemoryPlan& plan) {
-  if (facts.snapshot == 0) {
-    const bool off = options.prefix_host_bytes == 0 && (options.prefix_device_bytes == 0 || !facts.own_memory);
-    plan.host_snapshots = off ? 0 : kMostHostSnapshots;
-    return;
-  }
-  const auto count = [&](std::optional<std::size_t> asked, std::size_t usual, std::size_t most, std::size_t limit) {
+  const auto grant = [](std::optional<std::size_t> asked, std::size_t usual, std::size_t limit) {
     if (asked > limit) {
       throw ops::OutOfMemory(fmt::format("the prefix cache cannot have {}: only {} is left for it",
                                          format_bytes(*asked), format_bytes(limit)));
     }
-    return static_cast<int>(std::min(asked.value_or(usual) / facts.snapshot, asked ? kMostSnapshots : most));
+    return asked.value_or(usual);
   };
-  if (facts.own_memory) {
-    const std::size_t most = std::min(std::size_t{2} * options.requests_at_once(), kMostDeviceSnapshots);
-    plan.device_snapshots = count(options.prefix_device_bytes, kDeviceSnapshotShare.of(room), most, room);
+  const std::size_t usual = facts.own_memory ? kHostPrefixShare.of(facts.host_total) : kSharedMemoryShare.of(room);
+  const std::size_t host =
+      grant(options.prefix_host_bytes, std::min(usual, kMostHostBytes), facts.own_memory ? facts.host_total : room);
+  if (facts.snapshot == 0) {
+    const bool off = options.prefix_host_bytes == 0 && (options.prefix_device_bytes == 0 || !facts.own_memory);
+    plan.host_snapshots = off ? 0 : kMostHostSnapshots;
+  } else {
+    const auto count = [&](std::size_t bytes, bool asked, std::size_t most) {
+      return static_cast<int>(std::min(bytes / facts.snapshot, asked ? kMostSnapshots : most));
+    };
+    if (facts.own_memory) {
+      const std::size_t most = std::min(std::size_t{2} * options.requests_at_once(), kMostDeviceSnapshots);
+      plan.device_snapshots = count(grant(options.prefix_device_bytes, kDeviceSnapshotShare.of(room), room),
+                                    options.prefix_device_bytes.has_value(), most);
+    }
+    plan.host_snapshots = count(host, options.prefix_host_bytes.has_value(), kMostHostSnapshots);
   }
-  const std::size_t usual = std::min(
-      facts.own_memory ? kHostSnapshotShare.of(facts.host_total) : kSharedMemoryShare.of(room), kMostHostBytes);
-  plan.host_snapshots =
-      count(options.prefix_host_bytes, usual, kMostHostSnapshots, facts.own_memory ? facts.host_total : room);
   plan.prefix_device = plan.device_snapshots * facts.snapshot;
-  plan.prefix_host = plan.host_snapshots * facts.snapshot;
+  const bool takes_pages =
+      plan.device_snapshots + plan.host_snapshots > 0 && (facts.own_memory || options.prefix_host_bytes);
+  plan.prefix_host = takes_pages ? host : plan.host_snapshots * facts.snapshot;
 }
 
 }  // namespace
@@ -184,7 +191,7 @@ std::string describe(const MemoryPlan& plan) {
   const bool stateless = plan.host_snapshots > 0 && plan.prefix_host == 0;
   const std::string prefixes = stateless
                                    ? "prefixes kept in the cache"
-                                   : fmt::format("prefix snapshots up to {} on the device and {} on the host",
+                                   : fmt::format("prefix cache up to {} on the device and {} on the host",
                                                  format_bytes(plan.prefix_device), format_bytes(plan.prefix_host));
   return fmt::format("{}, scratch {}, cache {} ({} tokens; context {}), up to {} for {} request{}, {}", fixed,
                      format_bytes(plan.scratch), format_bytes(plan.cache), plan.cache_tokens, plan.context_tokens,

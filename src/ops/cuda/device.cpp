@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <fstream>
+#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
@@ -21,6 +22,7 @@
 #include "ops/cuda/runtime/graph.h"
 #include "ops/cuda/runtime/handles.h"
 #include "ops/cuda/weights/uploader.h"
+#include "ops/transfers.h"
 
 namespace outrider::ops {
 namespace cuda {
@@ -83,7 +85,7 @@ struct QueuedStep {
   Event done;
 };
 
-class CudaDevice final : public Device, public Offload {
+class CudaDevice final : public Device, public Offload, public Transfers {
  public:
   CudaDevice(const cudaDeviceProp& properties, const BuiltFeatures& built, const CudaOptions& options)
       : index_(options.index), name_(properties.name) {
@@ -161,6 +163,24 @@ class CudaDevice final : public Device, public Offload {
   }
 
   void zero(std::byte* to, std::size_t bytes) override { check(cudaMemsetAsync(to, 0, bytes, stream())); }
+
+  std::function<void()> fence() override {
+    select();
+    cudaEvent_t event = nullptr;
+    check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming | cudaEventBlockingSync));
+    const std::shared_ptr<CUevent_st> reached(event, cudaEventDestroy);
+    check(cudaEventRecord(event, stream_.get()));
+    return [this, reached] {
+      select();
+      check(cudaEventSynchronize(reached.get()));
+    };
+  }
+
+  void transfer(std::byte* to, const std::byte* from, std::size_t bytes) override {
+    select();
+    check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, cudaStreamPerThread));
+    check(cudaStreamSynchronize(cudaStreamPerThread));
+  }
 
   void keep(const KeepPaths& op) override {
     select();
