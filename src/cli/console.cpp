@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <cerrno>
 #include <csignal>
 #include <cstdlib>
@@ -28,7 +29,7 @@ void log_to(std::FILE* stream) {
   const auto colours = Sink(stderr, spdlog::color_mode::automatic).should_color() ? spdlog::color_mode::always
                                                                                   : spdlog::color_mode::never;
   spdlog::set_default_logger(std::make_shared<spdlog::logger>("outrider", std::make_shared<Sink>(stream, colours)));
-  spdlog::set_pattern("%T %^%l%$ %v");
+  spdlog::set_pattern("%Y-%m-%dT%T.%e%z %^%l%$ %v");
 }
 
 }  // namespace
@@ -50,6 +51,12 @@ std::string one_line(std::string_view text) {
 }
 
 void note(std::string_view line) {
+  if (log_queue == nullptr) return last_words(line);
+  spdlog::info("{}", one_line(line));
+  log_queue->drain(kDrainTime);
+}
+
+void last_words(std::string_view line) {
   const std::string text = one_line(line) + "\n";
   if (log_queue == nullptr) {
     std::fputs(text.c_str(), stderr);
@@ -60,6 +67,11 @@ void note(std::string_view line) {
 }
 
 void start_log() { log_to(stderr); }
+
+void set_log_level(LogLevel level) {
+  using namespace spdlog::level;
+  spdlog::set_level(std::array{trace, debug, info, warn, err}.at(static_cast<std::size_t>(level)));
+}
 
 void queue_log() {
   std::signal(SIGPIPE, SIG_IGN);

@@ -8,6 +8,7 @@
 #include <functional>
 
 #include "cli/console.h"
+#include "formats/hub/remove.h"
 
 namespace outrider::cli {
 namespace {
@@ -98,6 +99,11 @@ void list_models() {
     print(stdout, fmt::format("{:{}}  {:>9}  {}\n", model.name, width, in_units(model.bytes),
                               model.path.empty() ? "unfinished; pull it again to resume" : model.path.native()));
   }
+}
+
+void remove_model(const std::string& model) {
+  const hub::Removal removal = hub::remove_model(model);
+  print(stdout, fmt::format("removed {}, which freed {}\n", removal.name, in_units(removal.bytes)));
 }
 
 }  // namespace outrider::cli

@@ -13,4 +13,7 @@ hub::LocalModel fetch_model(const std::string& model, const hub::FetchOptions& o
 // Prints the downloaded models, one a line.
 void list_models();
 
+// Deletes a downloaded model, and says what that freed.
+void remove_model(const std::string& model);
+
 }  // namespace outrider::cli

@@ -29,4 +29,14 @@ std::string figures(const Summary& summary) {
   return line;
 }
 
+std::string short_figures(const Summary& summary) {
+  const int decoded = summary.generated_tokens - 1;
+  const SpeculationReport& speculation = summary.speculation;
+  return fmt::format("prompt {} tokens | reply {} tokens{} | {}", summary.prompt_tokens, summary.generated_tokens,
+                     speed(decoded, summary.decode_seconds),
+                     speculation.total.drafted > 0
+                         ? fmt::format("{:.1f} tokens a round", static_cast<double>(decoded) / speculation.rounds)
+                         : "no drafts (/figures)");
+}
+
 }  // namespace outrider::cli

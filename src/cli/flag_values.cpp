@@ -5,11 +5,48 @@
 
 #include <algorithm>
 #include <array>
+#include <cctype>
 #include <charconv>
+#include <cmath>
+#include <limits>
+#include <sstream>
 #include <stdexcept>
 #include <utility>
 
+#include "cli/prompt_text.h"
+#include "server/request_json.h"
+
 namespace outrider::cli {
+namespace {
+
+struct Unit {
+  std::string_view suffix;
+  double size;
+};
+
+std::string in_lower_case(std::string_view text) {
+  std::string lower(text);
+  for (char& letter : lower) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
+  return lower;
+}
+
+// Gives NaN, which is in no range, unless the text is a number and one of the suffixes.
+double parse_quantity(std::string_view text, std::initializer_list<Unit> units) {
+  double number = 0;
+  const auto [end, error] = std::from_chars(text.begin(), text.end(), number, std::chars_format::fixed);
+  const auto* unit = std::ranges::find(units, in_lower_case({end, text.end()}), &Unit::suffix);
+  return error == std::errc() && unit != units.end() ? number * unit->size : std::numeric_limits<double>::quiet_NaN();
+}
+
+std::string read_named_file(const std::string& path) {
+  try {
+    return read_prompt_file(parse_nonempty(path));
+  } catch (const std::runtime_error& error) {
+    throw std::invalid_argument(error.what());
+  }
+}
+
+}  // namespace
 
 template <typename Number>
 Number parse_number(std::string_view text, Number least, Number most) {
@@ -23,6 +60,73 @@ Number parse_number(std::string_view text, Number least, Number most) {
 template int parse_number(std::string_view, int, int);
 template std::uint64_t parse_number(std::string_view, std::uint64_t, std::uint64_t);
 template float parse_number(std::string_view, float, float);
+
+int parse_tokens(std::string_view text, int least, int most) {
+  const double count = parse_quantity(text, {{"", 1}, {"k", 0x1p10}, {"m", 0x1p20}});
+  if (count >= least && count <= most && count == std::floor(count)) return static_cast<int>(count);
+  throw std::invalid_argument(fmt::format("expected a whole number from {} to {}, not \"{}\"", least, most, text));
+}
+
+std::size_t parse_bytes(std::string_view text, char unit, double least) {
+  constexpr double kMebibyte = 0x1p20;
+  constexpr double kGibibyte = 0x1p30;
+  constexpr double kMost = 0x1p44;
+  const double bare = unit == 'G' ? kGibibyte : kMebibyte;
+  const double bytes = parse_quantity(text, {{"", bare},
+                                             {"m", kMebibyte},
+                                             {"mb", kMebibyte},
+                                             {"mib", kMebibyte},
+                                             {"g", kGibibyte},
+                                             {"gb", kGibibyte},
+                                             {"gib", kGibibyte}});
+  if (bytes >= least * bare && bytes <= kMost) return static_cast<std::size_t>(bytes);
+  throw std::invalid_argument(fmt::format(
+      "expected a number from {:g} to {:.0f}, or a size such as 512M or 8G, not \"{}\"", least, kMost / bare, text));
+}
+
+std::chrono::milliseconds parse_duration(std::string_view text) {
+  constexpr double kMostSeconds = 1000 * 3600;
+  const double seconds = parse_quantity(text, {{"", 1}, {"s", 1}, {"m", 60}, {"h", 3600}});
+  if (seconds >= 0 && seconds <= kMostSeconds) {
+    return std::chrono::ceil<std::chrono::milliseconds>(std::chrono::duration<double>(seconds));
+  }
+  throw std::invalid_argument(fmt::format("expected a time from 0 to 1000h, such as 90s or 10m, not \"{}\"", text));
+}
+
+bool parse_switch(std::string_view text) {
+  constexpr std::array<std::string_view, 8> kWords{"true", "false", "on", "off", "yes", "no", "1", "0"};
+  return parse_choice(in_lower_case(text), kWords) % 2 == 0;
+}
+
+std::string parse_nonempty(std::string_view text) {
+  if (text.empty()) throw std::invalid_argument("the value is empty");
+  return std::string(text);
+}
+
+std::string parse_json_object(std::string_view text) {
+  try {
+    parse_request_json(std::string(text));
+  } catch (const std::runtime_error&) {
+    throw std::invalid_argument(fmt::format("expected a JSON object, not {}", text));
+  }
+  return std::string(text);
+}
+
+std::vector<std::string> read_key_file(const std::string& path) {
+  std::vector<std::string> keys;
+  std::istringstream lines(read_named_file(path));
+  for (std::string line; std::getline(lines >> std::ws, line);) {
+    if (!line.starts_with('#')) keys.push_back(line.erase(line.find_last_not_of(" \t\r") + 1));
+  }
+  if (keys.empty()) throw std::invalid_argument(path + " holds no key");
+  return keys;
+}
+
+std::string read_template_file(const std::string& path) {
+  if (path.find("{%") != std::string::npos)
+    throw std::invalid_argument("expected a file's name, not a template's text");
+  return read_named_file(path);
+}
 
 std::size_t parse_choice(std::string_view text, std::span<const std::string_view> choices) {
   const auto found = std::ranges::find(choices, text);
@@ -41,6 +145,12 @@ std::vector<std::string> split_list(std::string_view text) {
     begin = end + 1;
   }
   return items;
+}
+
+LogLevel parse_log_level(std::string_view text) {
+  constexpr std::array<std::string_view, 5> kNames{"trace", "debug", "info", "warning", "error"};
+  const std::string name = in_lower_case(text);
+  return static_cast<LogLevel>(parse_choice(name == "warn" ? "warning" : name, kNames));
 }
 
 DeviceChoice parse_device(std::string_view text) {

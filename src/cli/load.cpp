@@ -18,10 +18,22 @@ namespace {
 
 namespace fs = std::filesystem;
 
-void check_loadable(const fs::path& model, EngineOptions options, const fs::path& draft) {
-  options.draft = draft;
-  options.token_count = ChatFormat(Checkpoint(model)).tokenizer().size();
-  LoadedModel::check(model, options);
+ChatFormat open_chat(const fs::path& model, const ChatOptions& options) {
+  const Checkpoint checkpoint(model);
+  if (options.chat_template.empty() && options.template_kwargs.empty()) return ChatFormat(checkpoint);
+  const Tokenizer tokenizer = read_tokenizer(checkpoint);
+  ChatSettings settings = read_chat_settings(checkpoint, tokenizer);
+  if (!options.chat_template.empty()) settings.chat_template = options.chat_template;
+  try {
+    ChatFormat chat(tokenizer, settings);
+    // A fault must show now, and not in every request.
+    static_cast<void>(
+        chat.prompt_tokens({.messages = {{.content = "Hi"}}, .template_kwargs = options.template_kwargs}));
+    return chat;
+  } catch (const std::exception& error) {
+    const char* flag = options.chat_template.empty() ? "--chat-template-kwargs" : "--chat-template";
+    throw UsageError(fmt::format("with {}, {}", flag, error.what()));
+  }
 }
 
 void check_files(const fs::path& path) {
@@ -31,18 +43,27 @@ void check_files(const fs::path& path) {
 
 }  // namespace
 
-hub::LocalModel fetch_loadable(const std::string& model, EngineOptions& options, bool rehash) {
+void check_loadable(const fs::path& model, EngineOptions options, const ChatOptions& chat) {
+  options.token_count = open_chat(model, chat).tokenizer().size();
+  LoadedModel::check(model, options);
+}
+
+hub::LocalModel fetch_loadable(const std::string& model, EngineOptions& options, bool rehash, const ChatOptions& chat) {
   bool lacks_draft = !options.draft.empty();
   const auto fetch_draft = [&](const fs::path& target) {
     if (!lacks_draft) return;
-    const auto check = [&](const fs::path& draft) { check_loadable(target, options, draft); };
+    const auto check = [&](const fs::path& draft) {
+      EngineOptions with_draft = options;
+      with_draft.draft = draft;
+      check_loadable(target, with_draft, chat);
+    };
     options.draft = fetch_model(options.draft, {.role = hub::Role::Draft, .check = check, .rehash = rehash}).path;
     lacks_draft = false;
   };
   // The draft is fetched while the model is only a stand-in, so that a wrong draft does not cost the model's download.
   const auto check = [&](const fs::path& stand_in) {
     fetch_draft(stand_in);
-    check_loadable(stand_in, options, options.draft);
+    check_loadable(stand_in, options, chat);
   };
   hub::LocalModel local = fetch_model(model, {.check = check, .rehash = rehash});
   fetch_draft(local.path);
@@ -53,11 +74,10 @@ void pull(const std::string& model) {
   print(stdout, fetch_model(model, {.role = hub::Role::Either, .check = check_files}).path.native() + "\n");
 }
 
-RunningModel load_model(const std::string& model, EngineOptions options) {
-  const hub::LocalModel local = fetch_loadable(model, options);
+RunningModel load_model(const hub::LocalModel& local, EngineOptions options, const ChatOptions& chat_options) {
   const Stopwatch watch;
   // First, so that a fault in the tokenizer or the template shows before the weights are read.
-  ChatFormat chat{Checkpoint(local.path)};
+  ChatFormat chat = open_chat(local.path, chat_options);
   options.token_count = chat.tokenizer().size();
   auto engine = std::make_unique<Engine>(local.path, options);
 

@@ -6,12 +6,14 @@
 #include "cli/arguments.h"
 #include "cli/bench/bench.h"
 #include "cli/check/check.h"
+#include "cli/connect.h"
 #include "cli/console.h"
 #include "cli/doctor.h"
 #include "cli/downloads.h"
 #include "cli/load.h"
 #include "cli/run.h"
 #include "cli/serve.h"
+#include "cli/show.h"
 #include "cli/tune/tune.h"
 #include "formats/mapped_file.h"
 
@@ -28,6 +30,9 @@ void carry_out(const Arguments& arguments) {
       break;
     case Command::Serve:
       serve(arguments);
+      break;
+    case Command::Connect:
+      connect(arguments);
       break;
     case Command::Bench:
       bench(arguments);
@@ -47,11 +52,17 @@ void carry_out(const Arguments& arguments) {
     case Command::Pull:
       pull(arguments.model);
       break;
+    case Command::Show:
+      show(arguments);
+      break;
+    case Command::Remove:
+      remove_model(arguments.model);
+      break;
   }
 }
 
 int fail(const std::string& reason, int status) {
-  note("outrider: " + reason);
+  last_words("outrider: " + reason);
   return status;
 }
 

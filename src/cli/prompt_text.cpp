@@ -30,10 +30,14 @@ std::string read_prompt(std::FILE* stream, const std::string& name) {
   return text;
 }
 
-std::string read_prompt_file(const std::string& path) {
+std::string read_text_file(const std::string& path) {
   const std::unique_ptr<std::FILE, int (*)(std::FILE*)> file(std::fopen(path.c_str(), "rb"), std::fclose);
   if (!file) throw std::system_error(errno, std::generic_category(), path);
-  std::string text = read_prompt(file.get(), path);
+  return read_prompt(file.get(), path);
+}
+
+std::string read_prompt_file(const std::string& path) {
+  std::string text = read_text_file(path);
   if (text.empty()) throw std::runtime_error(path + " is empty");
   return text;
 }

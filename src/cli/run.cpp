@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "chat/prompt/prompt_tokens.h"
+#include "cli/chat_commands.h"
 #include "cli/console.h"
 #include "cli/figures.h"
 #include "cli/line_editor.h"
@@ -63,10 +64,13 @@ class ReplyPrinter {
   bool dims_ = is_terminal(stderr);
 };
 
-PreparedRequest prepare(const RunningModel& model, const std::vector<Message>& messages, const RunOptions& options) {
+PreparedRequest prepare(const RunningModel& model, const ChatState& state, const Arguments& arguments) {
   const ChatFormat& chat = model.chat;
+  const RunOptions& options = arguments.run;
+  const std::vector<Message>& messages = state.messages;
   const Conversation conversation{.messages = messages,
-                                  .thinking = {.enabled = options.think},
+                                  .thinking = {.enabled = state.think, .budget = arguments.chat.think_budget},
+                                  .template_kwargs = arguments.chat.template_kwargs,
                                   .max_tokens = options.max_tokens == -1 ? kNoCap : options.max_tokens,
                                   .context_tokens = model.engine->context_tokens()};
   if (options.raw) {
@@ -80,9 +84,10 @@ PreparedRequest prepare(const RunningModel& model, const std::vector<Message>& m
   return chat.prepare(conversation);
 }
 
-Message answer(const RunningModel& model, const std::vector<Message>& messages, const Arguments& arguments) {
+// Adds the reply and its figures to the state.
+Summary answer(const RunningModel& model, ChatState& state, const Arguments& arguments) {
   const RunOptions& options = arguments.run;
-  PreparedRequest prepared = prepare(model, messages, options);
+  PreparedRequest prepared = prepare(model, state, arguments);
   const std::optional<int> cap = prepared.request.max_tokens;
   for (const std::string& line : prepared.notes) note(line);
   Sampling sampling = arguments.sampling.over(model.chat.settings().sampling);
@@ -102,7 +107,7 @@ Message answer(const RunningModel& model, const std::vector<Message>& messages, 
   // At a stop string the engine is cancelled, and the reply is whole.
   const FinishReason reason = prepared.parser.stopped() ? FinishReason::Stop : summary->reason;
   printer.show(prepared.parser.finish(summary->reason));
-  Message reply = printer.finish();
+  state.messages.push_back(printer.finish());
 
   if (reason == FinishReason::Failed) throw std::runtime_error(summary->error);
   if (reason == FinishReason::Cancelled) note("stopped");
@@ -111,31 +116,35 @@ Message answer(const RunningModel& model, const std::vector<Message>& messages, 
              ? (options.max_tokens ? "stopped at --max-tokens" : "stopped at the model's own cap; -n -1 lifts it")
              : fmt::format("stopped at the end of the context of {} tokens", model.engine->context_tokens()));
   }
-  note(figures(*summary) + (sampling.temperature > 0 ? fmt::format(" | seed {}", sampling.seed) : ""));
-  return reply;
+  state.figures = figures(*summary) + (sampling.temperature > 0 ? fmt::format(" | seed {}", sampling.seed) : "");
+  return *summary;
 }
 
-std::vector<Message> opening(const RunOptions& options) {
-  if (options.system.empty()) return {};
-  return {{.role = Role::System, .content = options.system}};
+ChatState opening(const Arguments& arguments) {
+  ChatState state{.think = arguments.chat.think};
+  if (!arguments.run.system.empty()) state.messages.push_back({.role = Role::System, .content = arguments.run.system});
+  return state;
 }
 
 void chat(const RunningModel& model, const Arguments& arguments) {
-  note("Ctrl-C stops an answer, /clear starts again, Ctrl-D or /exit leaves.");
+  note("/help lists the commands. Ctrl-C stops an answer, and Ctrl-D leaves.");
   LineEditor editor;
   catch_interrupts();
-  std::vector<Message> messages = opening(arguments.run);
-  for (std::optional<std::string> typed; (typed = editor.read_message()) && typed != "/exit";) {
+  ChatState state = opening(arguments);
+  for (std::optional<std::string> typed; !state.ended && (typed = editor.read_message());) {
     interrupted = false;
-    if (typed == "/clear") {
-      messages = opening(arguments.run);
+    if (is_chat_command(*typed)) {
+      if (const std::string said = obey_chat_command(*typed, state); !said.empty()) print(stderr, said + "\n");
     } else if (!typed->empty()) {
-      messages.push_back({.role = Role::User, .content = *typed});
+      state.messages.push_back({.role = Role::User, .content = *typed});
       try {
-        messages.push_back(answer(model, messages, arguments));
+        note(short_figures(answer(model, state, arguments)));
       } catch (const PromptTooLong& error) {
-        messages.pop_back();
+        state.messages.pop_back();
         note(fmt::format("{}; send less, or /clear", error.what()));
+      } catch (const std::invalid_argument& error) {
+        state.messages.pop_back();
+        note(error.what());
       }
     }
   }
@@ -158,15 +167,21 @@ std::string whole_prompt(const std::optional<std::string>& given) {
 }  // namespace
 
 void run(const Arguments& arguments) {
-  EngineOptions engine = arguments.engine;
-  engine.max_requests = 1;
+  if (arguments.log_level) set_log_level(*arguments.log_level);
+  const auto load = [&] {
+    EngineOptions engine = arguments.engine;
+    engine.max_requests = 1;
+    const hub::LocalModel local = fetch_loadable(arguments.model, engine, false, arguments.chat);
+    return load_model(local, engine, arguments.chat);
+  };
   if (!arguments.run.prompt && is_terminal(stdin)) {
-    chat(load_model(arguments.model, engine), arguments);
+    chat(load(), arguments);
     return;
   }
-  std::vector<Message> messages = opening(arguments.run);
-  messages.push_back({.role = Role::User, .content = whole_prompt(arguments.run.prompt)});
-  answer(load_model(arguments.model, engine), messages, arguments);
+  ChatState state = opening(arguments);
+  state.messages.push_back({.role = Role::User, .content = whole_prompt(arguments.run.prompt)});
+  answer(load(), state, arguments);
+  note(state.figures);
 }
 
 }  // namespace outrider::cli

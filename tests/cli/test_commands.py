@@ -5,6 +5,7 @@ import re
 import subprocess
 from pathlib import Path
 
+import gguf
 import pexpect
 import pytest
 
@@ -115,6 +116,80 @@ def test_a_chat_remembers_edits_and_takes_a_paste(outrider, pocket_gguf):
     chat.type("/clear\r")
     assert chat.prompt_tokens("Explain néé\x7f\r") == alone
     assert chat.leave("/exit\r") == 0
+
+
+def test_chat_commands_never_reach_the_model(outrider, pocket_gguf):
+    chat = Chat(outrider, "run", pocket_gguf, "--ctx", "512", "--temperature", "0", "-n", "4", "--threads", "1")
+    assert all(word in chat.type("/help\r") for word in ["/system", "/think", "/save", "/load", "/clear", "/exit"])
+    for typed, advice in [("/sav x", "did you mean /save?"), ("/set nothink", "see /help"), ("/think x", "expected")]:
+        shown = chat.type(typed + "\r")
+        assert advice in shown
+        assert "prompt" not in shown
+    assert "no reply yet" in chat.type("/figures\r")
+    figures = chat.type("Hi\r").splitlines()[-1]
+    assert re.fullmatch(r"prompt \d+ tokens \| reply 4 tokens, [\d.]+ tok/s \| [^|]+", figures)
+    assert len(figures) < 80
+    plain = int(figures.split()[1])
+
+    def after(command):
+        chat.type("/clear\r")
+        chat.type(command + "\r")
+        return chat.prompt_tokens("Hi\r")
+
+    assert after("/system Answer in Norwegian.") > plain
+    assert "Answer in Norwegian." in chat.type("/system\r")
+    assert after("/system none") == plain
+    assert after("/think off") > plain, "the prompt closes the reasoning"
+    assert after("/think on") == plain
+    assert chat.prompt_tokens("/etc/hosts is what?\r") < chat.prompt_tokens(" /help\r")
+    assert chat.leave("/exit\r") == 0
+
+
+def test_a_saved_chat_goes_on_and_no_other_file_is_overwritten(outrider, pocket_gguf, tmp_path):
+    saved, notes = tmp_path / "my chat.json", tmp_path / "notes.txt"
+    notes.write_text("mine")
+    flags = ["--ctx", "512", "--temperature", "0", "-n", "12", "--threads", "1"]
+    chat = Chat(outrider, "run", pocket_gguf, *flags, "-s", 'Say "né".')
+    chat.type("Explain lists.\r")
+    assert "saved 3 messages" in chat.type(f"/save '{saved}' \r")
+    assert "left alone" in chat.type(f"/save {notes}\r")
+    assert "not a saved chat" in chat.type(f"/load {notes}\r")
+    assert "No such file" in chat.type(f"/save {tmp_path}/absent/chat.json\r")
+    expected = chat.prompt_tokens("More.\r")
+    assert chat.leave("/exit\r") == 0
+    assert (notes.read_text(), saved.stat().st_mode & 0o077) == ("mine", 0)
+    assert json.loads(saved.read_text())["messages"][0] == {"role": "system", "content": 'Say "né".'}
+
+    saved.write_text("\ufeff" + saved.read_text(), newline="\r\n")
+    later = Chat(outrider, "run", pocket_gguf, *flags)
+    later.type(f"/load {saved}\r")
+    assert later.prompt_tokens("More.\r") == expected
+    assert "saved 5 messages" in later.type(f"/save {saved}\r")
+    assert later.leave("/exit\r") == 0
+
+
+def test_show_describes_a_model_and_its_template_can_be_given_back(outrider, pocket_gguf, call, tmp_path):
+    def show(*flags):
+        return subprocess.run(
+            [outrider, "show", pocket_gguf, *flags], capture_output=True, text=True, check=True
+        ).stdout
+
+    reader = gguf.GGUFReader(pocket_gguf)
+    architecture = reader.fields["general.architecture"].contents()
+    found = {line[:16].strip(): line[16:] for line in show().splitlines()}
+    assert found["architecture"].startswith(architecture)
+    assert found["context"] == f"{reader.fields[architecture + '.context_length'].contents()} tokens"
+    assert f"in {len(reader.tensors)} tensors" in found["weights"]
+    assert found["MTP"] == "yes"
+
+    template = tmp_path / "template.jinja"
+    template.write_text(show("--template"))
+    assert template.read_text().strip() == reader.fields["tokenizer.chat_template"].contents().strip()
+    flags = ["--temperature", "0", "--chat-template", template, "-p", f"{RENAME}\n\n{CODE}"]
+    assert call("run", *flags).stdout == RENAMED
+    template.write_text("{% if %}")
+    broken = call("run", *flags, input="", check=False)
+    assert (broken.returncode, "with --chat-template" in broken.stderr) == (2, True)
 
 
 def test_ctrl_c_stops_the_answer_and_not_the_chat(outrider, pocket_gguf):

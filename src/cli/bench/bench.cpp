@@ -128,7 +128,8 @@ void bench(const Arguments& arguments) {
   const std::vector<Workload> workloads = read_workloads(options);
   EngineOptions engine = arguments.engine;
   engine.max_requests = std::ranges::max(options.concurrency);
-  const RunningModel model = load_model(arguments.model, engine);
+  const hub::LocalModel local = fetch_loadable(arguments.model, engine);
+  const RunningModel model = load_model(local, engine, {});
 
   Benchmark benchmark(model, arguments);
   for (const int tokens : options.prefill) benchmark.prefill(tokens);

@@ -34,7 +34,7 @@ void describe_model(const std::string& name, const Subject& subject) {
       fmt::format(
           "{}: {}, {} layers of width {}, {}", name, config.architecture, config.layers.size(), config.width,
           config.experts > 0 ? fmt::format("{} of {} experts", config.active_experts, config.experts) : "dense"));
-  Findings::tell("weights", subject.weights_text());
+  Findings::tell("weights", weights_text(subject.checkpoint));
   Findings::tell("processor", ops::cpu::processor_name());
 }
 
@@ -159,7 +159,7 @@ void check(const Arguments& arguments) {
   const Stopwatch watch;
   Findings findings;
   describe_model(local.name, subject);
-  if (other) Findings::tell("other weights", other->weights_text());
+  if (other) Findings::tell("other weights", weights_text(other->checkpoint));
   const bool on_gpu = examine_replies(subject, findings);
   findings.attempt("norms", [&] { examine_norms(subject, findings); });
   findings.attempt("perplexity", [&] { examine_predictions(subject, on_gpu, other, findings); });

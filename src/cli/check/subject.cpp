@@ -35,7 +35,7 @@ bool Subject::must_be_capable() const {
   return weights >= kSurvivesAnyType || (weights >= kSmallest && bits >= kLeastBits * weights);
 }
 
-std::string Subject::weights_text() const {
+std::string weights_text(const Checkpoint& checkpoint) {
   std::map<std::string, int> counts;
   std::size_t bytes = 0;
   for (const auto& [name, tensor] : checkpoint.tensors()) {

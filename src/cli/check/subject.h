@@ -9,6 +9,9 @@
 
 namespace outrider::cli {
 
+// A model's format, its size, and the tensors of each type.
+std::string weights_text(const Checkpoint& checkpoint);
+
 // The model that `outrider check` examines.
 struct Subject {
   Subject(const std::filesystem::path& path, EngineOptions asked);
@@ -16,8 +19,6 @@ struct Subject {
   // Whether it is so large, and so finely quantised, that it cannot be weak unless something is wrong. Only then is it
   // judged by what it knows.
   [[nodiscard]] bool must_be_capable() const;
-  // Its format, its size, and the tensors of each type.
-  [[nodiscard]] std::string weights_text() const;
 
   Checkpoint checkpoint;
   ChatFormat chat;

@@ -32,6 +32,7 @@ class RepoCache {
   [[nodiscard]] std::vector<std::string> history_of(const std::string& revision) const;
   [[nodiscard]] std::uintmax_t unfinished_bytes() const;
 
+  [[nodiscard]] const std::filesystem::path& folder() const { return folder_; }
   [[nodiscard]] std::filesystem::path blobs() const { return folder_ / "blobs"; }
   [[nodiscard]] std::filesystem::path blob(const std::string& digest) const { return blobs() / digest; }
   [[nodiscard]] std::filesystem::path partial_blob(const std::string& digest) const {

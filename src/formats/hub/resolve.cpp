@@ -75,6 +75,7 @@ void add_cached(const fs::path& snapshot, HubName name, std::set<std::vector<fs:
         chosen.weights.push_back(companions.front());
       chosen.weights.insert(chosen.weights.end(), chosen.settings.begin(), chosen.settings.end());
       std::ranges::sort(chosen.weights);
+      model.files = chosen.weights;
       for (const std::string& file : chosen.weights) {
         model.bytes += fs::file_size(blobs.emplace_back(fs::canonical(snapshot / file)));
       }

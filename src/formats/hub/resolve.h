@@ -23,7 +23,8 @@ LocalModel resolve_model(const std::string& model, const Reporter& reporter, con
 struct CachedModel {
   std::string name;  // for resolve_model()
   std::uintmax_t bytes = 0;
-  std::filesystem::path path;  // empty for what is only partly downloaded
+  std::filesystem::path path;      // empty for what is only partly downloaded
+  std::vector<std::string> files;  // in its snapshot
 };
 
 // What the caches of all hubs hold. Asks no server.

@@ -1,0 +1,67 @@
+#include "cli/show.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <filesystem>
+#include <stdexcept>
+#include <string>
+
+#include "chat/chat_format.h"
+#include "cli/check/subject.h"
+#include "cli/console.h"
+#include "cli/downloads.h"
+#include "formats/hub/remove.h"
+#include "model/checkpoint/checkpoint.h"
+
+namespace outrider::cli {
+namespace {
+
+namespace fs = std::filesystem;
+
+fs::path find_here(const std::string& model) {
+  if (fs::exists(model) || fs::is_directory(model.substr(0, model.rfind(':')))) return fetch_model(model).path;
+  const hub::CachedModel found = hub::find_downloaded(model);
+  if (found.path.empty()) throw std::runtime_error(found.name + " is only partly downloaded; pull it again to resume");
+  return found.path;
+}
+
+std::string line(std::string_view subject, std::string_view finding) {
+  return fmt::format("{:<16}{}\n", subject, one_line(finding));
+}
+
+std::string describe_model(const Checkpoint& checkpoint, const ChatFormat& chat) {
+  const ModelConfig& config = checkpoint.config();
+  const Sampling& sampling = chat.settings().sampling;
+  const auto attention_layers = std::ranges::count(config.layers, Mixer::Attention);
+  std::string text =
+      line("architecture", fmt::format("{}, width {}, {} layers of attention and {} of DeltaNet", config.architecture,
+                                       config.width, attention_layers, std::ssize(config.layers) - attention_layers));
+  text +=
+      line("experts", config.experts == 0 ? "none" : fmt::format("{} of {}", config.active_experts, config.experts));
+  text += line("weights", weights_text(checkpoint));
+  text += line("context", fmt::format("{} tokens", config.context));
+  text += line("vocabulary", fmt::format("{} tokens", chat.tokenizer().size()));
+  text += line("MTP", config.has_mtp ? "yes" : "no: " + checkpoint.why_no_mtp());
+  text += line("chat template", chat.settings().chat_template.empty() ? "none" : "yes; --template prints it");
+  text += line("sampling", fmt::format("temperature {:g}, top-k {}, top-p {:g}, min-p {:g}", sampling.temperature,
+                                       sampling.top_k, sampling.top_p, sampling.min_p));
+  for (const std::string& remark : checkpoint.notes()) text += line("note", remark);
+  return text;
+}
+
+}  // namespace
+
+void show(const Arguments& arguments) {
+  const fs::path path = find_here(arguments.model);
+  const Checkpoint checkpoint(path);
+  if (!arguments.only_template) {
+    return print(stdout, line("path", path.native()) + describe_model(checkpoint, ChatFormat(checkpoint)));
+  }
+  // Without ChatFormat, since the usual reason to ask is a template that needs mending.
+  const std::string text = read_chat_settings(checkpoint, read_tokenizer(checkpoint)).chat_template;
+  if (text.empty()) throw std::runtime_error("this model has no chat template");
+  print(stdout, text.ends_with('\n') ? text : text + "\n");
+}
+
+}  // namespace outrider::cli
