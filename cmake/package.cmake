@@ -7,6 +7,8 @@ install(DIRECTORY src/api/include/ TYPE INCLUDE)
 install(DIRECTORY docs examples TYPE DOC)
 install(FILES CHANGELOG.md README.md TYPE DOC)
 install(FILES LICENSE TYPE DOC RENAME copyright)
+install(FILES packaging/outrider.service DESTINATION lib/systemd/system)
+install(FILES packaging/outrider.toml DESTINATION ${CMAKE_INSTALL_DOCDIR}/examples)
 
 # Appends the static libraries of this project that `target` is made of to `archives`.
 function(collect_archives target)

@@ -46,6 +46,16 @@ def test_the_example_builds_against_it_and_answers_alike(prefix, answer, pocket_
     assert asked.stdout.strip() == answer.stdout.strip()
 
 
+@pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="there is no systemd here")
+def test_systemd_accepts_the_unit(prefix, tmp_path):
+    """systemd looks for the program only in the system's folders, so the copy that is checked names a link to it."""
+    (tmp_path / "outrider").symlink_to(prefix / "bin/outrider")
+    text = (prefix / "lib/systemd/system/outrider.service").read_text()
+    unit = tmp_path / "outrider.service"
+    unit.write_text(text.replace("ExecStart=outrider ", f"ExecStart={tmp_path}/outrider "))
+    assert "outrider" not in run("systemd-analyze", "verify", unit).stderr
+
+
 def files_below(folder):
     return {file.relative_to(folder) for file in folder.rglob("*") if file.is_file()}
 
