@@ -7,15 +7,20 @@ outrider_room(server
   SOURCES
     access.cpp
     dialects/chat_completions.cpp
+    dialects/choice_set.cpp
     dialects/completions.cpp
     dialects/content.cpp
+    dialects/format_fields.cpp
     dialects/history.cpp
+    dialects/infill.cpp
     dialects/messages.cpp
+    dialects/raw_prompt.cpp
     dialects/reply_json.cpp
     dialects/request_fields.cpp
     dialects/responses_reply.cpp
     dialects/responses_request.cpp
     dialects/sampling_fields.cpp
+    dialects/tokenizer_routes.cpp
     dialects/tool_list.cpp
     generation.cpp
     http_server.cpp
@@ -30,4 +35,6 @@ outrider_room(server
 target_sources(outrider_server PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/generated/page_files.cpp)
 target_link_libraries(outrider_server
   PRIVATE Boost::headers PkgConfig::PROMETHEUS nlohmann_json::nlohmann_json spdlog::spdlog)
+set_source_files_properties(dialects/tokenizer_routes.cpp PROPERTIES
+  COMPILE_DEFINITIONS OUTRIDER_VERSION="${PROJECT_VERSION}")
 set_source_files_properties(http_server.cpp PROPERTIES COMPILE_DEFINITIONS BOOST_ASIO_NO_DEPRECATED)

@@ -1,7 +1,10 @@
 #pragma once
 
 #include <chrono>
+#include <cstdint>
+#include <deque>
 #include <functional>
+#include <map>
 #include <memory>
 
 #include "server/dialects/dialect.h"
@@ -14,7 +17,8 @@ namespace outrider {
 ApiError current_api_error();
 
 // One request from its submission to its last byte. It lives on its connection's strand; the generator's listener keeps
-// it alive, and does no more than post updates there.
+// it alive, and does no more than post updates there. Each choice is a request of its own to the generator, and is made
+// only when its turn comes. If one fails, they all do.
 class Generation final : public ExchangeWatcher, public std::enable_shared_from_this<Generation> {
  public:
   struct Caller {
@@ -33,13 +37,30 @@ class Generation final : public ExchangeWatcher, public std::enable_shared_from_
   void on_shutdown() override;
 
  private:
-  void submit();
-  void on_update(const Update& update);
-  void relay(const Update& update);
-  [[nodiscard]] std::string write(std::vector<ReplyEvent> events) const;
-  void finish(const Summary& summary, std::string events);
+  // So that one request cannot fill the queue, which all share.
+  static constexpr int kMaxChoicesAtOnce = 64;
+
+  struct Choice {
+    PreparedRequest prepared;
+    std::unique_ptr<ReplyWriter> writer;
+    RequestId id = 0;
+    bool prefilled = false;
+    const char* outcome = nullptr;  // set once all of it is written, or none is wanted any more
+
+    [[nodiscard]] bool stopped() const { return prepared.parser.stopped() || writer->is_full(); }
+  };
+
+  void submit(int index, Choice& choice);
+  void submit_ready();
+  [[nodiscard]] int unfinished() const;
+  [[nodiscard]] std::uint64_t seed_of(int index) const;
+  void on_update(int index, const Update& update);
+  void relay(int index, Choice& choice, const Update& update);
+  [[nodiscard]] std::string write(const Choice& choice, std::vector<ReplyEvent> events) const;
+  std::string finish(int index, Choice& choice, const Summary& summary);
+  void abandon(const char* outcome);
   void fail(const ApiError& error);
-  void record(const Summary& summary) const;
+  void record(const Choice& choice, const Summary& summary) const;
   [[nodiscard]] double seconds_since_arrival() const;
 
   const Dialect& dialect_;
@@ -47,10 +68,11 @@ class Generation final : public ExchangeWatcher, public std::enable_shared_from_
   Caller caller_;
   Generator& generator_;
   Metrics& metrics_;
-  RequestId id_ = 0;
-  std::uint64_t seed_;
+  Request shared_;                 // what the other choices take from the first
+  std::deque<int> ready_;          // choices that wait only for room
+  std::map<int, Choice> running_;  // by index, until their last update
   bool has_tokens_ = false;
-  const char* outcome_ = nullptr;  // set once the client has had its last byte, or has gone
+  bool over_ = false;  // the client has had its last byte, or has gone
 };
 
 }  // namespace outrider

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <array>
 
+#include "server/dialects/tokenizer_routes.h"
+
 namespace outrider {
 namespace {
 
@@ -12,6 +14,12 @@ constexpr auto kRoutes = std::to_array<ModelRoute>({
     {.method = "POST", .path = "/v1/responses", .dialect = &kResponses},
     {.method = "POST", .path = "/v1/messages", .dialect = &kMessages},
     {.method = "POST", .path = "/v1/messages/count_tokens", .answer = count_message_tokens},
+    {.method = "POST", .path = "/infill", .dialect = &kInfill},
+    {.method = "POST", .path = "/tokenize", .answer = tokenize},
+    {.method = "POST", .path = "/detokenize", .answer = detokenize},
+    {.method = "POST", .path = "/apply-template", .answer = apply_template},
+    {.method = "GET", .path = "/props", .answer = describe_properties},
+    {.method = "GET", .path = "/tokenizer_info", .answer = describe_tokenizer},
 });
 
 }  // namespace

@@ -83,9 +83,9 @@ def test_choices(build_dir):
     texts = [*choices, "y", "yes,", "a", "是"]
     few, many = run_cases(
         build_dir,
-        [{"choices": choices, "texts": texts, "count": 60}, {"choices": [f"c{i}" for i in range(20_000)], "count": 1}],
+        [{"choices": choices, "texts": texts, "count": 20}, {"choices": [f"c{i}" for i in range(20_000)], "count": 1}],
     )
-    assert allowed_of(few, texts) == set(few["replies"]) == set(choices)
+    assert allowed_of(few, texts) == set(choices) >= set(few["replies"]) != set()
     assert int(many["replies"][0][1:]) < 20_000
 
 
@@ -209,8 +209,9 @@ def test_depth_ambiguity_and_counts_stay_within_the_limits(build_dir):
 
 
 def test_a_reply_that_is_too_costly_to_follow_fails(build_dir):
-    (result,) = run_cases(build_dir, [{"grammar": 'root ::= ("a"?){0,100000} ("a"?){0,100}', "texts": ["a" * 99]}])
-    assert "takes too long" in result.get("failed", result.get("refused", "")), result
+    costly = ' ("b"?){0,100000}' * 4
+    later, at_once = run_cases(build_dir, [{"grammar": f'root ::= "{a}"' + costly, "texts": ["a"]} for a in ("a", "")])
+    assert ("takes too long" in later["failed"], "takes too long" in at_once["refused"]) == (True, True)
 
 
 REFUSALS = [

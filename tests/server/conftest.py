@@ -48,11 +48,11 @@ class Scripted:
 
 @pytest.fixture(scope="module")
 def start_scripted(build_dir, pocket_gguf, start_server, tmp_path_factory):
-    def start(loading=False, **options):
+    def start(loading=False, model=pocket_gguf, **options):
         folder = tmp_path_factory.mktemp("script")
         if loading:
             (folder / "loading").touch()
-        return Scripted(start_server(build_dir / "scripted_server", pocket_gguf, folder, json.dumps(options)), folder)
+        return Scripted(start_server(build_dir / "scripted_server", model, folder, json.dumps(options)), folder)
 
     return start
 

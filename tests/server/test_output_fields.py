@@ -37,13 +37,13 @@ DEFAULTS = {
         "num_ctx": 4096, "num_predict": -2, "tfs_z": 1, "typical_p": 1, "mirostat": 0, "penalize_newline": false}}""",
 }
 ASKING = """{
-    "n_indent": 2, "n_cmpl": 2, "t_max_predict_ms": 5, "top_n_sigma": 1, "xtc_probability": 0.5, "typical_p": 0.9,
+    "n_indent": 2, "t_max_predict_ms": 5, "top_n_sigma": 1, "xtc_probability": 0.5, "typical_p": 0.9,
     "dynatemp_range": 1, "dry_multiplier": 0.8, "mirostat": 2, "adaptive_target": 0, "n_probs": 2, "min_keep": 5,
-    "lora": [{"id": 0}], "grammar": "root ::= 'a'", "reasoning_format": "none", "reasoning_budget_message": "Enough.",
+    "lora": [{"id": 0}], "grammar_lazy": true, "reasoning_format": "none", "reasoning_budget_message": "Enough.",
     "samplers": "pk", "use_beam_search": true, "length_penalty": 2, "skip_special_tokens": false, "tfs_z": 0.9,
     "truncate_prompt_tokens": 5, "prompt_logprobs": 0, "documents": [{}], "chat_template": "x", "vllm_xargs": {"a": 1},
-    "structured_outputs": {"regex": "a"}, "guided_choice": ["a"], "repetition_detection": {"min_count": 2},
-    "regex": "a", "ebnf": "a", "stop_regex": "a", "lora_path": "a", "custom_logit_processor": "a", "input_ids": [1],
+    "structured_outputs": {"structural_tag": "a"}, "best_of": 2, "repetition_detection": {"min_count": 2},
+    "stop_regex": "a", "lora_path": "a", "custom_logit_processor": "a", "input_ids": [1],
     "separate_reasoning": false, "template": "x", "context": [1], "options": {"mirostat": 1}, "structured": {"a": 1}}"""
 
 
@@ -62,9 +62,7 @@ def test_what_cannot_be_honoured_is_refused_by_name(scripted, route):
     assert "repeat_last_n" in scripted.fetch(route, question(route, repeat_last_n=64, repeat_penalty=1.1)).message
 
 
-@pytest.mark.parametrize(
-    "fields", [{"json_schema": {"type": "integer"}}, {"format": "json"}, {"thinking_token_budget": 5}, {"system": "x"}]
-)
+@pytest.mark.parametrize("fields", [{"thinking_token_budget": 5}, {"system": "x"}])
 def test_completions_refuses_what_needs_a_chat(scripted, fields):
     assert scripted.fetch(COMPLETIONS, question(COMPLETIONS, **fields)).message.startswith(*fields)
 

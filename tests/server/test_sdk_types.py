@@ -133,7 +133,7 @@ WITHOUT_EFFECT = """
     max_tool_calls metadata model prediction prompt_cache_key prompt_cache_retention resumption safety_identifier
     server_timeout_minutes service_tier speed storage_routing store truncation user user_profile_id workspace_id
     betas cache_control"""
-ASKING = {"n": 2, "best_of": 2, "background": True, "modalities": ["audio"]}
+ASKING = {"n": 129, "best_of": 2, "background": True, "modalities": ["audio"]}
 
 
 @pytest.mark.parametrize("name", REQUESTS)

@@ -1,4 +1,5 @@
 // OpenAI's Chat Completions: POST /v1/chat/completions.
+#include "server/dialects/choice_set.h"
 #include "server/dialects/reply_json.h"
 #include "server/dialects/request_fields.h"
 
@@ -24,23 +25,27 @@ Json draft_spans(std::span<const ReplyEvent> pieces) {
   return spans;
 }
 
+// What the writers of a reply's choices have in common.
+struct ChatReply {
+  const ServedModel& model;
+  ChoiceSet choices;
+  ClientTools tools;
+  bool stream;
+  bool with_spans;
+  bool with_logprobs;
+};
+
 class ChatWriter final : public ReplyWriter {
  public:
-  ChatWriter(const Field& body, const ServedModel& model, ClientTools tools)
-      : model_(model),
-        tools_(std::move(tools)),
-        stream_(body["stream"].flag_or(false)),
-        usage_apart_(body["stream_options"]["include_usage"].flag_or(false)),
-        with_spans_(body["stream_options"]["include_draft_spans"].flag_or(false)),
-        with_logprobs_(body["logprobs"].flag_or(false)) {}
+  ChatWriter(std::shared_ptr<ChatReply> reply, int index) : reply_(std::move(reply)), index_(index) {}
 
-  std::string begin() override { return stream_ ? data_event(chunk({{"role", "assistant"}, {"content", ""}})) : ""; }
+  std::string begin() override { return data_event(chunk({{"role", "assistant"}, {"content", ""}})); }
 
   std::string add(std::span<const ReplyEvent> events) override {
     std::string out;
     for (const auto& [event, pieces] : join_pieces(events)) {
       if (hold_custom_call(event, out) || event.kind == Kind::CallEnd) continue;
-      if (!stream_) {
+      if (!reply_->stream) {
         collect(event);
       } else if (event.kind == Kind::CallStart || event.kind == Kind::CallArguments) {
         out += data_event(call_chunk(event));
@@ -48,7 +53,7 @@ class ChatWriter final : public ReplyWriter {
         Json reply = chunk({{text_key(event.kind), event.text}});
         collect_logprobs(event);
         reply["choices"][0]["logprobs"] = std::exchange(logprobs_, {});
-        if (with_spans_) reply["draft_spans"] = draft_spans(pieces);
+        if (reply_->with_spans) reply["draft_spans"] = draft_spans(pieces);
         out += data_event(reply);
       }
     }
@@ -58,27 +63,17 @@ class ChatWriter final : public ReplyWriter {
   std::string heartbeat() override { return data_event(chunk(Json::object())); }
 
   std::string finish(const Outcome& outcome) override {
-    Json reply = stream_ ? chunk(Json::object()) : whole_reply();
-    reply["choices"][0]["finish_reason"] = openai_finish_reason(outcome.end);
-    if (!stream_) return dump(with_openai_totals(std::move(reply), outcome));
-    return openai_last_events(std::move(reply), outcome, usage_apart_ ? envelope(Json::array()) : Json());
+    return reply_->choices.finish(reply_->stream ? piece(Json::object()) : whole_choice(), outcome);
   }
 
   std::string fail(const ApiError& error) override { return "data: " + openai_error_body(error) + "\n\n"; }
 
  private:
-  [[nodiscard]] Json envelope(Json choices) const {
-    return {{"id", id_},
-            {"object", stream_ ? "chat.completion.chunk" : "chat.completion"},
-            {"created", created_},
-            {"model", model_.name},
-            {"choices", std::move(choices)}};
+  [[nodiscard]] Json piece(Json delta) const {
+    return {{"index", index_}, {"delta", std::move(delta)}, {"logprobs", nullptr}, {"finish_reason", nullptr}};
   }
 
-  [[nodiscard]] Json chunk(Json delta) const {
-    return envelope(
-        Json::array({{{"index", 0}, {"delta", std::move(delta)}, {"logprobs", nullptr}, {"finish_reason", nullptr}}}));
-  }
+  [[nodiscard]] Json chunk(Json delta) const { return reply_->choices.chunk(piece(std::move(delta))); }
 
   [[nodiscard]] Json call_chunk(const ReplyEvent& event) const {
     Json call = {{"index", event.call}};
@@ -89,9 +84,9 @@ class ChatWriter final : public ReplyWriter {
   // A custom tool's raw input is known only once its call is whole. Returns false for any other event.
   bool hold_custom_call(const ReplyEvent& event, std::string& out) {
     if (event.kind == Kind::CallStart) {
-      const auto tool = tools_.find(event.text);
+      const auto tool = reply_->tools.find(event.text);
       custom_call_.reset();
-      if (tool != tools_.end() && tool->second.custom) custom_call_ = {.name = event.text};
+      if (tool != reply_->tools.end() && tool->second.custom) custom_call_ = {.name = event.text};
     }
     if (!custom_call_ || event.kind == Kind::Content) return false;
     if (event.kind == Kind::CallArguments) custom_call_->arguments += event.text;
@@ -99,7 +94,7 @@ class ChatWriter final : public ReplyWriter {
     Json call = {{"id", unique_id("call_")},
                  {"type", "custom"},
                  {"custom", {{"name", custom_call_->name}, {"input", custom_input(custom_call_->arguments)}}}};
-    if (stream_) {
+    if (reply_->stream) {
       call["index"] = event.call;
       out += data_event(chunk({{"tool_calls", Json::array({std::move(call)})}}));
     } else {
@@ -121,36 +116,30 @@ class ChatWriter final : public ReplyWriter {
   }
 
   void collect_logprobs(const ReplyEvent& event) {
-    if (!with_logprobs_) return;
+    if (!reply_->with_logprobs) return;
     logprobs_.emplace("content", Json::array());
     append_logprobs(*logprobs_.emplace(text_key(event.kind), Json::array()).first, event.tokens,
-                    model_.chat->tokenizer());
+                    reply_->model.chat->tokenizer());
   }
 
-  Json whole_reply() {
+  Json whole_choice() {
     if (message_.contains("tool_calls") && message_["content"].get_ref<std::string&>().empty()) {
       message_["content"] = nullptr;
     }
-    if (with_logprobs_) logprobs_.emplace("content", Json::array());
-    return envelope(
-        Json::array({{{"index", 0}, {"message", std::move(message_)}, {"logprobs", std::move(logprobs_)}}}));
+    if (reply_->with_logprobs) logprobs_.emplace("content", Json::array());
+    return {{"index", index_}, {"message", std::move(message_)}, {"logprobs", std::move(logprobs_)}};
   }
 
-  const ServedModel& model_;
-  ClientTools tools_;
+  std::shared_ptr<ChatReply> reply_;
+  int index_;
   std::optional<ToolCall> custom_call_;  // being written
-  bool stream_;
-  bool usage_apart_;
-  bool with_spans_;
-  bool with_logprobs_;
-  std::string id_ = unique_id("chatcmpl-");
-  std::int64_t created_ = unix_seconds();
   Json message_ = {{"role", "assistant"}, {"content", ""}};
   Json logprobs_;  // not yet sent
 };
 
 Job read(const Field& body, const ServedModel& model) {
-  ChatRequestReader reader(body, model);
+  ChatRequestReader reader(body, model, {"best_of", "n", "n_cmpl"});
+  const int count = read_choice_count(body);
   reader.history().read_messages(body["messages"]);
   ClientTools tools = reader.finish();
   Job job = reader.prepare();
@@ -160,7 +149,17 @@ Job read(const Field& body, const ServedModel& model) {
   } else if (alternatives > 0) {
     body["top_logprobs"].reject("needs logprobs to be true");
   }
-  job.writer = std::make_unique<ChatWriter>(body, model, std::move(tools));
+  job.choices_per_prompt = count;
+  const auto reply =
+      std::make_shared<ChatReply>(ChatReply{.model = model,
+                                            .choices = {body, job, model.name, unique_id("chatcmpl-"),
+                                                        job.stream ? "chat.completion.chunk" : "chat.completion"},
+                                            .tools = std::move(tools),
+                                            .stream = job.stream,
+                                            .with_spans = body["stream_options"]["include_draft_spans"].flag_or(false),
+                                            .with_logprobs = job.prepared.request.top_logprobs.has_value()});
+  job.make_writer = [reply](int index, const Request&) { return std::make_unique<ChatWriter>(reply, index); };
+  job.writer = job.make_writer(0, job.prepared.request);
   return job;
 }
 

@@ -1,6 +1,12 @@
 // OpenAI's Completions: POST /v1/completions.
-#include <array>
+#include <fmt/format.h>
 
+#include <algorithm>
+#include <optional>
+#include <utility>
+
+#include "server/dialects/choice_set.h"
+#include "server/dialects/raw_prompt.h"
 #include "server/dialects/reply_json.h"
 #include "server/dialects/request_fields.h"
 #include "server/dialects/sampling_fields.h"
@@ -9,22 +15,26 @@
 namespace outrider {
 namespace {
 
+constexpr std::size_t kMaxPromptTokens = std::size_t{1} << 22U;  // of all of a request's prompts
+
 class CompletionWriter final : public ReplyWriter {
  public:
-  CompletionWriter(const Field& body, const ServedModel& model, const Request& request)
+  CompletionWriter(const ServedModel& model, std::shared_ptr<ChoiceSet> choices, int index, bool stream, bool echo,
+                   const Request& request)
       : model_(model),
-        stream_(body["stream"].flag_or(false)),
-        usage_apart_(body["stream_options"]["include_usage"].flag_or(false)),
-        with_logprobs_(request.top_logprobs.has_value()) {
-    if (!body["echo"].flag_or(false)) return;
+        choices_(std::move(choices)),
+        index_(index),
+        stream_(stream),
+        with_logprobs_(request.top_logprobs.has_value() && !request.score_prompt) {
+    if (!echo) return;
     text_ = model.chat->tokenizer().decode(request.prompt);
-    if (with_logprobs_) add_logprob({.token = request.prompt.front()}, false);
+    if (request.score_prompt) add_logprob({.token = request.prompt.front()}, false);
   }
 
-  std::string begin() override { return stream_ ? heartbeat() : ""; }
+  std::string begin() override { return heartbeat(); }
 
-  void score(std::span<const GeneratedToken> prompt_scores) override {
-    for (const GeneratedToken& token : prompt_scores) add_logprob(token, true);
+  void score(std::span<const GeneratedToken> tokens) override {
+    for (const GeneratedToken& token : tokens) add_logprob(token, true);
   }
 
   std::string add(std::span<const ReplyEvent> events) override {
@@ -32,16 +42,12 @@ class CompletionWriter final : public ReplyWriter {
       text_ += event.text;
       if (with_logprobs_) score(event.tokens);
     }
-    return stream_ && !events.empty() ? data_event(take_reply(nullptr)) : "";
+    return stream_ && !events.empty() ? data_event(choices_->chunk(take_choice())) : "";
   }
 
-  std::string heartbeat() override { return data_event(envelope(choice("", nullptr, nullptr))); }
+  std::string heartbeat() override { return data_event(choices_->chunk(choice("", nullptr))); }
 
-  std::string finish(const Outcome& outcome) override {
-    Json reply = take_reply(openai_finish_reason(outcome.end));
-    if (!stream_) return dump(with_openai_totals(std::move(reply), outcome));
-    return openai_last_events(std::move(reply), outcome, usage_apart_ ? envelope(Json::array()) : Json());
-  }
+  std::string finish(const Outcome& outcome) override { return choices_->finish(take_choice(), outcome); }
 
   std::string fail(const ApiError& error) override { return "data: " + openai_error_body(error) + "\n\n"; }
 
@@ -70,68 +76,80 @@ class CompletionWriter final : public ReplyWriter {
     for (const char byte : model_.chat->tokenizer().token_bytes(token.token)) characters_ += (byte & 0xc0) != 0x80;
   }
 
-  static Json choice(std::string text, Json logprobs, Json finish_reason) {
-    return Json::array({{{"index", 0},
-                         {"text", std::move(text)},
-                         {"logprobs", std::move(logprobs)},
-                         {"finish_reason", std::move(finish_reason)}}});
+  [[nodiscard]] Json choice(std::string text, Json logprobs) const {
+    return {
+        {"index", index_}, {"text", std::move(text)}, {"logprobs", std::move(logprobs)}, {"finish_reason", nullptr}};
   }
 
-  [[nodiscard]] Json envelope(Json choices) const {
-    return {{"id", id_},
-            {"object", "text_completion"},
-            {"created", created_},
-            {"model", model_.name},
-            {"choices", std::move(choices)}};
-  }
-
-  Json take_reply(Json finish_reason) {
-    return envelope(choice(std::exchange(text_, {}), std::exchange(logprobs_, {}), std::move(finish_reason)));
-  }
+  Json take_choice() { return choice(std::exchange(text_, {}), std::exchange(logprobs_, {})); }
 
   const ServedModel& model_;
+  std::shared_ptr<ChoiceSet> choices_;
+  int index_;
   bool stream_;
-  bool usage_apart_;
-  bool with_logprobs_;
-  std::string id_ = unique_id("cmpl-");
-  std::int64_t created_ = unix_seconds();
+  bool with_logprobs_;  // of the tokens in the text; a scored prompt has all of them from score()
   std::string text_;  // not yet sent
   Json logprobs_;
   int characters_ = 0;
 };
 
-std::vector<TokenId> read_prompt(const Field& prompt, const ServedModel& model) {
-  const Tokenizer& tokenizer = model.chat->tokenizer();
-  if (!prompt.is_array()) {
-    const std::string text = prompt.text();
-    refuse_far_too_long(tokenizer, std::array<std::string_view, 1>{text}, model.generator->context_tokens());
-    return tokenizer.encode(text);
+// A list with a token id in it is one prompt, and any other list holds several.
+std::vector<Field> list_prompts(const Field& field, int choices_per_prompt) {
+  std::vector<Field> items = field.is_array() ? field.items() : std::vector<Field>();
+  if (items.empty() || std::ranges::any_of(items, &Field::is_number)) return {field};
+  if (std::ssize(items) * choices_per_prompt > kMaxChoices) {
+    field.reject(fmt::format("holds too many prompts: their number times n may be at most {}", kMaxChoices));
   }
-  const std::vector<Field> items = prompt.items();
-  if (!items.empty() && !items.front().is_number()) {
-    if (items.size() > 1) prompt.reject("holds several prompts; send each as a request of its own");
-    return read_prompt(items.front(), model);
+  return items;
+}
+
+// No prompt is begun until all are known to fit.
+std::vector<std::vector<TokenId>> read_prompts(const Field& body, const ServedModel& model, Conversation& limits) {
+  std::optional<InfillTokens> marks;
+  std::vector<TokenId> suffix;
+  if (const Field field = body["suffix"]; is_on(field)) {
+    if (body["echo"].flag_or(false)) field.reject("cannot be used with echo");
+    marks = begin_infill(field, model, limits);
+    suffix = read_raw_prompt(field, model, true);
   }
-  std::vector<TokenId> tokens;
-  tokens.reserve(items.size());
-  for (const Field& item : items) tokens.push_back(item.integer(0, tokenizer.size() - 1));
-  return tokens;
+  const int context = model.generator->context_tokens();
+  std::vector<std::vector<TokenId>> prompts;
+  std::size_t tokens = 0;
+  for (const Field& field : list_prompts(body["prompt"], read_choice_count(body))) {
+    if (model.cancelled.stop_requested()) throw std::runtime_error("the request was cancelled");
+    std::vector<TokenId> prompt = read_raw_prompt(field, model, marks.has_value());
+    if (marks) prompt = infill_prompt(*marks, prompt, suffix);
+    if (prompt.empty()) field.reject("must not be empty");
+    if (std::ssize(prompt) >= context) throw openai_overflow(static_cast<int>(prompt.size()), context);
+    tokens += prompt.size();
+    if (tokens > kMaxPromptTokens)
+      body["prompt"].reject(fmt::format("has more than {} tokens in all", kMaxPromptTokens));
+    prompts.push_back(std::move(prompt));
+  }
+  return prompts;
 }
 
 Job read(const Field& body, const ServedModel& model) {
-  refuse_unsupported(body);
-  refuse_chat_fields(body);
-  Conversation limits;
-  read_limits(body, model.chat->tokenizer(), limits);
-  std::vector<TokenId> prompt = read_prompt(body["prompt"], model);
-  if (prompt.empty()) body["prompt"].reject("must not be empty");
-  Job job = make_job(body, model, model.chat->prepare_completion(std::move(prompt), limits));
-  Request& request = job.prepared.request;
+  refuse_unsupported(body, {"best_of", "n", "n_cmpl", "suffix"});
+  Conversation limits = read_raw_limits(body, model);
+  std::vector<std::vector<TokenId>> prompts = read_prompts(body, model, limits);
+  const auto count = static_cast<int>(prompts.size());
+  Job job = make_job(body, model,
+                     [prepare = model.chat->prepare_completions(limits, model.cancelled),
+                      prompts = std::move(prompts)](int prompt) { return prepare(prompts[prompt]); });
+  job.prompts = count;
+  job.choices_per_prompt = read_choice_count(body);
+  const bool echo = body["echo"].flag_or(false);
+  Request& first = job.prepared.request;
   if (body["logprobs"] && body["logprobs"].json() != "false") {
-    request.top_logprobs = body["logprobs"].integer(0, kMaxTopLogprobs);
-    request.score_prompt = body["echo"].flag_or(false);
+    first.top_logprobs = body["logprobs"].integer(0, kMaxTopLogprobs);
+    first.score_prompt = echo;
   }
-  job.writer = std::make_unique<CompletionWriter>(body, model, request);
+  const auto choices = std::make_shared<ChoiceSet>(body, job, model.name, unique_id("cmpl-"), "text_completion");
+  job.make_writer = [&model, choices, stream = job.stream, echo](int index, const Request& request) {
+    return std::make_unique<CompletionWriter>(model, choices, index, stream, echo, request);
+  };
+  job.writer = job.make_writer(0, first);
   return job;
 }
 

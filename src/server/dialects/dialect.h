@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <span>
 #include <string>
@@ -23,28 +24,39 @@ struct Outcome {
   std::uint64_t seed = 0;
   Summary summary;
   std::vector<std::string> warnings;
+  int choices = 1;  // of which this is the sum
 };
 
-// Writes one reply. Each method returns the server-sent events that are due. If the reply is not streamed, only
-// begin(), score(), add() and finish() are called, and all but the last, which gives the whole body, return nothing.
+// Writes one choice of a reply. Each method returns the server-sent events that are due. If the reply is not streamed,
+// only score(), add() and finish() are called. They return nothing, until the last choice's finish() gives the body.
 class ReplyWriter {
  public:
   virtual ~ReplyWriter() = default;
 
   virtual std::string begin() = 0;
-  virtual void score(std::span<const GeneratedToken> /*prompt_scores*/) {}
+  // If the prompt is scored: its tokens, and then all of the reply's, also those that have no text. Scorers count back
+  // from the last entry.
+  virtual void score(std::span<const GeneratedToken> /*tokens*/) {}
   virtual std::string add(std::span<const ReplyEvent> events) = 0;
+  // Whether the reply has reached a limit of the writer's own, and is to end.
+  [[nodiscard]] virtual bool is_full() const { return false; }
   virtual std::string heartbeat() = 0;
   virtual std::string finish(const Outcome& outcome) = 0;
   virtual std::string fail(const ApiError& error) = 0;
 };
 
+// It holds its first choice. Choice `i` answers prompt `i / choices_per_prompt`, with the first one's sampling.
 struct Job {
   PreparedRequest prepared;
   bool stream = false;
   bool hides_reasoning = false;
   bool keeps_stop_string = false;
   std::unique_ptr<ReplyWriter> writer;
+  int prompts = 1;
+  int choices_per_prompt = 1;
+  // These two make the other choices.
+  std::function<PreparedRequest(int prompt)> prepare_again;
+  std::function<std::unique_ptr<ReplyWriter>(int index, const Request& request)> make_writer;
 };
 
 struct Dialect {
@@ -60,6 +72,7 @@ extern const Dialect kCompletions;
 extern const Dialect kChatCompletions;
 extern const Dialect kResponses;
 extern const Dialect kMessages;
+extern const Dialect kInfill;
 
 ApiError estimated_overflow(const Dialect& dialect, const FarTooLong& overflow, int context_tokens);
 const char* openai_finish_reason(ReplyEnd end);

@@ -22,17 +22,32 @@ Json logprob_entry(TokenId token, float logprob, const Tokenizer& tokenizer) {
           {"bytes", std::vector<std::uint8_t>(bytes.begin(), bytes.end())}};
 }
 
-Json openai_usage(const Outcome& outcome) {
-  return {{"prompt_tokens", outcome.summary.prompt_tokens},
-          {"completion_tokens", outcome.output_tokens},
-          {"total_tokens", outcome.summary.prompt_tokens + outcome.output_tokens},
-          {"prompt_tokens_details", {{"cached_tokens", outcome.summary.cached_tokens}}},
-          {"completion_tokens_details", {{"reasoning_tokens", outcome.reasoning_tokens}}}};
+// The keys in seconds are Outrider's own, and the others llama.cpp's.
+Json timings(const Outcome& outcome) {
+  const Summary& summary = outcome.summary;
+  Json timings = {{"queue_seconds", summary.queue_seconds},
+                  {"prompt_seconds", summary.prompt_seconds},
+                  {"decode_seconds", summary.decode_seconds},
+                  {"cache_n", summary.cached_tokens}};
+  const auto add_phase = [&](const std::string& name, int tokens, int timed_tokens, double seconds) {
+    const bool timed = timed_tokens > 0 && seconds > 0;
+    timings[name + "_n"] = tokens;
+    timings[name + "_ms"] = 1000 * seconds;
+    timings[name + "_per_token_ms"] = timed ? 1000 * seconds / timed_tokens : 0;
+    timings[name + "_per_second"] = timed ? timed_tokens / seconds : 0;
+  };
+  const int prefilled = summary.prompt_tokens - summary.cached_tokens;
+  add_phase("prompt", prefilled, prefilled, summary.prompt_seconds);
+  // A choice's first token comes from prefill, and takes none of the decoding time.
+  add_phase("predicted", outcome.output_tokens, summary.generated_tokens - outcome.choices, summary.decode_seconds);
+  timings["draft_n"] = summary.speculation.total.drafted;
+  timings["draft_n_accepted"] = summary.speculation.total.accepted;
+  return timings;
 }
 
-Json string_or_null(const std::string& text) { return text.empty() ? Json() : Json(text); }
-
 }  // namespace
+
+Json string_or_null(const std::string& text) { return text.empty() ? Json() : Json(text); }
 
 std::string dump(const Json& value) { return value.dump(-1, ' ', false, Json::error_handler_t::replace); }
 
@@ -83,25 +98,23 @@ void add_diagnostics(Json& reply, const Outcome& outcome) {
   for (const auto& [drafter, counts] : report.by_drafter) speculation["by_drafter"][drafter] = counts_json(counts);
   if (!report.reason.empty()) speculation["reason"] = report.reason;
   reply["speculation"] = std::move(speculation);
-  reply["timings"] = {{"queue_seconds", summary.queue_seconds},
-                      {"prompt_seconds", summary.prompt_seconds},
-                      {"decode_seconds", summary.decode_seconds}};
+  reply["timings"] = timings(outcome);
   reply["seed"] = outcome.seed;
   if (!outcome.warnings.empty()) reply["warnings"] = outcome.warnings;
 }
 
-Json with_openai_totals(Json reply, const Outcome& outcome) {
-  add_diagnostics(reply, outcome);
-  reply["usage"] = openai_usage(outcome);
-  return reply;
-}
-
-std::string openai_last_events(Json last_chunk, const Outcome& outcome, Json usage_chunk) {
-  constexpr const char* kDone = "data: [DONE]\n\n";
-  if (usage_chunk.is_null()) return data_event(with_openai_totals(std::move(last_chunk), outcome)) + kDone;
-  add_diagnostics(last_chunk, outcome);
-  usage_chunk["usage"] = openai_usage(outcome);
-  return data_event(last_chunk) + data_event(usage_chunk) + kDone;
+Json llama_settings(const Sampling& sampling, std::optional<int> max_tokens) {
+  return {{"n_predict", max_tokens.value_or(-1)},
+          {"max_tokens", max_tokens.value_or(-1)},
+          {"temperature", sampling.temperature},
+          {"top_k", sampling.top_k},
+          {"top_p", sampling.top_p},
+          {"min_p", sampling.min_p},
+          {"repeat_last_n", -1},
+          {"repeat_penalty", sampling.repetition_penalty},
+          {"presence_penalty", sampling.presence_penalty},
+          {"frequency_penalty", sampling.frequency_penalty},
+          {"samplers", Json::array({"penalties", "temperature", "top_k", "top_p", "min_p"})}};
 }
 
 const char* openai_finish_reason(ReplyEnd end) {

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <nlohmann/json.hpp>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -16,6 +17,7 @@ using Json = nlohmann::ordered_json;
 
 // Bytes that are not UTF-8 become U+FFFD.
 std::string dump(const Json& value);
+Json string_or_null(const std::string& text);
 std::string data_event(const Json& data);
 // An event named by its own "type".
 std::string typed_event(const Json& data);
@@ -36,10 +38,9 @@ std::vector<JoinedEvent> join_pieces(std::span<const ReplyEvent> events);
 // Adds `speculation`, `timings`, `seed` and any `warnings`.
 void add_diagnostics(Json& reply, const Outcome& outcome);
 
-// Adds those and `usage`.
-Json with_openai_totals(Json reply, const Outcome& outcome);
-// The end of a stream. `usage` goes in a chunk of its own, unless `usage_chunk` is null.
-std::string openai_last_events(Json last_chunk, const Outcome& outcome, Json usage_chunk);
+// Sampling and the output cap under llama.cpp's names.
+Json llama_settings(const Sampling& sampling, std::optional<int> max_tokens);
+
 // JSON has no infinity.
 double finite_logprob(float logprob);
 // Appends to an array of {token, logprob, bytes, top_logprobs}.

@@ -3,14 +3,11 @@
 #include <algorithm>
 #include <set>
 
-#include "chat/jinja/strings.h"
 #include "server/dialects/sampling_fields.h"
 #include "server/reply_defaults.h"
 
 namespace outrider {
 namespace {
-
-using Kind = ResponseFormat::Kind;
 
 Field find_thinking_budget(const Field& body) {
   for (const Field& field : {body["thinking"].peek("budget_tokens"), body["reasoning"].peek("max_tokens"),
@@ -53,22 +50,6 @@ Thinking read_thinking(const Field& body) {
   return thinking;
 }
 
-// The fields in which other servers take a bare schema, or a word for any JSON object.
-std::vector<Field> bare_schemas(const Field& body) {
-  std::vector<Field> fields{body["json_schema"], body["guided_json"], body["format"],
-                            body["structured_outputs"].peek("json"), body["structured_outputs"].peek("json_object")};
-  std::erase_if(fields,
-                [](const Field& field) { return !is_on(field) || (field.is_string() && field.text() == "text"); });
-  return fields;
-}
-
-ResponseFormat read_bare_schema(const Field& field) {
-  std::string schema = read_arguments(field);
-  if (field.key() == "json_object" || schema == "json") return {.kind = Kind::JsonObject};
-  if (!jinja::strip_left(schema).starts_with('{')) field.reject("must be a JSON schema");
-  return {.kind = Kind::JsonSchema, .schema = std::move(schema)};
-}
-
 // The whole history is always shown, so only an edit that keeps all of it is honoured.
 void read_context_edits(const Field& field, Thinking& thinking, std::vector<std::string>& notes) {
   bool others = false;
@@ -96,20 +77,22 @@ void keep_allowed_tools(const Field& allowed, const ClientTools& tools, Conversa
   if (allowed["mode"].text_or("auto") == "required") conversation.tool_choice.mode = ToolChoice::Mode::Required;
 }
 
-Conversation read_settings(const Field& body, const ServedModel& model) {
-  refuse_unsupported(body);
+Conversation read_settings(const Field& body, const ServedModel& model, FieldNames honoured) {
+  refuse_unsupported(body, honoured);
   for (const char* name : {"echo", "raw"}) {
     if (is_on(body[name])) body[name].reject("is supported only by /v1/completions");
   }
   const Field kwargs = body["chat_template_kwargs"];
   if (kwargs && !kwargs.is_object()) kwargs.reject("must be an object");
   const Field continues = body["continue_final_message"];
-  if (!body["add_generation_prompt"].flag_or(true) && !is_on(continues)) {
+  const bool opens_turn = body["add_generation_prompt"].flag_or(true) || is_on(continues);
+  if (!opens_turn && std::ranges::count(honoured, "add_generation_prompt") == 0) {
     body["add_generation_prompt"].reject("must be true, unless continue_final_message is");
   }
   Conversation conversation{.thinking = read_thinking(body),
                             .template_kwargs = kwargs.json(),
-                            .continue_last = !continues || is_on(continues),
+                            .continue_last = opens_turn && (!continues || is_on(continues)),
+                            .add_generation_prompt = opens_turn,
                             .context_tokens = model.generator->context_tokens()};
   read_limits(body, model.chat->tokenizer(), conversation);
   return conversation;
@@ -117,37 +100,21 @@ Conversation read_settings(const Field& body, const ServedModel& model) {
 
 }  // namespace
 
-ChatRequestReader::ChatRequestReader(const Field& body, const ServedModel& model)
-    : body_(body), model_(model), conversation_(read_settings(body, model)), history_(body, conversation_) {
-  set_format(body["response_format"], false);
-  set_format(body["text"].peek("format"), false);
-  set_format(body["output_format"], true);
-  set_format(body["output_config"]["format"], true);
-  for (const Field& field : bare_schemas(body)) {
-    const ResponseFormat format = read_bare_schema(field);
-    const ResponseFormat& before = conversation_.response_format;
-    if (before.kind == Kind::JsonSchema && before.schema != format.schema)
-      field.reject("cannot be used with another schema");
-    conversation_.response_format = format;
-  }
+ChatRequestReader::ChatRequestReader(const Field& body, const ServedModel& model, FieldNames honoured)
+    : body_(body),
+      model_(model),
+      conversation_(read_settings(body, model, honoured)),
+      history_(body, conversation_),
+      format_(read_format(body)) {
+  conversation_.response_format = format_.format;
   read_context_edits(body["context_management"], conversation_.thinking, notes_);
   if (body["output_config"]["task_budget"])
     notes_.emplace_back("output_config.task_budget is not supported, and is not applied");
 }
 
 void ChatRequestReader::set_format(const Field& format, bool strict_by_default) {
-  if (!format) return;
-  const std::string type = format["type"].one_of({"text", "json_object", "json_schema"});
-  const Field details = format["json_schema"] ? format["json_schema"] : format;
-  const Field schema = details["schema"];
-  format_description_ = details["description"].text_or("");
-  if (type == "text" || (type == "json_object" && !schema)) {
-    conversation_.response_format = {.kind = type == "text" ? Kind::Text : Kind::JsonObject};
-    return;
-  }
-  if (!schema.is_object()) schema.reject("must be a JSON schema");
-  conversation_.response_format = {
-      .kind = Kind::JsonSchema, .schema = schema.json(), .strict = details["strict"].flag_or(strict_by_default)};
+  read_typed_format(format, strict_by_default, format_);
+  conversation_.response_format = format_.format;
 }
 
 void ChatRequestReader::add_instruction(std::string text) {
@@ -192,29 +159,37 @@ ClientTools ChatRequestReader::finish() {
     if (level != "medium") add_instruction(level == "low" ? "Keep your answers brief." : "Answer in full detail.");
   }
   // A grammar holds the answer to a schema's form, but what the schema says in words has to be read.
-  if (!format_description_.empty()) add_instruction("About the form of your answer: " + format_description_);
+  if (!format_.description.empty()) add_instruction("About the form of your answer: " + format_.description);
   const std::string& schema = conversation_.response_format.schema;
-  if (schema.find(R"("description":")") != std::string::npos ||
-      schema.find(R"("description": ")") != std::string::npos) {
+  if (conversation_.response_format.is_json() && (schema.find(R"("description":")") != std::string::npos ||
+                                                  schema.find(R"("description": ")") != std::string::npos)) {
     add_instruction("Answer in JSON that follows this schema: " + schema);
   }
   return tools;
 }
 
 Job ChatRequestReader::prepare() const {
-  Job job = make_job(body_, model_, model_.chat->prepare(conversation_, model_.cancelled));
+  Job job = make_job(body_, model_, [prepare = model_.chat->prepare_choices(conversation_, model_.cancelled)](int) {
+    return prepare();
+  });
   job.prepared.notes.insert(job.prepared.notes.end(), notes_.begin(), notes_.end());
   return job;
 }
 
-Job make_job(const Field& body, const ServedModel& model, PreparedRequest prepared) {
+Job make_job(const Field& body, const ServedModel& model, std::function<PreparedRequest(int prompt)> prepare) {
+  auto prepare_capped = [&model, prepare = std::move(prepare)](int prompt) {
+    PreparedRequest prepared = prepare(prompt);
+    prepared.request.max_tokens = capped(prepared.request.max_tokens, model.defaults);
+    return prepared;
+  };
+  PreparedRequest prepared = prepare_capped(0);
   read_sampling(body, model, prepared.request);
-  prepared.request.max_tokens = capped(prepared.request.max_tokens, model.defaults);
   return {
       .prepared = std::move(prepared),
       .stream = body["stream"].flag_or(false),
       .hides_reasoning = !body["include_reasoning"].flag_or(true) || body["reasoning"].peek("exclude").flag_or(false),
-      .keeps_stop_string = body["include_stop_str_in_output"].flag_or(false) || body["no_stop_trim"].flag_or(false)};
+      .keeps_stop_string = body["include_stop_str_in_output"].flag_or(false) || body["no_stop_trim"].flag_or(false),
+      .prepare_again = std::move(prepare_capped)};
 }
 
 std::string read_effort(const Field& field) {
@@ -222,8 +197,7 @@ std::string read_effort(const Field& field) {
 }
 
 void refuse_chat_fields(const Field& body) {
-  std::vector<Field> fields = bare_schemas(body);
-  if (body["response_format"]["type"].text_or("text") != "text") fields.push_back(body["response_format"]);
+  std::vector<Field> fields;
   if (read_cap(find_thinking_budget(body)).value_or(kNoCap) != kNoCap) fields.push_back(find_thinking_budget(body));
   for (const char* name : {"system", "tools", "think"}) {
     if (is_on(body[name])) fields.push_back(body[name]);

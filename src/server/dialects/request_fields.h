@@ -1,12 +1,15 @@
 // What the chat dialects read alike. Each takes the others' spellings too.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <string>
 #include <vector>
 
 #include "server/dialects/dialect.h"
+#include "server/dialects/format_fields.h"
 #include "server/dialects/history.h"
+#include "server/dialects/sampling_fields.h"
 
 namespace outrider {
 
@@ -15,7 +18,8 @@ inline constexpr int kMaxTopLogprobs = 20;
 // A chat request being read: its settings on construction, then its history by the dialect, then finish().
 class ChatRequestReader {
  public:
-  ChatRequestReader(const Field& body, const ServedModel& model);
+  // `honoured` is as for refuse_unsupported().
+  ChatRequestReader(const Field& body, const ServedModel& model, FieldNames honoured = {});
   ChatRequestReader(const ChatRequestReader&) = delete;
   ChatRequestReader& operator=(const ChatRequestReader&) = delete;
 
@@ -36,12 +40,12 @@ class ChatRequestReader {
   const ServedModel& model_;
   Conversation conversation_;
   History history_;
-  std::string format_description_;
+  AskedFormat format_;
   std::vector<std::string> notes_;
 };
 
-// Adds the request's sampling, and what it says about the form of the reply.
-Job make_job(const Field& body, const ServedModel& model, PreparedRequest prepared);
+// Adds the request's sampling, and what it says about the form of the reply. `prepare` is called for each choice.
+Job make_job(const Field& body, const ServedModel& model, std::function<PreparedRequest(int prompt)> prepare);
 
 std::string read_effort(const Field& field);
 // Refuses the fields that only a chat can honour.

@@ -48,16 +48,16 @@ constexpr const char* kMustBeOff[] = {
     // OpenAI and Anthropic
     "audio", "background", "container", "functions", "mcp_servers", "moderation", "suffix",
     // llama.cpp
-    "grammar", "grammar_lazy", "grammar_triggers", "lora", "post_sampling_probs", "preserved_tokens",
-    "reasoning_budget_end_tag", "reasoning_budget_end_tags", "reasoning_budget_message", "reasoning_budget_start_tag",
-    "response_fields", "return_tokens",
+    "grammar_lazy", "grammar_triggers", "lora", "post_sampling_probs", "preserved_tokens", "reasoning_budget_end_tag",
+    "reasoning_budget_end_tags", "reasoning_budget_message", "reasoning_budget_start_tag", "response_fields",
+    "return_tokens",
     // vLLM
-    "chat_template", "documents", "guided_choice", "guided_grammar", "guided_regex", "guided_whitespace_pattern",
-    "logits_processors", "logprob_token_ids", "previous_input_messages", "prompt_embeds", "repetition_detection",
-    "return_prompt_text", "return_token_ids", "return_token_offsets", "return_tokens_as_token_ids", "structural_tag",
-    "use_beam_search", "vllm_xargs", "watermarking",
+    "chat_template", "documents", "guided_whitespace_pattern", "logits_processors", "logprob_token_ids",
+    "previous_input_messages", "prompt_embeds", "repetition_detection", "return_prompt_text", "return_token_ids",
+    "return_token_offsets", "return_tokens_as_token_ids", "structural_tag", "use_beam_search", "vllm_xargs",
+    "watermarking",
     // SGLang
-    "custom_logit_processor", "custom_params", "ebnf", "input_ids", "lora_path", "regex", "return_hidden_states",
+    "custom_logit_processor", "custom_params", "input_ids", "lora_path", "return_hidden_states",
     "return_prompt_token_ids", "return_routed_experts", "return_sampling_mask", "session_params", "stop_regex", "task",
     "watermark",
     // LM Studio
@@ -67,6 +67,9 @@ constexpr const char* kMustBeOff[] = {
 
 // These ask for something even when they are empty or 0.
 constexpr const char* kMustBeAbsent[] = {"compaction", "prompt_logprobs", "web_search_options"};
+
+// What is honoured within vLLM's structured_outputs.
+constexpr std::string_view kStructuredOutputs[] = {"json", "json_object", "regex", "choice", "grammar"};
 
 template <typename Integer>
 bool parse_whole(const std::string& text, Integer& value) {
@@ -173,7 +176,7 @@ std::optional<int> read_cap(const Field& field) {
   return field.integer(0, kNoCap);
 }
 
-void refuse_unsupported(const Field& body) {
+void refuse_unsupported(const Field& body, FieldNames honoured) {
   // Each look-up reads through them all.
   for (const Field& object : {body, body["options"]}) {
     if (object.is_object() && object.size() > kMaxRequestFields) {
@@ -181,7 +184,9 @@ void refuse_unsupported(const Field& body) {
                      "invalid_value");
     }
   }
+  const auto is_honoured = [&](std::string_view name) { return std::ranges::count(honoured, name) > 0 && body[name]; };
   for (const auto& [name, least, most] : kNeutralNumbers) {
+    if (is_honoured(name)) continue;
     const Field field = find_setting(body, {name});
     if (const double value = field ? field.number(-kFar, kFar) : least; value < least || value > most) {
       field.reject(fmt::format("is not supported, except as {}", least == -kFar ? std::floor(most) : least));
@@ -190,7 +195,9 @@ void refuse_unsupported(const Field& body) {
   const auto refuse_if = [](bool asked, const Field& field) {
     if (asked) field.reject("is not supported");
   };
-  for (const char* name : kMustBeOff) refuse_if(is_on(find_setting(body, {name})), find_setting(body, {name}));
+  for (const char* name : kMustBeOff) {
+    refuse_if(!is_honoured(name) && is_on(find_setting(body, {name})), find_setting(body, {name}));
+  }
   for (const char* name : kMustBeAbsent) refuse_if(static_cast<bool>(body[name]), body[name]);
   refuse_if(body["function_call"].is_object(), body["function_call"]);
   refuse_if(body["thread"].peek_text("type") == "continue", body["thread"]);
@@ -202,8 +209,17 @@ void refuse_unsupported(const Field& body) {
   if (const Field format = body["reasoning_format"]) static_cast<void>(format.one_of({"auto", "deepseek", "parsed"}));
   if (!is_on(body["structured_outputs"])) return;
   for (const Field& option : body["structured_outputs"].members()) {
-    refuse_if(is_on(option) && option.key() != "json" && option.key() != "json_object", option);
+    refuse_if(is_on(option) && std::ranges::count(kStructuredOutputs, option.key()) == 0, option);
   }
+}
+
+int read_choice_count(const Field& body) {
+  const Field field = body.any_of({"n", "n_cmpl"});
+  const int count = field ? field.integer(1, kMaxChoicesPerPrompt) : 1;
+  if (const Field drawn = body["best_of"]; drawn && drawn.integer(1, kNoCap) > count) {
+    drawn.reject("is not supported above n");
+  }
+  return count;
 }
 
 void read_limits(const Field& body, const Tokenizer& tokenizer, Conversation& conversation) {

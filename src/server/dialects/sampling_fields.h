@@ -15,6 +15,8 @@ inline constexpr std::size_t kMaxRequestFields = 1024;
 inline constexpr std::size_t kMaxCacheSaltBytes = 4096;
 inline constexpr std::size_t kMaxWordBytes = 65536;  // in all of bad_words, and in all the words of logit_bias
 inline constexpr std::size_t kMaxStopTokens = 1024;
+inline constexpr int kMaxChoicesPerPrompt = 128;
+inline constexpr int kMaxChoices = 1024;  // of all of a request's prompts
 
 // The first of these that is present, in the body or in Ollama's `options`.
 Field find_setting(const Field& body, std::initializer_list<std::string_view> names);
@@ -23,8 +25,12 @@ bool is_on(const Field& field);
 // -1 gives kNoCap.
 std::optional<int> read_cap(const Field& field);
 
-// Refuses by name each field that would change the output and cannot be honoured.
-void refuse_unsupported(const Field& body);
+// Refuses by name each field that would change the output and cannot be honoured. `honoured` has those of the
+// list that this route takes after all.
+using FieldNames = std::initializer_list<std::string_view>;
+void refuse_unsupported(const Field& body, FieldNames honoured);
+// `n`, for the routes that honour it.
+int read_choice_count(const Field& body);
 // Sets stop, max_tokens and token_rules.
 void read_limits(const Field& body, const Tokenizer& tokenizer, Conversation& conversation);
 // Sampling, the seed, the speculation override and the cache's scope.
