@@ -9,7 +9,7 @@
 
 namespace outrider {
 
-inline constexpr int kMaxRequests = 64;
+inline constexpr int kMaxRequests = 256;
 inline constexpr int kMaxDraftTokens = 15;
 
 enum class DeviceChoice : std::uint8_t { Auto, Cpu, Cuda };

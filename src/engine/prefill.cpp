@@ -90,7 +90,7 @@ bool Prefill::follows_a_chunk(const Sequence& sequence) const {
 int Prefill::rows_for(const Sequence& sequence, double work) const {
   const ModelOptions& options = model_.options();
   const int draws = options.max_draws - static_cast<int>(builder_.step().draws.size());
-  if (draws == 0 || members_.size() == ops::kMaxStepSequences) return 0;
+  if (draws == 0 || members_.size() == ops::kMaxPrefillSequences) return 0;
   int rows = static_cast<int>(std::min<double>(work / row_work(sequence), options.max_prefill_rows));
   if (members_.empty()) rows = std::max(rows, pace_.least_rows);
   rows = std::min(rows, options.max_prefill_rows - builder_.row_count());

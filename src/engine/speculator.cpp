@@ -55,7 +55,10 @@ void check_speculation(const SpeculationOptions& options, bool has_mtp, bool has
 
 Speculator::Speculator(Model& model, ops::Device& device, SpeculationOptions options, EngineStats& stats,
                        std::vector<std::unique_ptr<spec::Drafter>> drafters)
-    : shortlists_(model.shortlists()), device_(device), stats_(stats), planner_(kinds_of(drafters)) {
+    : shortlists_(model.shortlists()),
+      device_(device),
+      stats_(stats),
+      planner_(kinds_of(drafters), model.options().max_tree_rows) {
   for (auto& drafter : drafters) {
     const spec::Drafter::Traits traits = drafter->traits();
     drafters_.push_back({.drafter = std::move(drafter), .traits = traits});

@@ -201,6 +201,10 @@ ops::StepId Model::run_block(const ops::Step& step, int shortlist) {
 
 void Model::keep_paths(std::span<const AcceptedPath> paths) {
   if (paths.empty()) return;
+  if (paths.size() > ops::KeepPaths::kMaxPaths) {
+    keep_paths(paths.subspan(ops::KeepPaths::kMaxPaths));
+    paths = paths.first(ops::KeepPaths::kMaxPaths);
+  }
   ops::KeepPaths op = parts_->weights.state.path_keeper();
   op.cache = handles_.address(paths[0].memory.cache);
   op.ring_rows = kHiddenRingRows;

@@ -46,6 +46,7 @@ struct DeviceTraits {
   bool has_crossovers = false;      // it heeds schedules.h, so `outrider tune` has something to measure
   int max_query_group = 0;          // the most query heads for each KV head; 0 for no limit
   int max_vocabulary = 0;           // the most tokens that it can draw among; likewise
+  int max_tree_rows = kMaxStepRows;
 };
 
 using StepId = std::uint64_t;
@@ -123,6 +124,7 @@ class Device {
 // Gives the bucket of rows that a CUDA graph is recorded for.
 constexpr int padded_rows(int rows) {
   if (rows > kMaxStepRows) return rows;
+  if (rows > kUsualStepRows) return (rows + 63) / 64 * 64;
   if (rows > 16) return rows > 32 ? (rows + 31) / 32 * 32 : 32;
   int padded = rows > 0 ? 1 : 0;
   while (padded < rows) padded *= 2;

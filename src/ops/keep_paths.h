@@ -30,6 +30,8 @@ struct KeptPath {
 // Moves what row rows[d] left in the cache and the ring from index start + rows[d] to its position, start + d.
 // It belongs to no step. All sizes are multiples of 4 bytes.
 struct KeepPaths {
+  static constexpr int kMaxPaths = 64;  // few enough to be passed as a kernel's arguments
+
   std::byte* cache = nullptr;
   std::size_t page_bytes = 0;
   std::array<Strips, 4> strips{};
@@ -37,7 +39,7 @@ struct KeepPaths {
   int ring_rows = 1;
   int ring_row_bytes = 0;
   int path_count = 0;
-  std::array<KeptPath, kMaxStepSequences> paths{};
+  std::array<KeptPath, kMaxPaths> paths{};
 
   // For neighbouring heads of keys or values.
   void add_heads(std::size_t page_offset, int heads, int head_size, CacheType type) {

@@ -12,8 +12,10 @@
 namespace outrider::ops {
 
 inline constexpr int kMaxTreeRows = 16;
-inline constexpr int kMaxStepRows = 256;  // of a tree step; also the most draws in any step
-inline constexpr int kMaxStepSequences = 64;
+inline constexpr int kMaxStepRows = 512;    // of a tree step; also the most draws in any step
+inline constexpr int kUsualStepRows = 256;  // every device takes so many; see DeviceTraits::max_tree_rows
+inline constexpr int kMaxStepSequences = 256;
+inline constexpr int kMaxPrefillSequences = 64;  // few enough to be passed as a kernel's arguments
 inline constexpr int kMaxStepSnapshots = 64;
 inline constexpr int kMaxPrefillRows = 4096;
 inline constexpr int kPageTokens = 64;  // in a page of the KV cache

@@ -34,7 +34,7 @@ struct ServerOptions {
   std::size_t max_body_bytes = std::size_t{32} << 20;
   // For all requests that are being read and prepared, and as much again for all replies that clients have yet to read.
   std::size_t max_in_flight_bytes = std::size_t{256} << 20;
-  int max_connections = 512;
+  int max_connections = 768;
   std::chrono::milliseconds heartbeat = std::chrono::seconds(5);
   std::chrono::milliseconds io_timeout = std::chrono::seconds(60);  // for a client that stops sending or reading
   std::chrono::milliseconds shutdown_grace = std::chrono::seconds(10);

@@ -47,6 +47,17 @@ TEST(MemoryPlan, StaysWithinWhatIsAvailable) {
   }
 }
 
+TEST(MemoryPlan, ACrowdTakesOnlyWhatTheCacheCanSpare) {
+  std::vector<std::string> notes;
+  EXPECT_EQ(plan_memory(card_with(110 * kGibibyte), {}, notes).max_requests, 256);
+  const MemoryPlan usual = plan_memory(card_with(24 * kGibibyte), {.max_requests = 64}, notes);
+  const MemoryPlan plan = plan_memory(card_with(24 * kGibibyte), {}, notes);
+  EXPECT_EQ(plan.context_tokens, usual.context_tokens);
+  EXPECT_GT(plan.cache_tokens, 0.97 * usual.cache_tokens);
+  EXPECT_EQ(plan_memory(card_with(24 * kGibibyte), {.max_requests = 120}, notes).max_requests, 120);
+  EXPECT_THAT(notes, testing::IsEmpty());
+}
+
 TEST(MemoryPlan, RefusesSizesThatDoNotFit) {
   std::vector<std::string> notes;
   EXPECT_THAT([&] { plan_memory(card_with(kGibibyte), {.context_tokens = 262144}, notes); },

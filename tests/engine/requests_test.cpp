@@ -170,7 +170,7 @@ TEST_P(Requests, AnEngineThatCannotServeSaysWhyAtTheStart) {
     change(wrong);
     EXPECT_THAT([&] { Engine(kPocket, wrong); }, ThrowsMessage<std::exception>(HasSubstr(words)));
   };
-  expect_refused([](EngineOptions& o) { o.max_requests = 65; }, "--max-requests");
+  expect_refused([](EngineOptions& o) { o.max_requests = kMaxRequests + 1; }, "--max-requests");
   expect_refused([](EngineOptions& o) { o.speculation.draft_tokens = 16; }, "--draft-tokens");
   expect_refused([](EngineOptions& o) { o.speculation.tree_nodes = 16; }, "--draft-tree");
   expect_refused([](EngineOptions& o) { o.speculation.ladder = {{4, 3}, {1, 7}}; }, "--draft-ladder");

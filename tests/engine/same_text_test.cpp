@@ -134,6 +134,41 @@ TEST_P(SameText, ForSixtyFourRequestsThatComeAndCancelAtRandom) {
   EXPECT_EQ(engine.stats().cache_tokens_used, 0);
 }
 
+// With 256 requests there is room for one draft each, and with 100 for small trees, whose branches must be moved.
+TEST_P(SameText, InTheLargestCrowd) {
+  constexpr int kKinds = 8;
+  EngineOptions roomy = options();
+  roomy.max_requests = kMaxRequests;
+  roomy.context_tokens = 128;
+  Engine engine(kPocket, roomy);
+  const auto request = [](int i) { return sampled(tokenizer().encode("def total(items):\n"), 12, i % kKinds); };
+  engine.set_speculation({kOff});
+  std::vector<Reply> alone(kKinds);
+  for (int i = 0; i < kKinds; ++i) alone[i] = generate(engine, request(i));
+
+  for (const auto& [count, setting] :
+       {std::pair{kMaxRequests, SpeculationOptions{.draft_tokens = 1}}, {100, {.draft_tokens = 1, .tree_nodes = 4}}}) {
+    engine.set_speculation(setting);
+    std::vector<std::unique_ptr<Pending>> pending;
+    int most_running = 0;
+    const auto watch = [&](RequestId, const Reply&) { most_running = std::max(most_running, engine.stats().running); };
+    // They are all submitted from the engine's thread, so that none can end before the last has come.
+    Pending first(engine, request(0), [&, total = count](RequestId, const Reply&) {
+      while (std::ssize(pending) < total) {
+        pending.push_back(std::make_unique<Pending>(engine, request(static_cast<int>(pending.size())), watch));
+      }
+    });
+    first.wait();
+    std::vector<Reply> replies(count);
+    for (int i = 0; i < count; ++i) {
+      replies[i] = pending.at(i)->wait();
+      EXPECT_EQ(replies[i].bits(), alone[i % kKinds].bits()) << "request " << i << " of " << count;
+    }
+    EXPECT_GE(most_running, count);
+    expect_accepted_and_rejected(replies);
+  }
+}
+
 TEST_P(SameText, WhenEveryRowOfAStepIsTaken) {
   Engine engine(kPocket, options());
   std::vector<Request> requests;

@@ -299,7 +299,7 @@ TEST_P(AttentionTest, LongContexts) {
 
 TEST_P(AttentionTest, FullStep) {
   std::vector<Tree> trees(kMaxStepSequences);
-  for (int i = 0; i < kMaxStepSequences; ++i) trees[i] = {bench().random.below(200), i % 2 == 0 ? 1 : 7};
+  for (int i = 0; i < kMaxStepSequences; ++i) trees[i] = {bench().random.below(200), i % 6 == 0 && i > 0 ? 7 : 1};
   check_trees(bench(), kVariants[1], trees);
 }
 

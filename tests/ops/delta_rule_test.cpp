@@ -241,7 +241,7 @@ TEST_P(DeltaRuleTest, ManyHeads) { check_rounds(bench(), {16, 32, true}, false, 
 
 TEST_P(DeltaRuleTest, FullStep) {
   std::vector<int> sizes(kMaxStepSequences);
-  for (int i = 0; i < kMaxStepSequences; ++i) sizes[i] = i % 2 == 0 ? 1 : 7;
+  for (int i = 0; i < kMaxStepSequences; ++i) sizes[i] = i % 6 == 0 && i > 0 ? 7 : 1;
   check_rounds(bench(), {1, 1}, false, std::vector(kMaxStepSequences, 0), {sizes, std::vector(kMaxStepSequences, 2)});
 }
 

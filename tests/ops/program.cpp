@@ -136,7 +136,7 @@ std::vector<StepResult> Program::converse(int program) {
 }
 
 BoundSequence Program::new_sequence() {
-  if (cache_ == nullptr) cache_ = bench_.allocate(attention_.page_bytes * kMaxStepSequences * kPages);
+  if (cache_ == nullptr) cache_ = bench_.allocate(attention_.page_bytes * kMaxPrefillSequences * kPages);
   std::vector<int> pages(kPages);
   for (int& page : pages) page = pages_taken_++;
   const DeltaBytes bytes = bench_.device.delta_bytes(delta_.shape);

@@ -108,6 +108,10 @@ void check_rows(Workbench& bench, const RowCase& checked) {
   for (const int rows : all ? std::vector{40, 1, 2, 3, 8, 13, 16, 17, 130, 256} : std::vector{37, 1, 3}) {
     checker.check(tree_step(bench.random, rows), Device::kUnrecorded, fmt::format("tree {}", rows));
   }
+  if (bench.on_gpu()) {
+    const int most = bench.device.traits().max_tree_rows;
+    checker.check(tree_step(bench.random, most), Device::kUnrecorded, fmt::format("tree {}", most));
+  }
   const int program = bench.new_program();
   for (const int rows : all ? std::vector{3, 4, 1, 16, 9, 50, 33, 3} : std::vector{2}) {
     checker.check(tree_step(bench.random, rows), program, fmt::format("graph {}", rows));

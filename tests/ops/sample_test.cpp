@@ -290,7 +290,7 @@ TEST_P(SampleTest, WholeVocabulary) {
 }
 
 TEST_P(SampleTest, DrawsFollowTheDistribution) {
-  constexpr int kSteps = 80;
+  constexpr int kSteps = 40;
   constexpr int kKept = 20;
   const Vocabulary vocabulary(bench().random, 32, 32);
   const Grid logits = bench().random.grid(1, 32);

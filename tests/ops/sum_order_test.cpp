@@ -84,7 +84,7 @@ void check_plans(const Card& card, int rows, int columns, std::span<const Stored
 TEST(SumOrder, DependsOnNeitherTheCardNorTheLaunchNorTheRows) {
   for (const Card& card : cards()) {
     for (const auto& [columns, matrices] : kLaunches) {
-      for (const int rows : {1, 2, 4, 8, 16, 32, 96, 256}) {
+      for (const int rows : {1, 2, 4, 8, 16, 32, 96, 256, 512}) {
         const std::span all(matrices);
         for (std::size_t first = 0; first < all.size(); ++first) {
           check_plans(card, rows, columns, all.subspan(first));

@@ -15,6 +15,8 @@
 namespace outrider::cli {
 namespace {
 
+constexpr int kWorkloadPrompts = 64;  // that differ; more requests than this repeat them
+
 struct Workload {
   std::string name;
   std::vector<std::string> prompts;  // requests take them in turn
@@ -28,7 +30,7 @@ std::vector<Workload> read_workloads(const BenchOptions& options) {
   }
   for (const std::string& name : options.workloads) {
     Workload& built_in = workloads.emplace_back(Workload{.name = name});
-    for (int index = 0; index < kMaxRequests; ++index) built_in.prompts.push_back(workload_prompt(name, index));
+    for (int index = 0; index < kWorkloadPrompts; ++index) built_in.prompts.push_back(workload_prompt(name, index));
   }
   return workloads;
 }
@@ -107,7 +109,7 @@ class Benchmark {
   // Tokens of ordinary text in a fixed random order, which gives the lookup drafter nothing to copy.
   [[nodiscard]] std::vector<TokenId> filler(int count) const {
     std::string text;
-    for (int index = 0; index < kMaxRequests / 2; ++index) text += workload_prompt("mixed", index);
+    for (int index = 0; index < kWorkloadPrompts / 2; ++index) text += workload_prompt("mixed", index);
     const std::vector<TokenId> pool = chat_.tokenizer().encode_plain(text);
     std::vector<TokenId> tokens(count);
     std::ranges::generate(tokens, [&, random = std::mt19937()]() mutable { return pool[random() % pool.size()]; });

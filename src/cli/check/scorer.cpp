@@ -15,7 +15,7 @@ namespace {
 EngineOptions for_scoring(EngineOptions options) {
   options.context_tokens = Scorer::kMaxTokens;
   options.cache_tokens = Scorer::kMaxTokens;
-  options.max_requests = ops::kMaxStepRows / ops::kMaxTreeRows;  // a step then has room for the most draws
+  options.max_requests = ops::kUsualStepRows / ops::kMaxTreeRows;  // a step then has room for the most draws
   options.speculation = {.drafters = DrafterChoice::Off};
   options.draft.clear();
   options.prefix_device_bytes = options.prefix_host_bytes = 0;

@@ -97,8 +97,8 @@ std::optional<DraftCheckpoint> open_draft(const EngineOptions& options, const Mo
 }
 
 // Scoring a prompt takes a draw for each row of a page.
-void size_trees(ModelOptions& options, int requests) {
-  options.max_tree_rows = ops::padded_rows(std::min(requests * ops::kMaxTreeRows, ops::kMaxStepRows));
+void size_trees(ModelOptions& options, int requests, int most_rows = ops::kUsualStepRows) {
+  options.max_tree_rows = ops::padded_rows(std::min(requests * ops::kMaxTreeRows, most_rows));
   options.max_draws = std::max(options.max_tree_rows, ops::kPageTokens);
 }
 
@@ -253,7 +253,7 @@ bool LoadedModel::fit_prefill_rows(const Checkpoint& checkpoint, ModelOptions& m
       facts_.weights += sizes.largest_layer_experts;
     }
     const std::size_t needed = facts_.weights + least_memory(facts_, options_);
-    if (rows <= ops::kMaxStepRows) {
+    if (rows <= ops::kUsualStepRows) {
       facts_.scratch = facts_.own_memory ? facts_.scratch : 0;
       return needed + facts_.scratch <= available();
     }
@@ -267,8 +267,10 @@ void LoadedModel::fit_requests(const Checkpoint& checkpoint, ModelOptions& model
   const std::size_t spare = less(available(), facts_.weights + facts_.scratch + least_memory(facts_, options_));
   const int requests =
       static_cast<int>(std::min<std::size_t>(options_.requests_at_once(), 1 + kStateShare.of(spare) / per_request));
-  size_trees(model_options, requests);
-  if (model_options.max_tree_rows < ops::kMaxStepRows) facts_.most_requests = requests;
+  // Only a crowd needs the largest steps, and elsewhere their buffers would be taken from the KV cache.
+  const bool crowd = requests > kUsualRequests && requests_within(facts_, options_, spare) > kUsualRequests;
+  size_trees(model_options, requests, crowd ? device_->traits().max_tree_rows : ops::kUsualStepRows);
+  if (model_options.max_tree_rows < ops::kUsualStepRows) facts_.most_requests = requests;
   facts_.weights = Model::sizes(checkpoint, *device_, model_options).loaded;
 }
 

@@ -23,6 +23,10 @@ constexpr Share kContextShare{3, 4};  // the rest is for other requests and the 
 constexpr Share kDeviceSnapshotShare{1, 8};
 constexpr Share kHostPrefixShare{1, 4};    // of all the host's memory
 constexpr Share kSharedMemoryShare{1, 4};  // for each optional use of memory that the rest of the machine needs too
+// Requests beyond kUsualRequests take a share of what the KV cache has beyond an ample size, or a trifle of all of it.
+constexpr std::size_t kAmpleCacheBytes = std::size_t{16} << 30;
+constexpr Share kCrowdShare{1, 2};
+constexpr Share kTrifle{1, 32};
 // These apply where cached experts want the memory.
 constexpr Share kSparingContextShare{1, 8};
 constexpr Share kSparingStateShare{1, 16};
@@ -118,6 +122,18 @@ std::size_t asked_memory(const MemoryFacts& facts, const EngineOptions& options)
          (std::min(options.requests_at_once(), facts.most_requests) - 1) * facts.state;
 }
 
+int requests_within(const MemoryFacts& facts, const EngineOptions& options, std::size_t room) {
+  // Beside experts, the room was set aside for just these states.
+  std::size_t bytes = facts.experts.count > 0 ? room : kStateShare.of(room);
+  if (const std::size_t usual = (kUsualRequests - 1) * facts.state; !options.max_requests && bytes > usual) {
+    const std::size_t cache = room - usual;
+    const std::size_t spare = std::max(kCrowdShare.of(cache - std::min(cache, kAmpleCacheBytes)), kTrifle.of(cache));
+    bytes = std::min(bytes, usual + spare);
+  }
+  const int most = std::min(options.requests_at_once(), facts.most_requests);
+  return static_cast<int>(std::min<std::size_t>(most, 1 + bytes / facts.state));
+}
+
 std::string explain_refusal(const MemoryFacts& facts, const EngineOptions& options) {
   const std::size_t model = facts.weights + facts.scratch;
   const std::size_t least = least_memory(facts, options);
@@ -158,16 +174,13 @@ MemoryPlan plan_memory(const MemoryFacts& facts, const EngineOptions& options, s
     notes.emplace_back("the prefix cache is off: it has no memory for a snapshot");
   }
 
-  // Beside experts, the room was set aside for just these states.
-  const std::size_t for_states = facts.experts.count > 0 ? room : kStateShare.of(room);
-  const std::size_t more_requests =
-      std::min<std::size_t>(std::min(options.requests_at_once(), facts.most_requests) - 1, for_states / facts.state);
-  plan.max_requests = 1 + static_cast<int>(more_requests);
+  plan.max_requests = requests_within(facts, options, room);
+  const std::size_t more_requests = plan.max_requests - 1;
   plan.request_states = plan.max_requests * facts.state;
   room -= more_requests * facts.state;
-  if (plan.max_requests < options.requests_at_once()) {
+  if (const int wanted = options.max_requests.value_or(kUsualRequests); plan.max_requests < wanted) {
     notes.push_back(fmt::format("at most {} requests run at once, not {}: each needs {} of its own", plan.max_requests,
-                                options.requests_at_once(), format_bytes(facts.state)));
+                                wanted, format_bytes(facts.state)));
   }
 
   if (!options.cache_tokens)

@@ -17,6 +17,8 @@ struct Share {
 };
 // The states of further requests take this much of what the first one leaves. The rest is for their KV cache.
 inline constexpr Share kStateShare{3, 4};
+// By default, more requests than this run at once only where the KV cache can spare the memory.
+inline constexpr int kUsualRequests = 64;
 
 // What there is to divide, and what things cost, in bytes.
 struct MemoryFacts {
@@ -42,6 +44,8 @@ std::size_t least_memory(const MemoryFacts& facts, const EngineOptions& options)
 EngineOptions sparing_options(const MemoryFacts& facts, EngineOptions options, std::vector<std::string>& notes);
 // What plan_memory() needs to grant all that such options ask for.
 std::size_t asked_memory(const MemoryFacts& facts, const EngineOptions& options);
+// How many requests may run at once, if `room` is left beside the first one for the others' states and KV cache.
+int requests_within(const MemoryFacts& facts, const EngineOptions& options, std::size_t room);
 // Why a model is refused, and what would fit. Here `available` has yet to hold the weights and scratch.
 std::string explain_refusal(const MemoryFacts& facts, const EngineOptions& options);
 // Throws ops::OutOfMemory saying what does not fit. Adds a note for whatever ends up smaller than asked, or off.

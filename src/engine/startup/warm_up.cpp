@@ -12,16 +12,22 @@
 namespace outrider {
 namespace {
 
-constexpr int kMostSequences = 32;
+constexpr int kMostStates = 32;  // the sequences of a larger step share them
 constexpr int kRoomDivisor = 8;  // of the free memory, for the made-up requests' states
 constexpr int kStart = 32;       // of each made-up tree, in its sequence's one page
 
-// The most useful first: every size to which rows are padded, and once the size just past it.
-std::vector<spec::StepShape> usual_shapes(int sequences) {
+// The most useful first: every size to which rows are padded, and once the size just past it. A crowd's steps are slow,
+// so it gets only those without drafts and with one for each request.
+std::vector<spec::StepShape> usual_shapes(int sequences, int most_rows) {
   std::vector<spec::StepShape> shapes;
   for (const int rows : {1, 4, 2, 8, 3, 5, 16, 9}) shapes.push_back({rows, 1});
   for (int requests = 2; requests <= sequences; requests *= 2) {
-    const int most = std::min(requests * ops::kMaxTreeRows, ops::kMaxStepRows);
+    if (requests > kMostStates) {
+      shapes.push_back({requests, requests});
+      if (2 * requests <= most_rows) shapes.push_back({2 * requests, requests});
+      continue;
+    }
+    const int most = std::min(requests * ops::kMaxTreeRows, ops::kUsualStepRows);
     for (int rows = requests; rows <= most; rows = ops::padded_rows(rows + 1)) {
       shapes.push_back({rows, requests});
       if (rows < most && 2 * rows >= requests * ops::kMaxTreeRows) shapes.push_back({rows + 1, requests});
@@ -139,31 +145,34 @@ double best_seconds(const ops::Device& device, Run run) {
 void settle_scratch(Model& model, ops::Device& device, const RequestStateLayout& layout) {
   if (device.traits().shares_host_memory) return;
   const int prefill_rows = model.options().max_prefill_rows;
-  Rehearsal rehearsal(model, device, layout, 1, std::max(ops::kMaxStepSequences, pages_for(prefill_rows)));
-  rehearsal.prefill(prefill_rows);
   const int rows = model.options().max_tree_rows;
   const spec::StepShape largest{rows, rows / ops::kMaxTreeRows};
+  const auto blocks = model.block_draft() != nullptr ? block_shape(model, ops::kMaxStepSequences) : spec::StepShape{};
+  Rehearsal rehearsal(model, device, layout, 1, std::max({largest.requests, blocks.requests, pages_for(prefill_rows)}));
+  rehearsal.prefill(prefill_rows);
   rehearsal.verify(largest, {.temperature = 1, .top_p = 0.9F, .top_logprobs = ops::kMaxTopLogprobs});
   const int whole = model.shortlists().count() - 1;
   if (model.has_mtp()) rehearsal.draft(largest, whole);
-  if (model.block_draft() != nullptr) rehearsal.draft_blocks(block_shape(model, ops::kMaxStepSequences), whole);
+  if (model.block_draft() != nullptr) rehearsal.draft_blocks(blocks, whole);
 }
 
 void warm_up(Model& model, ops::Device& device, const RequestStateLayout& layout, std::size_t room, int max_requests,
              Speculator& speculator) {
   const bool graphs = device.traits().records_graphs;
-  const int sequences = graphs ? static_cast<int>(std::clamp<std::size_t>(room / kRoomDivisor / layout.bytes, 1,
-                                                                          std::min(max_requests, kMostSequences)))
-                               : 1;
-  Rehearsal rehearsal(model, device, layout, sequences, graphs ? kMostSequences : 1);
+  const auto fitting = [&](std::size_t bytes, int most) {
+    return graphs ? static_cast<int>(std::clamp<std::size_t>(room / kRoomDivisor / bytes, 1, most)) : 1;
+  };
+  const int states = fitting(layout.bytes, std::min(max_requests, kMostStates));
+  const int sequences = states < kMostStates ? states : std::max(states, fitting(model.page_bytes(), max_requests));
+  Rehearsal rehearsal(model, device, layout, states, sequences);
   // The first steps pay for waking threads and touching memory.
   if (!graphs) rehearsal.verify({1, 1});
 
-  const double budget_seconds = graphs ? 2 : 0.5;
+  const double budget_seconds = graphs ? 3 : 0.5;
   // Every reply opens with drafts from the whole vocabulary, so those graphs are captured too.
   const int whole = graphs ? model.shortlists().count() - 1 : 0;
   const Stopwatch watch;
-  for (const spec::StepShape& shape : usual_shapes(sequences)) {
+  for (const spec::StepShape& shape : usual_shapes(sequences, model.options().max_tree_rows)) {
     if (watch.seconds() > budget_seconds) break;
     speculator.verify_costs().observe(shape, best_seconds(device, [&] { return rehearsal.verify(shape); }));
     if (model.block_draft() != nullptr && shape.rows == shape.requests) {

@@ -29,6 +29,8 @@ namespace cuda {
 namespace {
 
 constexpr int kSmallestSharedBytes = 99 << 10;  // sm_86, sm_89 and sm_120
+// Every block of the experts' kernels sorts a step's choices in shared memory. The largest step needs this much.
+constexpr int kRoomySharedBytes = 160 << 10;
 
 int calm_pace(const cudaDeviceProp& properties, int index) {
   constexpr double kShareOfPeak = 0.88;
@@ -117,7 +119,8 @@ class CudaDevice final : public Device, public Offload, public Transfers {
             .batches_cheaply = true,
             .has_crossovers = true,
             .max_query_group = 16,
-            .max_vocabulary = 262'144};
+            .max_vocabulary = 262'144,
+            .max_tree_rows = context_.card.shared_bytes >= kRoomySharedBytes ? kMaxStepRows : kUsualStepRows};
   }
 
   [[nodiscard]] MemoryInfo memory() const override {

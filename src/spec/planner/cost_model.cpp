@@ -23,10 +23,10 @@ constexpr int kProcessNoiseEvery = 4;  // steps
 constexpr double square(double x) { return x * x; }
 
 std::vector<int> knots(CostModel::Grain grain) {
-  if (grain == CostModel::Grain::Coarse) return {1, 2, 4, 8, 16, 32, 64, 128, kMaxRows};
+  if (grain == CostModel::Grain::Coarse) return {1, 2, 4, 8, 16, 32, 64, 128, 256, kMaxRows};
   std::vector<int> rows;
   for (int row = 1; row <= kMaxRows; ++row) {
-    const int tile = row <= 16 ? 1 : (row <= 64 ? 8 : 32);
+    const int tile = row <= 16 ? 1 : (row <= 64 ? 8 : (row <= 257 ? 32 : 64));
     if (row % tile <= 1) rows.push_back(row);
   }
   return rows;
@@ -65,7 +65,7 @@ void CostModel::set_prior() {
     filter_.add_noise(direction_, square(deviation));
   };
   add_slope_noise(0, 100, 0.3);
-  for (int centre = 0; centre <= 8; ++centre) add_slope_noise(centre, 1.5, 0.06);
+  for (int centre = 0; centre <= 9; ++centre) add_slope_noise(centre, 1.5, 0.06);
   for (int i = 0; i < rises; ++i) {
     filter_.add_noise(kFirstRise + i, knots_[i] % 4 == 0 ? square(0.05) * knots_[i] : square(0.04));
   }

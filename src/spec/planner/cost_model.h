@@ -8,7 +8,7 @@
 
 namespace outrider::spec {
 
-inline constexpr int kMaxRows = 256;  // in one step
+inline constexpr int kMaxRows = 512;  // in one step
 
 struct StepShape {
   int rows = 0;

@@ -66,7 +66,7 @@ void Forecast::estimate_row_cost() {
     } else if (chain == nullptr) {
       add_drafted(pool, request->proposals[best_drafter(*request)]);
     } else {
-      const int likely_depth = std::min(request->max_depth, 2 * kMaxRows / count);
+      const int likely_depth = std::min(request->max_depth, kMaxRows / count);
       float survival = 1;
       for (int depth = 0; depth < likely_depth && survival >= kLeastSurvival; ++depth) {
         add_predicted(pool, chain->histogram_at(depth), survival, kLeastSurvival);

@@ -58,7 +58,7 @@ void Planner::Speedup::add(int round_requests, double round_tokens, double round
   plain_rounds += (round_plain_rounds - plain_rounds) / memory;
 }
 
-Planner::Planner(std::span<const DrafterKind> kinds) : acceptance_(kinds.size()) {
+Planner::Planner(std::span<const DrafterKind> kinds, int max_rows) : max_rows_(max_rows), acceptance_(kinds.size()) {
   for (const DrafterKind kind : kinds) {
     int& best = kind == Block ? block_ : autoregressive_;
     if (kind != ModelFree && best < 0) best = static_cast<int>(drafters_.size());
@@ -95,7 +95,7 @@ void Planner::begin(std::span<const RoundRequest> requests, DraftRunner& runner,
   round_ = {.runner = &runner, .shape = shape};
   round_.least = {.best = shape.fixed() ? 0 : kLeastSurvival, .runner_up = shape.nodes > 0 ? 0 : kNoBranches};
   if (!shape.fixed() && probe_debt_ <= 0) round_.probe = probes_ % 2 == 0 ? Probe::Deeper : Probe::Shallower;
-  const int room = shape.fixed() ? kMaxRows / static_cast<int>(requests.size()) - 1 : kMaxDepth;
+  const int room = shape.fixed() ? max_rows_ / static_cast<int>(requests.size()) - 1 : kMaxDepth;
   requests_.clear();
   for (const auto& [request, max_drafts, context, always, sampled] : requests) {
     request->context = context;
@@ -121,7 +121,7 @@ void Planner::set_costs() {
   const int requests = request_count();
   int most_rows = 0;
   for (const DraftState* request : requests_) most_rows += 1 + request->max_nodes;
-  const std::span<double> table = std::span(cost_table_).first(std::min(most_rows, kMaxRows) + 1);
+  const std::span<double> table = std::span(cost_table_).first(std::min(most_rows, max_rows_) + 1);
   verify_costs_.tabulate({requests, requests, round_.context}, table);
   token_rate_ = recent_.expected(requests) * requests / table[requests];
   for (double& cost : table.subspan(requests)) cost *= token_rate_;

@@ -52,7 +52,8 @@ class DraftRunner {
 
 class Planner {
  public:
-  explicit Planner(std::span<const DrafterKind> kinds);
+  // A step has at most `max_rows` rows.
+  explicit Planner(std::span<const DrafterKind> kinds, int max_rows = kMaxRows);
   Planner(const Planner&) = delete;
   Planner& operator=(const Planner&) = delete;
 
@@ -143,6 +144,7 @@ class Planner {
   int depart_for_probe(std::span<const double> gains, std::span<const double> costs, int best);
   void observe(const Timing& timing);
 
+  int max_rows_;
   std::vector<DrafterRecord> drafters_;
   // Every step has a fixed cost, so a round plans with only the best drafter of each kind. The others run as trials.
   int autoregressive_ = -1;

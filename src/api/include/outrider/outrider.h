@@ -19,7 +19,7 @@ struct LlmOptions {
   Device device = Device::Auto;
   int threads = 0;                    // 0 chooses by the cores and the memory bandwidth
   std::optional<int> context_tokens;  // of a prompt and its reply; without it, the model's own or what fits
-  int max_requests = 8;               // that run at once, up to 64; 256 more may wait
+  int max_requests = 8;               // that run at once, up to 256; 256 more may wait
 };
 
 struct ChatMessage {

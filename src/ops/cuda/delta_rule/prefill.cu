@@ -49,7 +49,7 @@ struct DeltaArguments {
   Chunk* chunks;  // [heads, chunk_count]
   int chunk_count;
   int span_count;
-  std::array<Span, kMaxStepSequences> spans;
+  std::array<Span, kMaxPrefillSequences> spans;
   std::array<Snapshot, kMaxStepSnapshots> snapshots;
 
   OUTRIDER_DEVICE const float* projected(const Span& span, int row) const {
@@ -358,7 +358,7 @@ void delta_rule_prefill(Context& context, const DeltaRule& op) {
   }
   const int heads = op.shape.value_heads;
   // This allows for a part-filled chunk in every sequence, so that the scratch memory of the longest step serves all.
-  const std::size_t most_chunks = context.size.rows / kRows + std::min(context.size.rows, kMaxStepSequences);
+  const std::size_t most_chunks = context.size.rows / kRows + std::min(context.size.rows, kMaxPrefillSequences);
   a.chunks = context.scratch<Chunk>(Scratch::DeltaChunks, heads * most_chunks);
   context.launch(chunk_kernel, {dim3(heads, a.chunk_count), kHeadChannels}, a);
   context.launch(walk_kernel, {dim3(heads, a.span_count), 2 * kWalkWarps * kWarp, kStages * sizeof(Chunk)}, a);

@@ -70,8 +70,9 @@ StepSize describe_step(const BoundStep& step, StepData& data) {
   const int rows = static_cast<int>(step.rows.size());
   const int sequences = static_cast<int>(step.sequences.size());
   const int draws = static_cast<int>(step.draws.size());
-  if (rows == 0 || rows > (tree ? kMaxStepRows : kMaxPrefillRows) || sequences > kMaxStepSequences ||
-      draws > kMaxStepRows || step.snapshots.size() > kMaxStepSnapshots) {
+  if (rows == 0 || rows > (tree ? kMaxStepRows : kMaxPrefillRows) ||
+      sequences > (tree ? kMaxStepSequences : kMaxPrefillSequences) || draws > kMaxStepRows ||
+      step.snapshots.size() > kMaxStepSnapshots) {
     throw std::invalid_argument("a step is empty or larger than the device's limits");
   }
   data.counts = {.cache = step.cache, .rows = rows, .sequences = sequences, .draws = draws};
