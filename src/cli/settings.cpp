@@ -107,7 +107,7 @@ std::string read_config_text(const std::string& path) {
       }
     }
     if (quote != 0) throw fault(path, fmt::format("a quote in line {} is not closed", number));
-    text += line.substr(0, end) + '\n';
+    text += line.substr(0, end) + (open_brackets > 0 ? ' ' : '\n');
   }
   if (open_brackets != 0) throw fault(path, "its square brackets do not pair up");
   return text;

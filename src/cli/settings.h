@@ -27,7 +27,7 @@ struct ConfigEntry {
 // OUTRIDER_MAX_REQUESTS is --max-requests. An empty variable counts as unset, unless it is a key's.
 Settings read_variables(const CommandFlags& command);
 
-// A configuration file without its comments.
+// A configuration file without its comments, and with each array on one line, which is all that CLI11 2.1 reads.
 std::string read_config_text(const std::string& path);
 // A key at the top is for every command that has the flag, and one in a table for the command of that name.
 Settings from_config(const std::vector<ConfigEntry>& entries, const std::string& path, const CommandFlags& command,
