@@ -34,6 +34,22 @@ inline constexpr int kNormThreads = 512;         // they share a row's RMSNorm i
 inline constexpr int kPrefillNormThreads = 256;  // they share the other RMSNorms of prefill
 inline constexpr float kDeferredNormScale = 1.0F / 16;  // keeps an operand within FP16 until its RMSNorm is applied
 
+// Hopper's attention for heads of 256 (cuda/attention/pipeline.cuh) has splits of its own. A split is a run of pages
+// that recurs with a period, so that a row has only so many. Its softmax takes in a page at once.
+struct PageRuns {
+  int pages;
+  int period;
+};
+inline constexpr PageRuns kPrefillRuns{64, 512};
+inline constexpr PageRuns kTreeRuns{8, 512};
+// A tree step's first splits do not recur, so that requests with a common prefix can share them. They start short, for
+// the latency of short contexts.
+inline constexpr int kLeadingSplits = 64;
+constexpr int tree_split_start(int split) {
+  return std::max({2 * split, 4 * split - 8, kTreeRuns.pages * (split - 6)});
+}
+inline constexpr float kSoftmaxSlack = 8;  // a score may exceed the softmax's reference by this much, in base 2
+
 // How a GPU splits K, the columns of a dense matrix, in a tree step. Chunk c of a tile (tiles/layout.h) is in slice
 // c % slices, and slice s in part s % parts. A slice is one chain of MMAs from zero. A part adds its slices to zero in
 // turn, and the result adds the parts likewise. So one part of all slices gives the same bits as a part for each.

@@ -76,14 +76,24 @@ class Rig {
     int sequence;
     int start;
     std::vector<int> parents;
+    std::uint16_t shared_pages = 0;  // with the step's first part
   };
+
+  // Makes the sequence begin with so many of the first one's pages.
+  void share(int sequence, int pages) {
+    std::copy_n(pages_[0].begin(), pages, pages_[sequence].begin());
+    device_pages_[sequence] = bench_.upload(pages_[sequence]);
+  }
 
   Grid inputs(int rows, bool cache_only = false) { return bench_.random.grid(rows, width(cache_only), 1.3); }
 
   Grid run(StepKind kind, const std::vector<Part>& parts, const Grid& in) {
     BoundStep step{.kind = kind, .cache = cache_};
-    for (const Part& part : parts)
-      add_sequence(step, {.start = part.start, .pages = device_pages_[part.sequence]}, part.parents);
+    for (const Part& part : parts) {
+      add_sequence(step,
+                   {.start = part.start, .pages = device_pages_[part.sequence], .shared_pages = part.shared_pages},
+                   part.parents);
+    }
     op_.cache_only = in.columns == width(true);
     bench_.write(projected_, in);
     bench_.device.run(step, Device::kUnrecorded, [&] {
@@ -246,6 +256,7 @@ class Rig {
 struct Tree {
   int start;
   int rows;
+  std::uint16_t shared_pages = 0;  // with the first tree's sequence
 };
 
 // Runs the trees as one step, then decodes some of their paths token by token, which must give the same bits.
@@ -256,10 +267,14 @@ void check_trees(Workbench& bench, const Variant& variant, const std::vector<Tre
   for (const Tree& tree : trees) {
     const int index = static_cast<int>(parts.size());
     lengths.push_back(tree.start + tree.rows);
-    parts.push_back({index, tree.start, index % 3 == 2 ? chain(tree.rows) : bench.random.tree(tree.rows)});
+    parts.push_back(
+        {index, tree.start, index % 3 == 2 ? chain(tree.rows) : bench.random.tree(tree.rows), tree.shared_pages});
     rows += tree.rows;
   }
   Rig rig(bench, variant, lengths, rows);
+  for (const Rig::Part& part : parts) {
+    if (part.shared_pages > 0) rig.share(part.sequence, part.shared_pages);
+  }
   const Grid in = rig.inputs(rows);
   const Grid out = rig.run_checked(StepKind::Tree, parts, in);
   int first = 0;
@@ -297,10 +312,27 @@ TEST_P(AttentionTest, LongContexts) {
   check_trees(bench(), kVariants[5], {{4090, 16}, {4094, 12}, {4025, 16}, {8188, 16}, {4150, 16}});
 }
 
+// Hopper's kernels for heads of 256 have splits of their own, which recur after 32,768 keys.
+TEST_P(AttentionTest, LongContextsWithLargeHeads) {
+  if (!bench().on_gpu()) return check_trees(bench(), kVariants[2], {{506, 8}});
+  for (const int rows : {1, 2, 4, 8}) check_trees(bench(), kVariants[3], {{1023 + 1024 * (rows % 3), rows}});
+  check_trees(bench(), kVariants[3], {{2044, 16}, {2554, 12}, {120, 16}, {510, 5}, {1000, 16}});
+  check_trees(bench(), kVariants[2], {{62'460, 12}, {29'694, 6}});
+  check_trees(bench(), kVariants[2], {{70'001, 3}});
+}
+
+TEST_P(AttentionTest, SharedPrefixes) {
+  check_trees(bench(), kVariants[2], {{700, 3}, {640, 4, 10}});
+  check_trees(
+      bench(), kVariants[bench().on_gpu() ? 3 : 1],
+      {{1100, 4}, {1024, 5, 16}, {1300, 3, 17}, {900, 2}, {1100, 9, 13}, {800, 1, 12}, {200, 2, 3}, {600, 4, 2}});
+}
+
 TEST_P(AttentionTest, FullStep) {
   std::vector<Tree> trees(kMaxStepSequences);
   for (int i = 0; i < kMaxStepSequences; ++i) trees[i] = {bench().random.below(200), i % 6 == 0 && i > 0 ? 7 : 1};
   check_trees(bench(), kVariants[1], trees);
+  if (bench().on_gpu()) check_trees(bench(), kVariants[3], trees);
 }
 
 TEST_P(AttentionTest, EarlyKeysAreLeftOut) {
@@ -335,7 +367,26 @@ TEST_P(AttentionTest, Prefill) {
   check_prefill(bench(), kVariants[1], 0, {1});
 }
 
-TEST_P(AttentionTest, PrefillAfterALongContext) { check_prefill(bench(), {{2, 1, 64, 64}, true}, 4160, {64, 30}); }
+TEST_P(AttentionTest, PrefillAfterALongContext) {
+  check_prefill(bench(), {{2, 1, 64, 64}, true}, 4160, {64, 30});
+  if (!bench().on_gpu()) return;
+  // These cross the end of one of Hopper's splits, and the place where the splits recur.
+  check_prefill(bench(), kVariants[3], 3456, {640, 64, 500});
+  check_prefill(bench(), kVariants[2], 32'704, {64, 90});
+}
+
+TEST_P(AttentionTest, SeveralPrompts) {
+  const std::vector<Rig::Part> parts{
+      {0, 64, chain(70)}, {1, bench().on_gpu() ? 4032 : 0, chain(130)}, {2, 0, chain(3)}};
+  Rig rig(bench(), kVariants[2], {134, parts[1].start + 130, 3}, 203);
+  const Grid in = rig.inputs(203);
+  const Grid together = rig.run_checked(StepKind::Prefill, parts, in);
+  Grid apart;
+  for (const Rig::Part& part : parts) {
+    apart.append(rig.run(StepKind::Prefill, {part}, in.slice(apart.rows, static_cast<int>(part.parents.size()))));
+  }
+  rig.findings.add("three prompts, one at a time", bit_difference(apart, together));
+}
 
 TEST_P(AttentionTest, EightBitCache) {
   for (const int index : {1, 3, 5}) {

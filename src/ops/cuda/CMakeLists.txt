@@ -1,5 +1,5 @@
 # The plans need no CUDA, so every build tests them.
-set(plans matmul/large_m_plan.cpp matmul/small_m_plan.cpp)
+set(plans attention/tree_plan.cpp matmul/large_m_plan.cpp matmul/small_m_plan.cpp runtime/step_data.cpp)
 if(NOT OUTRIDER_CUDA)
   outrider_room(ops_cuda SOURCES absent.cpp ${plans})
   return()
@@ -9,13 +9,14 @@ outrider_room(ops_cuda
   SOURCES
     device.cpp
     attention/attention.cu attention/attention_inputs.cu attention/prefill.cu
+    attention/cache_map.cpp attention/pipeline_prefill.cu attention/pipeline_tree.cu
     delta_rule/prefill.cu delta_rule/tree.cu
     drafting/block_attention.cu drafting/draft_rows.cu drafting/select.cu
     embed/embed.cu embed/rms_norm.cu
     experts/down.cu experts/gate_up.cu experts/prefill.cu experts/tree.cu
     matmul/gemm.cpp matmul/large_m.cu matmul/prefill_gemm.cu matmul/small_m.cu ${plans}
     offload/cache_plan.cu offload/expert_cache.cpp offload/expert_fetch.cu
-    runtime/built_features.cu runtime/context.cpp runtime/graph.cpp runtime/step_copies.cu runtime/step_data.cpp
+    runtime/built_features.cu runtime/context.cpp runtime/graph.cpp runtime/step_copies.cu
     sample/sample.cu
     weights/repack.cu weights/uploader.cpp
   LINKS outrider_ops_offload)

@@ -1,6 +1,7 @@
 // Flash attention over the paged KV cache. A query is one head of one row, and a warp takes 16 queries that share a KV
 // head. A tree step splits the keys by page, as Flash-Decoding does, and a second kernel merges the splits.
-// Key tiles start at fixed positions, and a fully masked tile changes no bit of a query.
+// Key tiles start at fixed positions, and a fully masked tile changes no bit of a query. On Hopper, pipeline.cuh takes
+// the heads of 256 with an FP16 cache.
 #include <algorithm>
 #include <stdexcept>
 
@@ -125,6 +126,11 @@ void attend(Context& context, const Attention& op) {
   if (op.cache_only) return prepare_attention(context, arguments);
   const std::size_t queries = static_cast<std::size_t>(context.size.rows) * shape.heads;
   arguments.queries = context.scratch<half>(Scratch::Queries, queries * shape.head_size);
+  if (context.card.has_wgmma && shape.head_size == 256 && op.cache_type == CacheType::F16 &&
+      (context.is_prefill() || shape.heads <= 8 * shape.kv_heads)) {
+    return context.is_prefill() ? attend_prefill_pipelined(context, arguments)
+                                : attend_tree_pipelined(context, arguments);
+  }
   if (!context.is_prefill()) {
     arguments.split_values = context.scratch<float>(Scratch::SplitValues, queries * kAttentionSplits * shape.head_size);
     arguments.split_weights = context.scratch<float2>(Scratch::SplitWeights, queries * kAttentionSplits);

@@ -39,4 +39,9 @@ void prepare_attention(Context& context, const AttentionArguments& arguments, in
 // Attends for a prefill step, whose inputs have been prepared.
 void attend_prefill(Context& context, const AttentionArguments& arguments);
 
+// These two prepare and attend on Hopper, for heads of 256 with an FP16 cache. In a tree step a KV head may have at
+// most 8 query heads.
+void attend_prefill_pipelined(Context& context, const AttentionArguments& attention);
+void attend_tree_pipelined(Context& context, const AttentionArguments& attention);
+
 }  // namespace outrider::ops::cuda

@@ -1,15 +1,12 @@
 // Applies RMSNorm and RoPE to queries and keys, and writes keys and values to the KV cache as FP16 or Q8. One warp
 // takes one head of one row, which has at most 256 dimensions.
-#include "ops/cuda/attention/attention.cuh"
-#include "ops/cuda/primitives/arithmetic.cuh"
+#include "ops/cuda/attention/attention_inputs.cuh"
 #include "ops/expert_arithmetic.h"
 
 namespace outrider::ops::cuda {
 namespace {
 
 constexpr int kWarps = 4;
-constexpr int kLargestHead = 256;
-constexpr int kPerLane = kLargestHead / kWarp;
 
 // `first` counts values from the start of a head's part of a page.
 OUTRIDER_DEVICE void store_quantised(std::byte* page, int first, const float* values, int size) {
@@ -50,37 +47,20 @@ __global__ void __launch_bounds__(kWarps* kWarp) prepare_kernel(const __grid_con
   const float* norm = is_value ? nullptr : own_norm;
   const int pairs = is_value ? 0 : shape.rotary_size / 2;
   const RowData& own = a.step->rows[row];
-  const auto rope = [&](int pair) {
-    float2 unit{};
-    const auto position = static_cast<float>(own.position + own.rope_offsets[pair % 3]);
-    if (pair < pairs) sincosf(position * a.op.frequencies[pair], &unit.y, &unit.x);
-    return float2{unit.x * a.op.rope_scale, unit.y * a.op.rope_scale};
-  };
+  const auto rope = [&](int pair) { return pair < pairs ? rope_turn(a.op, own, pair) : float2{}; };
   const float2 first_rope = rope(lane);
-  std::array<float, kPerLane> weights;
-#pragma unroll
-  for (int i = 0; i < kPerLane; ++i)
-    weights[i] = norm != nullptr && i * kWarp < shape.head_size ? norm[layer * shape.head_size + i * kWarp + lane] : 1;
+  const HeadPart weights = norm != nullptr ? load_head(norm + layer * shape.head_size, shape.head_size) : HeadPart{};
   pdl_wait();
 
-  std::array<float, kPerLane> x;
-  float squares = 0;
-#pragma unroll
-  for (int i = 0; i < kPerLane; ++i) x[i] = i * kWarp < shape.head_size ? from[i * kWarp + lane] : 0;
-#pragma unroll
-  for (const float value : x) squares = fmaf(value, value, squares);
-  const float factor = norm != nullptr ? inverse_rms(lane_sum(squares), shape.head_size, a.op.epsilon) : 1;
+  HeadPart x = load_head(from, shape.head_size);
+  if (norm != nullptr) normalise_head(x, weights, shape.head_size, a.op.epsilon);
   float* values = heads[warp_index()].data();
 #pragma unroll
-  for (int i = 0; i < kPerLane; ++i) values[i * kWarp + lane] = x[i] * factor * weights[i];
+  for (int i = 0; i < kLargestHead / kWarp; ++i) values[i * kWarp + lane] = x[i];
   __syncwarp();
   for (int pair = lane; pair < pairs; pair += kWarp) {
-    const float2 unit = pair == lane ? first_rope : rope(pair);
-    float& first = values[shape.rotate_neighbours ? 2 * pair : pair];
-    float& second = values[shape.rotate_neighbours ? 2 * pair + 1 : pair + pairs];
-    const float rotated = fmaf(first, unit.x, -second * unit.y);
-    second = fmaf(second, unit.x, first * unit.y);
-    first = rotated;
+    rotate(values[shape.rotate_neighbours ? 2 * pair : pair],
+           values[shape.rotate_neighbours ? 2 * pair + 1 : pair + pairs], pair == lane ? first_rope : rope(pair));
   }
   __syncwarp();
   if (!is_query && a.op.cache_type == CacheType::Q8) return store_quantised(rows, first, values, shape.head_size);

@@ -34,7 +34,7 @@ struct Softmax {
         mma(scores[n], queries[2 * d + 1], keys[2], keys[3]);
       }
     }
-    rescale(weigh(scores, first_key), [] {});
+    rescale(weigh(scores, first_key));
 #pragma unroll
     for (int k = 0; k < kKeys / 16; ++k) {
       const Fragment weights = to_fragment(scores[2 * k], scores[2 * k + 1]);
@@ -77,10 +77,8 @@ struct Softmax {
     return shrink;
   }
 
-  // `before` is called only if the sums must shrink.
-  OUTRIDER_DEVICE void rescale(const std::array<float, 2>& shrink, auto&& before) {
+  OUTRIDER_DEVICE void rescale(const std::array<float, 2>& shrink) {
     if (__any_sync(kAllLanes, shrink[0] != 1 || shrink[1] != 1)) {
-      before();
 #pragma unroll
       for (Sums& sums : values)
         sums = {sums[0] * shrink[0], sums[1] * shrink[0], sums[2] * shrink[1], sums[3] * shrink[1]};

@@ -12,6 +12,8 @@ struct FetchArguments {
   const StepData* from;
   StepData* to;
   StepSize size;
+  int groups = 0;  // of the attention's plan
+  int tasks = 0;
 };
 
 // A kernel reads pinned memory sooner than cudaMemcpyAsync() does. Each block takes one of the arrays.
@@ -29,6 +31,10 @@ __global__ void fetch_kernel(FetchArguments a) {
       return copy(&a.to->draws, &a.from->draws, a.size.draws * sizeof(BoundDraw));
     case 2:
       return copy(&a.to->rows, &a.from->rows, a.size.rows * sizeof(RowData));
+    case 3:
+      return copy(&a.to->plan, &a.from->plan, offsetof(TreePlan, groups) + a.groups * sizeof(RowGroup));
+    case 4:
+      return copy(&a.to->plan.tasks, &a.from->plan.tasks, a.tasks * sizeof(SplitTask));
     default:
       return copy(&a.to->chains, &a.from->chains, a.size.kind == StepKind::Tree ? a.size.rows * sizeof(Chain) : 0);
   }
@@ -42,7 +48,10 @@ __global__ void keep_kernel(const __grid_constant__ KeepPaths op) {
 
 void fetch_step(Context& context, const StepData* from_host, StepData* to) {
   context.separate();
-  context.launch(fetch_kernel, {4, kThreads}, {from_host, to, context.size});
+  const TreePlan& plan = from_host->plan;
+  context.launch(fetch_kernel, {6, kThreads},
+                 {from_host, to, context.size, context.is_prefill() ? 0 : plan.group_count,
+                  context.is_prefill() ? 0 : plan.task_count});
   context.separate();
 }
 

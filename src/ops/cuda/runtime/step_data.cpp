@@ -97,6 +97,7 @@ StepSize describe_step(const BoundStep& step, StepData& data) {
     link_tree(step, sequence, &data.rows[sequence.first_row]);
     add_chains(index, data);
   }
+  if (tree) plan_tree_attention(data);
   for (int i = 0; i < draws; ++i) data.rows[step.draws[i].row].draw = static_cast<std::int16_t>(i);
   return {.kind = step.kind,
           .rows = tree ? padded_rows(rows) : rows,

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "ops/cuda/attention/tree_plan.h"
 #include "ops/step.h"
 #include "ops/sum_order.h"
 
@@ -53,6 +54,7 @@ struct StepData {
   alignas(16) std::array<BoundDraw, kMaxStepRows> draws;
   std::array<Chain, kMaxStepRows> chains;
   std::array<RowData, kMaxPrefillRows> rows;
+  TreePlan plan;
 };
 
 // What launches are sized for. A tree step may fill less.
