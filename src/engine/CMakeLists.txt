@@ -3,7 +3,8 @@ pkg_check_modules(XXHASH REQUIRED libxxhash>=0.8)  # only its header is used
 
 outrider_room(engine
   SOURCES
-    engine.cpp masks.cpp prefill.cpp request_speculation.cpp round.cpp scheduler.cpp sequence.cpp speculator.cpp
+    engine.cpp masks.cpp prefill.cpp prefill_costs.cpp request_speculation.cpp round.cpp scheduler.cpp sequence.cpp
+    speculator.cpp
     memory/block_files.cpp memory/cached_pages.cpp memory/copier.cpp memory/disk_tier.cpp memory/fetches.cpp
     memory/hashes.cpp memory/host_pool.cpp memory/page_pool.cpp memory/prefix.cpp memory/prefix_cache.cpp
     memory/prefix_eviction.cpp memory/residency.cpp memory/swap.cpp

@@ -9,11 +9,12 @@ namespace outrider {
 namespace {
 
 constexpr std::size_t kBranchPointsAtEachEnd = 2;
-// After about so many tokens, a row's attention costs as much as all the rest of it.
-constexpr double kDoublingContext = 40'000;
-
-// Work is counted in rows at the start of a prompt.
-double row_work(const Sequence& sequence) { return 1 + sequence.prefilled() / kDoublingContext; }
+// While prompts are read, a stream's tokens are at most a prefill step and a round apart. On a slower device or model,
+// that gap grows to the time of a chunk that is long enough to be efficient.
+constexpr double kShortestGapSeconds = 0.054;
+constexpr double kLongestGapSeconds = 0.25;
+constexpr int kEfficientRows = 2048;
+constexpr double kAloneSeconds = 2;  // of a step while nobody decodes; it bounds a new or cancelled request's wait
 
 }  // namespace
 
@@ -25,23 +26,27 @@ Prefill::Prefill(Model& model, ops::Device& device, Residency& residency, Specul
       speculator_(speculator),
       masks_(masks),
       stats_(stats),
-      pace_(device.traits().batches_cheaply ? Pace{0.06, 3, 256, 256}
-                                            : Pace{0.25, 2, ops::kPageTokens, ops::kPageTokens}),
-      work_per_second_(device.traits().batches_cheaply ? 8000 : 64) {
+      pace_(device.traits().batches_cheaply ? Pace{256, 256} : Pace{ops::kPageTokens, ops::kPageTokens}),
+      costs_(device.traits().batches_cheaply ? 8000 : 64) {
   // Most experts cross the bus for a chunk of any length, so short chunks would hardly shorten the stall.
   if (model.options().offload) pace_.least_rows = 1024;
 }
 
-double Prefill::work_in(double seconds) const { return seconds * work_per_second_; }
+// Gives the seconds that a step may spend on its chunks.
+double Prefill::budget(std::optional<double> round_seconds) const {
+  if (!round_seconds) return kAloneSeconds;
+  const double gap = std::clamp(costs_.chunk_seconds(0, kEfficientRows), kShortestGapSeconds, kLongestGapSeconds);
+  return std::max(gap - *round_seconds, gap / 2) - costs_.fixed_seconds();
+}
 
-bool Prefill::overflows(std::span<Sequence* const> prompts) const {
-  double work = 0;
+bool Prefill::overflows(std::span<Sequence* const> prompts, double round_seconds) const {
+  double seconds = 0;
   int rows = 0;
   for (const Sequence* sequence : prompts) {
-    work += sequence->prefill_left() * row_work(*sequence);
+    seconds += costs_.chunk_seconds(sequence->prefilled(), sequence->prefill_left());
     rows += sequence->prefill_left();
   }
-  return rows > model_.options().max_prefill_rows || (rows > pace_.least_rows && work > work_in(pace_.stall_seconds));
+  return rows > model_.options().max_prefill_rows || (rows > pace_.least_rows && seconds > budget(round_seconds));
 }
 
 // `shared` is the most tokens that the prompt has in common with a cached one.
@@ -87,11 +92,11 @@ bool Prefill::follows_a_chunk(const Sequence& sequence) const {
          });
 }
 
-int Prefill::rows_for(const Sequence& sequence, double work) const {
+int Prefill::rows_for(const Sequence& sequence, double seconds) const {
   const ModelOptions& options = model_.options();
   const int draws = options.max_draws - static_cast<int>(builder_.step().draws.size());
   if (draws == 0 || members_.size() == ops::kMaxPrefillSequences) return 0;
-  int rows = static_cast<int>(std::min<double>(work / row_work(sequence), options.max_prefill_rows));
+  int rows = costs_.rows_within(sequence.prefilled(), seconds);
   if (members_.empty()) rows = std::max(rows, pace_.least_rows);
   rows = std::min(rows, options.max_prefill_rows - builder_.row_count());
   if (sequence.request().score_prompt) rows = std::min(rows, draws);
@@ -134,17 +139,15 @@ void Prefill::add_chunk(Sequence& sequence, int rows, ops::Handle mask) {
   }
 }
 
-// Gives the work that the step has taken.
-double Prefill::fill_step(std::span<Sequence* const> prompts, double work) {
-  double taken = 0;
+void Prefill::fill_step(std::span<Sequence* const> prompts, double seconds) {
   for (Sequence* sequence : prompts) {
-    if (rows_for(*sequence, work - taken) == 0) break;
+    if (rows_for(*sequence, seconds) == 0) break;
     if (!sequence->prefill.cuts_) {
       const int shared = residency_.skip_cached(sequence->memory, sequence->reusable_prefix());
       if (follows_a_chunk(*sequence)) continue;
       plan_cuts(*sequence, shared, prompts);
     }
-    int rows = rows_for(*sequence, work - taken);
+    int rows = rows_for(*sequence, seconds);
     ops::Handle mask;
     try {
       Constraint* constraint = sequence->request().constraint.get();
@@ -158,11 +161,10 @@ double Prefill::fill_step(std::span<Sequence* const> prompts, double work) {
     if (rows == 0) break;
     members_.push_back(sequence);
     add_chunk(*sequence, rows, mask);
-    taken += rows * row_work(*sequence);
+    seconds -= costs_.chunk_seconds(sequence->prefilled(), rows);
     // The step is full, or the prefix cache is. This also keeps the masks within the number of draws.
     if (rows < sequence->prefill_left()) break;
   }
-  return taken;
 }
 
 void Prefill::take_draws(std::span<const ops::Drawn> drawn) {
@@ -218,23 +220,18 @@ void Prefill::log_progress() {
                 last.prompt_tokens(), std::floor(100.0 * last.prefilled() / last.prompt_tokens()));
 }
 
-void Prefill::run(std::span<Sequence* const> prompts, bool others_decode) {
+void Prefill::run(std::span<Sequence* const> prompts, std::optional<double> round_seconds) {
   builder_.start(ops::StepKind::Prefill);
   masks_.clear();
   members_.clear();
   reservations_.clear();
   try {
-    const double usual = work_in(others_decode ? pace_.stall_seconds : pace_.alone_seconds);
-    const double work = fill_step(prompts, usual);
+    fill_step(prompts, budget(round_seconds));
     if (members_.empty()) return;
     const Stopwatch watch;
     run_step();
-    const double seconds = watch.seconds();
+    costs_.observe(builder_.step(), watch.seconds());
     log_progress();
-    fixed_seconds_ = fixed_seconds_ > 0 ? std::min(fixed_seconds_, seconds) : seconds;
-    // A short step is mostly fixed cost, so it can only show that more work would have been in time.
-    const bool long_step = 2 * work >= usual || 2 * builder_.row_count() >= model_.options().max_prefill_rows;
-    if (long_step || work / seconds > work_per_second_) work_per_second_ = work / seconds;
   } catch (const std::exception& error) {
     for (Sequence* sequence : members_.empty() ? prompts.first(1) : members_) sequence->fail(error.what());
   }

@@ -2,11 +2,13 @@
 
 #include <chrono>
 #include <memory>
+#include <optional>
 #include <span>
 #include <vector>
 
 #include "engine/masks.h"
 #include "engine/memory/residency.h"
+#include "engine/prefill_costs.h"
 #include "engine/speculator.h"
 
 namespace outrider {
@@ -18,21 +20,19 @@ class Prefill {
   Prefill(Model& model, ops::Device& device, Residency& residency, Speculator& speculator, Masks& masks,
           EngineStats& stats);
 
-  // Whether the prompts are more than one step can take while others decode.
-  [[nodiscard]] bool overflows(std::span<Sequence* const> prompts) const;
-  // What a step costs however few rows it has. It is 0 until one has run.
-  [[nodiscard]] double fixed_seconds() const { return fixed_seconds_; }
+  // Whether the prompts are more than one step can take between rounds of that length.
+  [[nodiscard]] bool overflows(std::span<Sequence* const> prompts, double round_seconds) const;
+  // What a step costs however few rows it has.
+  [[nodiscard]] double fixed_seconds() const { return costs_.fixed_seconds(); }
   // Runs one step, with as much of the prompts as fits, in their order. A prompt's last chunk gives its first token.
-  // If the step fails, so do its requests.
-  void run(std::span<Sequence* const> prompts, bool others_decode);
+  // If the step fails, so do its requests. `round_seconds` is empty if no request decodes.
+  void run(std::span<Sequence* const> prompts, std::optional<double> round_seconds);
   // Keeps what was prefilled of a cancelled prompt, for the retry that often follows.
   void abandon(const Sequence& sequence);
 
  private:
   using Cut = PrefillProgress::Cut;
   struct Pace {
-    double stall_seconds;  // of a step while others decode
-    double alone_seconds;  // of any other, which bounds the wait of a new or cancelled request
     int least_rows;
     int shortest_prefix;  // that is worth a snapshot
   };
@@ -44,13 +44,13 @@ class Prefill {
     ops::Handle room;
   };
 
-  [[nodiscard]] double work_in(double seconds) const;
+  [[nodiscard]] double budget(std::optional<double> round_seconds) const;
   [[nodiscard]] bool follows_a_chunk(const Sequence& sequence) const;
-  [[nodiscard]] int rows_for(const Sequence& sequence, double work) const;
+  [[nodiscard]] int rows_for(const Sequence& sequence, double seconds) const;
   void plan_cuts(Sequence& sequence, int shared, std::span<Sequence* const> prompts);
   int reserve_snapshots(Sequence& sequence, int rows);
   void add_chunk(Sequence& sequence, int rows, ops::Handle mask);
-  double fill_step(std::span<Sequence* const> prompts, double work);
+  void fill_step(std::span<Sequence* const> prompts, double seconds);
   void take_draws(std::span<const ops::Drawn> drawn);
   void run_step();
   void log_progress();
@@ -62,8 +62,7 @@ class Prefill {
   Masks& masks_;
   EngineStats& stats_;
   Pace pace_;
-  double work_per_second_;
-  double fixed_seconds_ = 0;
+  PrefillCosts costs_;
   std::chrono::steady_clock::time_point next_progress_line_;
   StepBuilder builder_;
   std::vector<Sequence*> members_;  // by the step's sequences

@@ -3,12 +3,16 @@
 #include <spdlog/spdlog.h>
 
 #include <algorithm>
+#include <cmath>
 #include <utility>
 
 namespace outrider {
 namespace {
 
-constexpr double kDecodingShare = 0.33;    // of the time given to prompts, while there are more than fill a step
+// While prompts wait, every round is one that a fuller batch would soon share. So between two prefill steps, streams
+// get one round, or this share of the step's time if that is more.
+constexpr double kDecodingShare = 0.05;
+constexpr double kRoundForgetting = 0.25;
 constexpr int kOldestPromptEvery = 8;      // prefill steps, so that short prompts cannot starve a long one
 constexpr double kLongestGathering = 0.2;  // seconds from one prefill step to the next
 
@@ -97,23 +101,25 @@ void Scheduler::order_prompts() {
 bool Scheduler::prefill_is_due(int decoding) const {
   const double since = since_prefill_.seconds();
   const auto begun = [](const Sequence* prompt) { return prompt->prefilled() > prompt->memory.cached_tokens(); };
-  if (prefill_.overflows(prompts_) || std::ranges::any_of(prompts_, begun))
+  if (prefill_.overflows(prompts_, round_seconds_) || std::ranges::any_of(prompts_, begun))
     return since >= kDecodingShare * prefill_seconds_;
   if (!device_.traits().batches_cheaply) return true;
   return since >= kLongestGathering || since * std::ssize(prompts_) >= prefill_.fixed_seconds() * decoding;
 }
 
-void Scheduler::prefill() {
+// Says whether a step ran.
+bool Scheduler::prefill() {
   order_prompts();
   const auto decoding = static_cast<int>(std::ranges::count_if(running_, &Sequence::decoding));
-  if (prompts_.empty() || (decoding > 0 && !prefill_is_due(decoding))) return;
+  if (prompts_.empty() || (decoding > 0 && !prefill_is_due(decoding))) return false;
   deliver();
   std::erase_if(prompts_, std::mem_fn(&Sequence::ended));
   const Stopwatch watch;
-  prefill_.run(prompts_, decoding > 0);
+  prefill_.run(prompts_, decoding > 0 ? std::optional(round_seconds_) : std::nullopt);
   prefill_seconds_ = watch.seconds();
   since_prefill_.lap();
   prefill_steps_ = (prefill_steps_ + 1) % kOldestPromptEvery;
+  return true;
 }
 
 // Pauses the youngest requests until the others have their pages. The oldest always fits, so it always ends.
@@ -146,9 +152,11 @@ void Scheduler::decode() {
     }
     if (decoding_.empty()) return;
     // An asynchronous device works while the last round's tokens are handed on.
+    const Stopwatch watch;
     round_.run(decoding_, [this] {
       if (asynchronous_) deliver();
     });
+    round_seconds_ = std::max(watch.seconds(), std::lerp(round_seconds_, watch.seconds(), kRoundForgetting));
   } catch (const std::exception& error) {
     spdlog::error("a round failed: {}", error.what());
     for (const auto& sequence : running_) {
@@ -201,13 +209,13 @@ void Scheduler::deliver() {
 void Scheduler::advance() {
   poll_copies();
   admit();
-  prefill();
+  const bool stalled = prefill();
   retire();
   if (!asynchronous_) deliver();
   decode();
   retire();
   poll_copies();
-  if (!asynchronous_ || running_.empty()) deliver();
+  if (!asynchronous_ || stalled || running_.empty()) deliver();
 }
 
 }  // namespace outrider

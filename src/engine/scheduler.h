@@ -38,7 +38,7 @@ class Scheduler {
   void admit();
   void order_prompts();
   [[nodiscard]] bool prefill_is_due(int decoding) const;
-  void prefill();
+  bool prefill();
   void make_room();
   void decode();
   void check_device();
@@ -62,6 +62,7 @@ class Scheduler {
   std::optional<std::string> failure_;
   int prefill_steps_ = 0;
   double prefill_seconds_ = 0;  // of the last step
+  double round_seconds_ = 0;    // of the longest recent round
   Stopwatch since_prefill_;
 };
 
