@@ -46,7 +46,14 @@ void add_memory_flags(Flags& command, EngineOptions& to) {
              [&to] { to.cpu_experts = false; });
   add.mebibytes("--prefix-device-mb", "Device memory for prefix snapshots (default: a share)", to.prefix_device_bytes,
                 0);
-  add.mebibytes("--prefix-host-mb", "Host memory for prefix snapshots (default: a share)", to.prefix_host_bytes, 0);
+  add.mebibytes("--prefix-host-mb", "Host memory for the prefix cache (default: a share)", to.prefix_host_bytes, 0);
+}
+
+// The commands that measure do without these, since a hit on the disk would pass for a fast prefill.
+void add_cache_dir_flags(Flags& command, EngineOptions& to) {
+  FlagGroup add(command, "Memory");
+  add.nonempty("--cache-dir", "DIR", "Keep the prefix cache there too, so that it survives a restart", to.cache_dir);
+  add.mebibytes("--cache-dir-mb", "The most that it may take there (default 16384)", to.cache_dir_bytes, 1);
 }
 
 Flag& add_ladder_flag(FlagGroup& add, SpeculationOptions& to) {
@@ -288,6 +295,7 @@ std::list<CommandFlags> describe_commands(Arguments& to) {
   for (Flags* command : {&run, &serve, &bench, &doctor, &check}) add_draft_flag(*command, to.engine);
   for (Flags* command : {&run, &serve, &bench, &tune, &doctor, &check}) add_device_flags(*command, to.engine);
   for (Flags* command : {&run, &serve, &bench, &doctor, &check}) add_memory_flags(*command, to.engine);
+  for (Flags* command : {&run, &serve}) add_cache_dir_flags(*command, to.engine);
   add_log_flag(run, "info", to);
   add_log_flag(serve, "debug", to);
   for (Flags* command : {&run, &serve, &connect, &bench, &tune, &doctor, &check}) add_config_flag(*command);
