@@ -105,11 +105,11 @@ void Routes::route(const HttpRequest& request, const std::shared_ptr<Exchange>& 
   };
   check_origin(request, options_);
   // A probe may know the server by any name, and learns only whether it is up.
-  if (request.path == "/health" && request.method == "GET") return send(health());
-  check_host(request, options_);
+  const bool is_probe = request.path == "/health";
+  if (!is_probe) check_host(request, options_);
   // A browser sends its preflight without the key.
   if (request.method == "OPTIONS") return send({.content_type = "text/plain"});
-  const std::size_t key_index = check_api_key(request, options_);
+  const std::size_t key_index = is_probe ? 0 : check_api_key(request, options_);
   if (const ModelRoute* found = find_model_route(request.path)) {
     if (request.method == found->method) {
       return read_call(request, {*found, exchange, label_of(request), model_in_query(request.query), key_index});
@@ -122,6 +122,7 @@ void Routes::route(const HttpRequest& request, const std::shared_ptr<Exchange>& 
 }
 
 HttpResponse Routes::get(const std::string& path) const {
+  if (path == "/health") return health();
   if (path == kModelsPath || path.starts_with("/v1/models/")) return {.body = describe_models(path)};
   if (path == "/metrics") {
     return {.body = metrics_.report(models_.statuses()), .content_type = "text/plain; version=0.0.4"};

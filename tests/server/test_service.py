@@ -204,6 +204,16 @@ def test_the_least_recently_used_makes_room(several):
     assert server.states() == {"a": "loaded", "b": "unloaded", "c": "loaded"}
 
 
+@pytest.mark.usefixtures("gpu")
+@pytest.mark.parametrize("loaded", ["1", "3"])
+def test_models_on_a_gpu_load_beside_running_ones_and_keep_their_text(several, loaded):
+    server = several("--device", "cuda", "--max-loaded", loaded)
+    expected = server.ask("a").json["choices"]
+    for models in "aabaac", "cbacba":
+        with ThreadPoolExecutor(6) as pool:
+            assert [reply.json["choices"] for reply in pool.map(server.ask, models)] == [expected] * 6
+
+
 def test_an_idle_model_unloads_and_comes_back(several):
     server = several("--idle-unload", "0.3s")
     before = server.ask("a").json["choices"]
