@@ -223,6 +223,20 @@ def test_an_idle_model_unloads_and_comes_back(several):
     assert server.ask("a").json["choices"] == before
 
 
+def test_a_model_that_does_not_load_beside_another_loads_alone(several):
+    """Its file is away for as long as the other is busy, which stands in for a lack of memory."""
+    server = several("--max-loaded", "2")
+    away = (server.folder / "b.gguf").rename(server.folder / "away")
+    with begin(server.url, COMPLETIONS, ENDLESS) as busy, ThreadPoolExecutor(1) as pool:
+        assert busy.recv(1)
+        waiting = pool.submit(server.ask, "b")
+        wait_for(lambda: "so it will be tried alone" in server.server.log)
+        away.rename(server.folder / "b.gguf")
+        busy.close()
+        assert waiting.result().json["model"] == "b"
+    assert server.states() == {"a": "unloaded", "b": "loaded", "c": "unloaded"}
+
+
 def test_a_failed_load_is_tried_alone_and_then_costs_no_other_model(several):
     server = several("--max-loaded", "2")
     (server.folder / "b.gguf").write_bytes(b"GGUF")
