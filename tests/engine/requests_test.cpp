@@ -164,6 +164,41 @@ TEST_P(Requests, FailAloneWhenTheirConstraintAllowsNothing) {
   EXPECT_EQ(replies[2].tokens.size(), 13);
 }
 
+// Allows everything, but is past its limits at any token that leaves the given text.
+class CostlyDetours final : public Constraint {
+ public:
+  explicit CostlyDetours(std::vector<TokenId> text) : text_(std::move(text)) {}
+  bool fill_mask(std::span<std::uint32_t> /*mask*/) override { return false; }
+  bool accept(TokenId token) override {
+    if (at_ == text_.size() || token != text_[at_]) {
+      ++detours;
+      throw std::runtime_error("it takes too long");
+    }
+    ++at_;
+    return true;
+  }
+  void undo(int count) override { at_ -= count; }
+
+  int detours = 0;
+
+ private:
+  std::vector<TokenId> text_;
+  std::size_t at_ = 0;
+};
+
+TEST_P(Requests, DoNotFailForADraftThatIsPastTheirConstraintsLimits) {
+  EngineOptions deep = options();
+  deep.speculation.draft_tokens = 7;
+  Engine engine(kPocket, deep);
+  std::vector<Request> requests(1, greedy(cases()[0].prompt, 40));
+  requests[0].sampling.temperature = 3;
+  const std::vector<TokenId> text = generate_together(engine, requests)[0].ids();
+  const auto constraint = std::make_shared<CostlyDetours>(text);
+  requests[0].constraint = constraint;
+  EXPECT_EQ(generate_together(engine, requests)[0].ids(), text);
+  EXPECT_GT(constraint->detours, 0);
+}
+
 TEST_P(Requests, AnEngineThatCannotServeSaysWhyAtTheStart) {
   const auto expect_refused = [](const auto& change, const char* words) {
     EngineOptions wrong = options();
