@@ -5,7 +5,7 @@ include(cmake/options.cmake)
 include(cmake/rooms.cmake)
 
 # Each room may include only the rooms before it.
-set(OUTRIDER_ROOMS formats text ops model spec engine chat api server cli)
+set(OUTRIDER_ROOMS formats text ops model vision spec engine chat api server cli)
 foreach(room IN LISTS OUTRIDER_ROOMS)
   add_subdirectory(src/${room})
 endforeach()

@@ -3,6 +3,7 @@
 import re
 import signal
 import subprocess
+import sys
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -54,6 +55,20 @@ def outrider(build_dir):
 @pytest.fixture(scope="session")
 def pocket_gguf():
     return ROOT / "tests/data/pocket/pocket-Q4_K_M.gguf"
+
+
+@pytest.fixture(scope="session")
+def seeing_pocket(pocket_gguf, tmp_path_factory):
+    """The pocket GGUF with the tokens of images in its spare rows, and a made-up tower beside it."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(ROOT / "tests/cli")
+        from gguf_edits import EditedGguf
+    model, folder = EditedGguf.read(pocket_gguf), tmp_path_factory.mktemp("seeing")
+    model.keys["tokenizer.ggml.tokens"][0][4073:4076] = "<|vision_start|>", "<|vision_end|>", "<|image_pad|>"
+    model.keys["tokenizer.ggml.token_type"][0][4073:4076] = 3, 3, 3
+    tower = [sys.executable, ROOT / "tools/make_tower.py", "tiny", "256", folder / "mmproj-BF16.gguf"]
+    subprocess.run(tower, check=True)
+    return model.write(folder / "pocket.gguf")
 
 
 @pytest.fixture(scope="session")

@@ -17,6 +17,7 @@ ROOMS = [
     "ops/offload/",
     "ops/cuda/",
     "model/",
+    "vision/",
     "spec/planner/",
     "spec/drafters/",
     "engine/memory/",
@@ -29,7 +30,8 @@ ROOMS = [
 # These rooms must do without some of what lies below them.
 FORBIDDEN = {
     "model/": ("ops/tiles/", "ops/cpu/", "ops/offload/", "ops/cuda/"),
-    "spec/planner/": ("formats/", "ops/", "model/"),
+    "vision/": ("ops/tiles/", "ops/cpu/", "ops/offload/", "ops/cuda/"),
+    "spec/planner/": ("formats/", "ops/", "model/", "vision/"),
     "spec/drafters/": ("ops/tiles/", "ops/cpu/", "ops/offload/", "ops/cuda/"),
 }
 INCLUDE = re.compile(r'^\s*#\s*include\s*([<"])([^>"]+)', re.MULTILINE)

@@ -41,6 +41,7 @@ TYPES = {
 }
 CONTROL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 ADDED = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"]
+VISION = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>"]  # the last tokens, which are never drawn
 FIRST_CONTROL = 258  # after 256 bytes and two merges
 FIRST_WORD = 268  # successors are drawn from here up to LAST_WORD
 LAST_WORD = 98304
@@ -195,7 +196,9 @@ def vocabulary(size: int) -> tuple[list[str], list[int]]:
     tokens = [chr(b if b in printable else next(rest)) for b in range(256)] + ["th", "the"] + CONTROL + ADDED
     kinds = [1] * FIRST_CONTROL + [3] * len(CONTROL) + [4] * len(ADDED)
     words = [f"\u0120w{i}" for i in range(len(tokens), size)]
-    return tokens + words, kinds + [1] * len(words)
+    vision = VISION if size >= LAST_WORD + len(VISION) else []
+    del words[len(words) - len(vision) :]
+    return tokens + words + vision, kinds + [1] * len(words) + [3] * len(vision)
 
 
 def string(x: str) -> bytes:

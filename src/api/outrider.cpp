@@ -1,11 +1,14 @@
 #include "outrider/outrider.h"
 
+#include <fmt/core.h>
+
 #include <deque>
 #include <random>
 #include <stdexcept>
 #include <utility>
 
 #include "chat/chat_format.h"
+#include "chat/prompt/images.h"
 #include "engine/engine.h"
 #include "engine/startup/loaded_model.h"
 #include "engine/startup/tuning_file.h"
@@ -13,6 +16,7 @@
 #include "formats/hub/resolve.h"
 #include "formats/hub/settings.h"
 #include "model/checkpoint/checkpoint.h"
+#include "text/utf8.h"
 
 namespace outrider {
 namespace {
@@ -27,14 +31,19 @@ Role role_of(ChatMessage::Role role) {
   return role == ChatMessage::Role::System ? Role::System : Role::Assistant;
 }
 
-Conversation conversation_of(const ChatRequest& request, int context_tokens) {
+Conversation conversation_of(const ChatRequest& request, const Engine& engine) {
   if (request.messages.empty()) throw std::invalid_argument("messages must hold at least one message");
   Conversation conversation{.thinking = {.enabled = request.think},
                             .stop = request.stop,
                             .max_tokens = request.max_tokens,
-                            .context_tokens = context_tokens};
+                            .context_tokens = engine.context_tokens()};
   for (const ChatMessage& message : request.messages) {
-    conversation.messages.push_back({.role = role_of(message.role), .content = message.content});
+    std::string marks;
+    for (std::size_t i = 0; i < message.images.size(); ++i) {
+      const std::string name = fmt::format("messages[{}].images[{}]", conversation.messages.size(), i);
+      marks += add_image(conversation, engine.image_reader()->read(message.images[i], name));
+    }
+    conversation.messages.push_back({.role = role_of(message.role), .content = marks + to_valid_utf8(message.content)});
   }
   if (!request.json_schema.empty()) {
     conversation.response_format = {.kind = ResponseFormat::Kind::JsonSchema, .schema = request.json_schema};
@@ -133,6 +142,8 @@ Llm::Llm(const std::string& model, const LlmOptions& options) {
                                .threads = options.threads,
                                .context_tokens = options.context_tokens,
                                .max_requests = options.max_requests};
+  engine_options.images = options.images;
+  engine_options.image_max_tokens = options.image_max_tokens;
   engine_options.tuning_file = hub::user_cache_folder() / kTuningFile;
   const auto read_chat = [&](const std::filesystem::path& files) {
     ChatFormat format{Checkpoint(files)};
@@ -144,7 +155,8 @@ Llm::Llm(const std::string& model, const LlmOptions& options) {
     LoadedModel::check(stand_in, engine_options);
   };
   const hub::Reporter reporter{.note = [&](const std::string& line) { notes.push_back(line); }};
-  const std::filesystem::path path = hub::resolve_model(model, reporter, {.check = check}).path;
+  const std::filesystem::path path =
+      hub::resolve_model(model, reporter, {.check = check, .tower = options.images}).path;
   ChatFormat chat = read_chat(path);
   auto engine = std::make_shared<Engine>(path, engine_options);
   notes.insert(notes.end(), engine->notes().begin(), engine->notes().end());
@@ -153,7 +165,8 @@ Llm::Llm(const std::string& model, const LlmOptions& options) {
 }
 
 ChatStream Llm::submit(const ChatRequest& request) const {
-  PreparedRequest prepared = parts_->chat.prepare(conversation_of(request, context_tokens()));
+  PreparedRequest prepared = parts_->chat.prepare(conversation_of(request, *parts_->engine));
+  check_images(prepared.request);
   Sampling& sampling = prepared.request.sampling;
   sampling.temperature = request.temperature.value_or(sampling.temperature);
   sampling.top_k = request.top_k.value_or(sampling.top_k);

@@ -11,7 +11,7 @@ outrider_room(chat
     jinja/parse_json.cpp jinja/print.cpp jinja/strings.cpp jinja/syntax.cpp jinja/template.cpp jinja/text.cpp
     jinja/value.cpp
     prompt/arguments.cpp prompt/branch_points.cpp prompt/prompt_tokens.cpp prompt/prompt_writer.cpp prompt/repair.cpp
-    prompt/thinking.cpp
+    prompt/images.cpp prompt/thinking.cpp
     reply/argument_writer.cpp reply/call_tags.cpp reply/call_writer.cpp reply/constrained_call.cpp reply/free_call.cpp
     reply/literal.cpp reply/splitter.cpp reply/stop_matcher.cpp reply/value_bounds.cpp reply/value_end.cpp
-  LINKS outrider_model outrider_text)
+  LINKS outrider_images outrider_model outrider_text)

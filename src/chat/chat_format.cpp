@@ -121,6 +121,7 @@ std::function<PreparedRequest()> ChatFormat::prepare_choices(const Conversation&
                   .stop_tokens = settings().stop_tokens,
                   .branch_points = find_branch_points(tokenizer(), prompt.tokens)};
   request.prompt = std::move(prompt.tokens);
+  request.images = std::move(prompt.images);
   return [parts = parts_, request = std::move(request), rules = std::move(rules), token_rules = limits.rules,
           parsing = std::move(parsing), notes = joined(prompt.notes, limits.notes)] {
     PreparedRequest prepared{.request = request, .parser = {parts->tokenizer, parsing}, .notes = notes};

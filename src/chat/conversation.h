@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <limits>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -10,6 +11,10 @@
 #include "text/token.h"
 
 namespace outrider {
+
+namespace vision {
+class Image;
+}  // namespace vision
 
 // As max_tokens, it also lifts the model's own cap.
 inline constexpr int kNoCap = std::numeric_limits<int>::max();
@@ -24,7 +29,7 @@ struct ToolCall {
 
 struct Message {
   Role role = Role::User;
-  std::string content;  // the caller joins text parts, and writes a placeholder for any other part
+  std::string content;  // the caller joins text parts and the marks of add_image(), and describes any other part
   std::string reasoning;
   std::vector<ToolCall> tool_calls;
   std::string tool_call_id;  // of a Tool message; optional
@@ -87,6 +92,7 @@ struct Conversation {
   // What the template lists, where that is not `tools`: the history itself tells of tools that came or went later.
   std::optional<std::vector<Tool>> listed_tools;
   std::optional<int> context_tokens;  // lets a prompt that plainly cannot fit be refused early, with FarTooLong
+  std::vector<std::shared_ptr<const vision::Image>> images;  // see prompt/images.h
 };
 
 }  // namespace outrider

@@ -46,6 +46,7 @@ struct RunOptions {
   std::optional<int> max_tokens;
   std::optional<std::uint64_t> seed;
   bool raw = false;
+  std::vector<std::string> images;  // paths
 };
 
 struct ChatOptions {

@@ -1,6 +1,7 @@
 // The commands of the terminal chat.
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -15,6 +16,7 @@ struct ChatState {
   std::optional<bool> think;
   std::string figures;  // of the last reply, in full
   bool ended = false;
+  std::vector<std::shared_ptr<const vision::Image>> images;  // shown before the first message
 };
 
 // Whatever begins with a slash is one, known or not, unless it begins a path or a comment: /etc/hosts, // or /*.

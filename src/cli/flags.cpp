@@ -12,6 +12,7 @@
 #include "cli/flag_values.h"
 #include "engine/startup/tuning_file.h"
 #include "formats/hub/settings.h"
+#include "vision/image.h"
 
 namespace outrider::cli {
 namespace {
@@ -69,6 +70,16 @@ void add_draft_flag(Flags& command, EngineOptions& to) {
   add.nonempty("--draft", "MODEL", "A DFlash, DFlash2 or DSpark draft for the model", to.draft);
 }
 
+void add_image_flags(Flags& command, EngineOptions& to, bool has_switch) {
+  FlagGroup add(command, "Images");
+  Flag& file =
+      add.nonempty("--mmproj", "FILE", "The vision tower (default: the model's own, or the one beside it)", to.mmproj);
+  add.tokens("--image-max-tokens", fmt::format("A larger image is scaled down (default {})", to.image_max_tokens),
+             to.image_max_tokens, vision::kLowestTokenLimit, vision::kHighestTokenLimit);
+  if (!has_switch) return;
+  add.toggle("--no-images", "Neither download nor load the vision tower", [&to] { to.images = false; }).excludes(file);
+}
+
 void add_speculation_flags(Flags& command, SpeculationOptions& to) {
   FlagGroup add(command, kSpeculationHeading);
   add.value("--spec", "NAME", "auto, off, mtp, lookup or draft (default auto)",
@@ -114,6 +125,7 @@ void add_run_flags(Flags& command, RunOptions& to, ChatOptions& chat) {
              std::numeric_limits<std::uint64_t>::max());
   Flag& raw = add.toggle("--raw", "Continue the prompt, with no chat template", [&to] { to.raw = true; });
   raw.excludes(system);
+  raw.excludes(add.texts("--image", "FILE", "A JPEG, PNG, WebP or GIF to show before the first message", to.images));
   for (Flag* flag : add_chat_flags(add, chat)) raw.excludes(*flag);
 }
 
@@ -293,6 +305,8 @@ std::list<CommandFlags> describe_commands(Arguments& to) {
   add_sampling_flags(bench, "Sampling (default: greedy)", to.sampling);
   for (Flags* command : {&run, &serve, &doctor}) add_speculation_flags(*command, to.engine.speculation);
   for (Flags* command : {&run, &serve, &bench, &doctor, &check}) add_draft_flag(*command, to.engine);
+  for (Flags* command : {&run, &serve, &doctor}) add_image_flags(*command, to.engine, command != &run);
+  FlagGroup(pull, "Images").toggle("--no-images", "Leave out the mmproj file", [&to] { to.engine.images = false; });
   for (Flags* command : {&run, &serve, &bench, &tune, &doctor, &check}) add_device_flags(*command, to.engine);
   for (Flags* command : {&run, &serve, &bench, &doctor, &check}) add_memory_flags(*command, to.engine);
   for (Flags* command : {&run, &serve}) add_cache_dir_flags(*command, to.engine);
@@ -308,6 +322,10 @@ void check_together(Arguments& arguments) {
       (speculation.draft_tokens || speculation.tree_nodes || !speculation.ladder.empty())) {
     throw UsageError("--spec off drafts nothing, so it excludes --draft-tokens, --draft-tree and --draft-ladder");
   }
+  // The tower is downloaded and loaded only where an image may come.
+  const bool may_see = arguments.command == Command::Serve || arguments.command == Command::Doctor ||
+                       arguments.command == Command::Pull || !arguments.run.images.empty();
+  arguments.engine.images = arguments.engine.images && may_see;
   if (arguments.command == Command::Serve) check_serve(arguments);
   if (arguments.command == Command::Bench) check_bench(arguments.bench, speculation);
 }

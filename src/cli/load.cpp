@@ -65,13 +65,16 @@ hub::LocalModel fetch_loadable(const std::string& model, EngineOptions& options,
     fetch_draft(stand_in);
     check_loadable(stand_in, options, chat);
   };
-  hub::LocalModel local = fetch_model(model, {.check = check, .rehash = rehash});
+  hub::LocalModel local =
+      fetch_model(model, {.check = check, .rehash = rehash, .tower = options.images && options.mmproj.empty()});
   fetch_draft(local.path);
   return local;
 }
 
-void pull(const std::string& model) {
-  print(stdout, fetch_model(model, {.role = hub::Role::Either, .check = check_files}).path.native() + "\n");
+void pull(const std::string& model, bool with_tower) {
+  print(
+      stdout,
+      fetch_model(model, {.role = hub::Role::Either, .check = check_files, .tower = with_tower}).path.native() + "\n");
 }
 
 RunningModel load_model(const hub::LocalModel& local, EngineOptions options, const ChatOptions& chat_options) {

@@ -26,7 +26,7 @@ hub::LocalModel fetch_loadable(const std::string& model, EngineOptions& options,
 void check_loadable(const std::filesystem::path& model, EngineOptions options, const ChatOptions& chat);
 
 // Fetches a model or a draft, and prints its path. It may be meant for another machine, so only its files are checked.
-void pull(const std::string& model);
+void pull(const std::string& model, bool with_tower);
 
 // Says what was loaded where, and what is off.
 RunningModel load_model(const hub::LocalModel& local, EngineOptions options, const ChatOptions& chat_options);

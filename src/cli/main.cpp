@@ -50,7 +50,7 @@ void carry_out(const Arguments& arguments) {
       list_models();
       break;
     case Command::Pull:
-      pull(arguments.model);
+      pull(arguments.model, arguments.engine.images);
       break;
     case Command::Show:
       show(arguments);

@@ -6,6 +6,7 @@
 #include <system_error>
 
 #include "text/utf8.h"
+#include "vision/decode.h"
 
 namespace outrider::cli {
 namespace {
@@ -40,6 +41,20 @@ std::string read_prompt_file(const std::string& path) {
   std::string text = read_text_file(path);
   if (text.empty()) throw std::runtime_error(path + " is empty");
   return text;
+}
+
+std::string read_image_file(const std::string& path) {
+  const std::unique_ptr<std::FILE, int (*)(std::FILE*)> file(std::fopen(path.c_str(), "rb"), std::fclose);
+  std::string bytes(vision::kMaxImageBytes + 1, '\0');
+  if (file) bytes.resize(std::fread(bytes.data(), 1, bytes.size(), file.get()));
+  if (!file || std::ferror(file.get()) != 0) throw std::system_error(errno, std::generic_category(), path);
+  bytes.shrink_to_fit();
+  try {
+    vision::upright_size(bytes);
+  } catch (const vision::BadImage& error) {
+    throw std::runtime_error(path + " " + error.what());
+  }
+  return bytes;
 }
 
 }  // namespace outrider::cli

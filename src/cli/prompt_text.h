@@ -11,5 +11,7 @@ std::string read_prompt(std::FILE* stream, const std::string& name);
 std::string read_text_file(const std::string& path);
 // Also refuses an empty file.
 std::string read_prompt_file(const std::string& path);
+// Reads a file or a pipe, and checks its header. Errors begin with `path`.
+std::string read_image_file(const std::string& path);
 
 }  // namespace outrider::cli

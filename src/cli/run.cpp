@@ -2,12 +2,14 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <atomic>
 #include <csignal>
 #include <future>
 #include <random>
 #include <utility>
 
+#include "chat/prompt/images.h"
 #include "chat/prompt/prompt_tokens.h"
 #include "cli/chat_commands.h"
 #include "cli/console.h"
@@ -16,6 +18,7 @@
 #include "cli/load.h"
 #include "cli/prompt_text.h"
 #include "engine/updates.h"
+#include "vision/image.h"
 
 namespace outrider::cli {
 namespace {
@@ -68,11 +71,11 @@ PreparedRequest prepare(const RunningModel& model, const ChatState& state, const
   const ChatFormat& chat = model.chat;
   const RunOptions& options = arguments.run;
   const std::vector<Message>& messages = state.messages;
-  const Conversation conversation{.messages = messages,
-                                  .thinking = {.enabled = state.think, .budget = arguments.chat.think_budget},
-                                  .template_kwargs = arguments.chat.template_kwargs,
-                                  .max_tokens = options.max_tokens == -1 ? kNoCap : options.max_tokens,
-                                  .context_tokens = model.engine->context_tokens()};
+  Conversation conversation{.messages = messages,
+                            .thinking = {.enabled = state.think, .budget = arguments.chat.think_budget},
+                            .template_kwargs = arguments.chat.template_kwargs,
+                            .max_tokens = options.max_tokens == -1 ? kNoCap : options.max_tokens,
+                            .context_tokens = model.engine->context_tokens()};
   if (options.raw) {
     const std::string_view text = messages.back().content;
     refuse_far_too_long(chat.tokenizer(), {&text, 1}, *conversation.context_tokens);
@@ -81,6 +84,10 @@ PreparedRequest prepare(const RunningModel& model, const ChatState& state, const
   if (chat.settings().chat_template.empty()) {
     throw std::runtime_error("this model has no chat template; --raw continues a prompt without one");
   }
+  std::string marks;
+  for (const auto& image : state.images) marks += add_image(conversation, image);
+  const auto first = std::ranges::find(conversation.messages, Role::User, &Message::role);
+  if (first != conversation.messages.end()) first->content.insert(0, marks);
   return chat.prepare(conversation);
 }
 
@@ -126,11 +133,18 @@ ChatState opening(const Arguments& arguments) {
   return state;
 }
 
-void chat(const RunningModel& model, const Arguments& arguments) {
+void attach(const RunningModel& model, const std::vector<std::string>& files, const Arguments& arguments,
+            ChatState& state) {
+  for (std::size_t i = 0; i < files.size(); ++i) {
+    state.images.push_back(model.engine->image_reader()->read(files[i], arguments.run.images[i]));
+    state.images.back()->check("");
+  }
+}
+
+void chat(const RunningModel& model, ChatState& state, const Arguments& arguments) {
   note("/help lists the commands. Ctrl-C stops an answer, and Ctrl-D leaves.");
   LineEditor editor;
   catch_interrupts();
-  ChatState state = opening(arguments);
   for (std::optional<std::string> typed; !state.ended && (typed = editor.read_message());) {
     interrupted = false;
     if (is_chat_command(*typed)) {
@@ -168,19 +182,18 @@ std::string whole_prompt(const std::optional<std::string>& given) {
 
 void run(const Arguments& arguments) {
   if (arguments.log_level) set_log_level(*arguments.log_level);
-  const auto load = [&] {
-    EngineOptions engine = arguments.engine;
-    engine.max_requests = 1;
-    const hub::LocalModel local = fetch_loadable(arguments.model, engine, false, arguments.chat);
-    return load_model(local, engine, arguments.chat);
-  };
-  if (!arguments.run.prompt && is_terminal(stdin)) {
-    chat(load(), arguments);
-    return;
-  }
+  std::vector<std::string> files(arguments.run.images.size());
+  std::ranges::transform(arguments.run.images, files.begin(), read_image_file);
   ChatState state = opening(arguments);
-  state.messages.push_back({.role = Role::User, .content = whole_prompt(arguments.run.prompt)});
-  answer(load(), state, arguments);
+  const bool chats = !arguments.run.prompt && is_terminal(stdin);
+  if (!chats) state.messages.push_back({.role = Role::User, .content = whole_prompt(arguments.run.prompt)});
+  EngineOptions engine = arguments.engine;
+  engine.max_requests = 1;
+  const hub::LocalModel local = fetch_loadable(arguments.model, engine, false, arguments.chat);
+  const RunningModel model = load_model(local, engine, arguments.chat);
+  attach(model, files, arguments, state);
+  if (chats) return chat(model, state, arguments);
+  answer(model, state, arguments);
   note(state.figures);
 }
 

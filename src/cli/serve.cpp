@@ -28,8 +28,8 @@ OwnedModel load_served(const hub::LocalModel& local, const EngineOptions& option
 // Downloads and checks the model now, so that no request waits for a download or finds a fault that could be known.
 ModelSource fetch_source(std::size_t index, const Arguments& arguments) {
   EngineOptions options = arguments.engine;
-  // A draft is made for one model.
-  if (index > 0) options.draft.clear();
+  // A draft or a tower is made for one model.
+  if (index > 0) options.draft = options.mmproj = "";
   hub::LocalModel local = fetch_loadable(arguments.serve.models[index], options, false, arguments.chat);
   if (index > 0) check_loadable(local.path, options, arguments.chat);
   std::vector<std::string> names{local.name};

@@ -8,9 +8,10 @@ outrider_room(engine
     memory/block_files.cpp memory/cached_pages.cpp memory/copier.cpp memory/disk_tier.cpp memory/fetches.cpp
     memory/hashes.cpp memory/host_pool.cpp memory/page_pool.cpp memory/prefix.cpp memory/prefix_cache.cpp
     memory/prefix_eviction.cpp memory/residency.cpp memory/swap.cpp
-    startup/cache_identity.cpp
+    image_rows.cpp prompt_images.cpp
+    startup/cache_identity.cpp startup/loaded_tower.cpp
     startup/loaded_model.cpp startup/memory_plan.cpp startup/tuning_file.cpp startup/warm_up.cpp
-  LINKS outrider_spec OpenSSL::Crypto spdlog::spdlog nlohmann_json::nlohmann_json)
+  LINKS outrider_spec outrider_vision OpenSSL::Crypto spdlog::spdlog nlohmann_json::nlohmann_json)
 set_source_files_properties(startup/tuning_file.cpp PROPERTIES
   COMPILE_DEFINITIONS OUTRIDER_BUILD="${PROJECT_VERSION}+cuda${CMAKE_CUDA_COMPILER_VERSION}")
 set_source_files_properties(memory/hashes.cpp PROPERTIES INCLUDE_DIRECTORIES "${XXHASH_INCLUDE_DIRS}")

@@ -11,6 +11,7 @@
 #include <utility>
 
 #include "engine/memory/disk_tier.h"
+#include "engine/prompt_images.h"
 #include "engine/scheduler.h"
 #include "engine/startup/cache_identity.h"
 #include "engine/startup/loaded_model.h"
@@ -42,8 +43,9 @@ struct Engine::Worker {
                    spec::load_drafters(loaded.model(), loaded.device())),
         plan(warm_up_and_plan()),
         residency(loaded.model(), loaded.device(), plan, loaded.layout(), disk_options().get()),
-        scheduler(loaded.model(), loaded.device(), plan, residency, speculator, masks, stats,
-                  [this](const EngineStats& latest, int ended) { publish(latest, ended); }),
+        scheduler(
+            loaded.model(), loaded.device(), plan, residency, speculator, masks, stats,
+            [this](const EngineStats& latest, int ended) { publish(latest, ended); }, loaded.tower().tower()),
         capacity(std::int64_t{plan.max_requests} + options.max_waiting) {
     stats.cache_tokens = plan.cache_tokens;
     published = stats;
@@ -163,6 +165,7 @@ RequestId Engine::submit(Request request, Listener listener) {
   const Model& model = worker_->loaded.model();
   const int vocabulary = model.config().vocabulary;
   check_request(request, context_tokens(), request.score_prompt ? model.options().token_count : vocabulary);
+  check_image_places(request, *image_reader());
   const RequestId id = ++worker_->last_id;
   auto sequence = std::make_unique<Sequence>(id, std::move(request), std::move(listener), context_tokens(), vocabulary);
   worker_->post([&](Worker::Mail& mail) {
@@ -195,6 +198,7 @@ EngineStats Engine::stats() const {
   const std::scoped_lock lock(worker_->mutex);
   EngineStats stats = worker_->published;
   stats.waiting = static_cast<int>(worker_->unfinished) - stats.running;
+  stats.images_decoded = image_reader()->decoded();
   return stats;
 }
 
@@ -204,6 +208,8 @@ std::optional<std::string> Engine::failure() const {
 }
 
 int Engine::context_tokens() const { return worker_->plan.context_tokens; }
+const vision::ImageReader* Engine::image_reader() const { return &worker_->loaded.tower().reader(); }
+bool Engine::sees() const { return image_reader()->is_on(); }
 const std::string& Engine::device_name() const { return worker_->device_name; }
 bool Engine::on_gpu() const { return worker_->on_gpu; }
 const MemoryPlan& Engine::memory_plan() const { return worker_->plan; }

@@ -24,6 +24,8 @@ class Engine final : public Generator {
   [[nodiscard]] int context_tokens() const override;
   [[nodiscard]] EngineStats stats() const override;
   [[nodiscard]] std::optional<std::string> failure() const override;
+  [[nodiscard]] const vision::ImageReader* image_reader() const override;
+  [[nodiscard]] bool sees() const override;
 
   // Takes effect from the next round, so that one loaded model can compare settings. An engine started with
   // DrafterChoice::Off or Lookup has no MTP weights loaded. Throws std::invalid_argument as the constructor does.

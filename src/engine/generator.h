@@ -44,7 +44,9 @@ struct EngineStats {
   // How often decoding needed an expert that lives in host memory, and the GPU had it or not.
   std::int64_t expert_hits = 0;
   std::int64_t expert_misses = 0;
-  std::int64_t experts_on_cpu = 0;             // of the misses; the others crossed the bus
+  std::int64_t experts_on_cpu = 0;  // of the misses; the others crossed the bus
+  std::int64_t images_decoded = 0;
+  std::int64_t images_encoded = 0;             // by the vision tower
   std::array<spec::Decile, 10> calibration{};  // predicted against observed acceptance
 };
 
@@ -66,6 +68,9 @@ class Generator {
 
   [[nodiscard]] virtual int context_tokens() const = 0;
   [[nodiscard]] virtual EngineStats stats() const = 0;
+  // Null, or one that is off, if the model cannot see.
+  [[nodiscard]] virtual const vision::ImageReader* image_reader() const { return nullptr; }
+  [[nodiscard]] virtual bool sees() const { return false; }
   // Says why, once the device is lost. By then submit() throws std::runtime_error, and all requests fail.
   [[nodiscard]] virtual std::optional<std::string> failure() const { return std::nullopt; }
 };

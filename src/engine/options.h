@@ -54,6 +54,9 @@ struct EngineOptions {
   std::optional<double> rope_scale;  // YaRN's factor, in place of the model's own
   std::string draft;                 // the path of a DFlash, DSpark or DFlash2 checkpoint; none if empty
   std::string tuning_file;           // as `outrider tune` wrote it; the defaults apply if it is empty or absent
+  bool images = true;                // load the vision tower, if the model has one
+  std::string mmproj;                // the path of a tower to take in place of the model's own
+  int image_max_tokens = 4096;
 
   // With experts in host memory the engine sets a smaller default.
   [[nodiscard]] int requests_at_once() const { return max_requests.value_or(kMaxRequests); }

@@ -19,13 +19,14 @@ constexpr double kAloneSeconds = 2;  // of a step while nobody decodes; it bound
 }  // namespace
 
 Prefill::Prefill(Model& model, ops::Device& device, Residency& residency, Speculator& speculator, Masks& masks,
-                 EngineStats& stats)
+                 EngineStats& stats, vision::Tower* tower)
     : model_(model),
       device_(device),
       residency_(residency),
       speculator_(speculator),
       masks_(masks),
       stats_(stats),
+      images_(tower, model, device, stats),
       pace_(device.traits().batches_cheaply ? Pace{256, 256} : Pace{ops::kPageTokens, ops::kPageTokens}),
       costs_(device.traits().batches_cheaply ? 8000 : 64) {
   // Most experts cross the bus for a chunk of any length, so short chunks would hardly shorten the stall.
@@ -131,6 +132,7 @@ void Prefill::add_chunk(Sequence& sequence, int rows, ops::Handle mask) {
                          .allowed = masks_.add_only(text.tokens[next])});
     }
   }
+  images_.place(sequence, builder_.rows().last(rows));
   if (rows == sequence.prefill_left() && sequence.tokens_left() > 0)
     builder_.add_draw(text.draw_after({})).allowed = mask;
   for (const Reservation& reserved : reservations_) {
@@ -144,10 +146,11 @@ void Prefill::fill_step(std::span<Sequence* const> prompts, double seconds) {
     if (rows_for(*sequence, seconds) == 0) break;
     if (!sequence->prefill.cuts_) {
       const int shared = residency_.skip_cached(sequence->memory, sequence->reusable_prefix());
-      if (follows_a_chunk(*sequence)) continue;
+      if (follows_a_chunk(*sequence) || !images_.ready(*sequence, rows_for(*sequence, seconds))) continue;
       plan_cuts(*sequence, shared, prompts);
     }
     int rows = rows_for(*sequence, seconds);
+    if (!images_.ready(*sequence, rows)) continue;
     ops::Handle mask;
     try {
       Constraint* constraint = sequence->request().constraint.get();
@@ -221,13 +224,17 @@ void Prefill::log_progress() {
 }
 
 void Prefill::run(std::span<Sequence* const> prompts, std::optional<double> round_seconds) {
+  if (images_.take_turn(prompts)) return;
   builder_.start(ops::StepKind::Prefill);
   masks_.clear();
   members_.clear();
   reservations_.clear();
   try {
     fill_step(prompts, budget(round_seconds));
-    if (members_.empty()) return;
+    if (members_.empty()) {
+      images_.take_turn(prompts);
+      return;
+    }
     const Stopwatch watch;
     run_step();
     costs_.observe(builder_.step(), watch.seconds());
@@ -245,6 +252,7 @@ void Prefill::run(std::span<Sequence* const> prompts, std::optional<double> roun
 }
 
 void Prefill::abandon(const Sequence& sequence) {
+  images_.forget(sequence);
   if (residency_.prefixes().enabled() && sequence.memory.resident() && sequence.prefill_left() > 0 &&
       sequence.prefilled() >= sequence.memory.cached_tokens() + pace_.shortest_prefix) {
     residency_.remember(sequence.memory, sequence.prompt().first(sequence.prefilled()));

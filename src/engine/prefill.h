@@ -6,6 +6,7 @@
 #include <span>
 #include <vector>
 
+#include "engine/image_rows.h"
 #include "engine/masks.h"
 #include "engine/memory/residency.h"
 #include "engine/prefill_costs.h"
@@ -18,7 +19,7 @@ namespace outrider {
 class Prefill {
  public:
   Prefill(Model& model, ops::Device& device, Residency& residency, Speculator& speculator, Masks& masks,
-          EngineStats& stats);
+          EngineStats& stats, vision::Tower* tower);
 
   // Whether the prompts are more than one step can take between rounds of that length.
   [[nodiscard]] bool overflows(std::span<Sequence* const> prompts, double round_seconds) const;
@@ -61,6 +62,7 @@ class Prefill {
   Speculator& speculator_;
   Masks& masks_;
   EngineStats& stats_;
+  ImageRows images_;
   Pace pace_;
   PrefillCosts costs_;
   std::chrono::steady_clock::time_point next_progress_line_;

@@ -13,6 +13,11 @@
 
 namespace outrider {
 
+namespace vision {
+class Image;
+class ImageReader;
+}  // namespace vision
+
 struct Sampling {
   float temperature = 1;  // 0 is greedy
   int top_k = 0;          // 0 keeps all
@@ -43,6 +48,12 @@ class Constraint {
   virtual void undo(int count) = 0;
 };
 
+// The image's tokens are placeholders in the prompt, from this index on.
+struct PromptImage {
+  int first = 0;
+  std::shared_ptr<const vision::Image> image;
+};
+
 struct Request {
   std::vector<TokenId> prompt;
   Sampling sampling;
@@ -54,7 +65,8 @@ struct Request {
   std::shared_ptr<Constraint> constraint;
   // Prompt lengths at which a later prompt is likely to part from this one, such as the end of the system turn.
   std::vector<int> branch_points;
-  std::string cache_scope;  // requests share cached prefixes only if they have the same
+  std::string cache_scope;          // requests share cached prefixes only if they have the same
+  std::vector<PromptImage> images;  // in order; from Generator::image_reader()
 };
 
 struct TokenLogprob {

@@ -19,14 +19,14 @@ constexpr double kLongestGathering = 0.2;  // seconds from one prefill step to t
 }  // namespace
 
 Scheduler::Scheduler(Model& model, ops::Device& device, const MemoryPlan& plan, Residency& residency,
-                     Speculator& speculator, Masks& masks, EngineStats& stats, Publisher publish)
+                     Speculator& speculator, Masks& masks, EngineStats& stats, Publisher publish, vision::Tower* tower)
     : asynchronous_(device.traits().asynchronous),
       device_(device),
       max_requests_(plan.max_requests),
       residency_(residency),
       stats_(stats),
       publish_(std::move(publish)),
-      prefill_(model, device, residency, speculator, masks, stats),
+      prefill_(model, device, residency, speculator, masks, stats, tower),
       round_(model, device, speculator, masks, stats) {}
 
 void Scheduler::add(std::unique_ptr<Sequence> sequence) { waiting_.push_back(std::move(sequence)); }

@@ -19,7 +19,7 @@ class Scheduler {
   using Publisher = std::function<void(const EngineStats& stats, int ended)>;
 
   Scheduler(Model& model, ops::Device& device, const MemoryPlan& plan, Residency& residency, Speculator& speculator,
-            Masks& masks, EngineStats& stats, Publisher publish);
+            Masks& masks, EngineStats& stats, Publisher publish, vision::Tower* tower = nullptr);
 
   void add(std::unique_ptr<Sequence> sequence);
   void cancel(RequestId id);

@@ -6,6 +6,8 @@
 #include <cmath>
 #include <utility>
 
+#include "engine/prompt_images.h"
+
 namespace outrider {
 namespace {
 
@@ -57,7 +59,7 @@ void check_request(const Request& request, int context_tokens, int vocabulary) {
 }
 
 Sequence::Sequence(RequestId id, Request request, Generator::Listener listener, int context_tokens, int vocabulary)
-    : id_(id), request_(std::move(request)), listener_(std::move(listener)) {
+    : id_(id), request_(std::move(request)), image_keys_(image_keys(request_.images)), listener_(std::move(listener)) {
   text_.tokens = std::exchange(request_.prompt, {});
   summary_.prompt_tokens = text_.size();
   max_length_ = text_.size() + std::min(request_.max_tokens.value_or(context_tokens), context_tokens - text_.size());
@@ -91,6 +93,7 @@ Prefix Sequence::reusable_prefix() const { return prompt().first(request_.score_
 
 void Sequence::start(ops::Device& device) {
   text_.memory = memory.handles();
+  text_.memory.rope_offset = rope_offset_after(request_.images);
   if (!priors_.empty()) text_.draw.priors = memory.state().priors_handle;
   if (std::exchange(started_, true)) return;
   summary_.queue_seconds = phase_.lap();

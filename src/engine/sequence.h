@@ -42,7 +42,9 @@ class Sequence {
   [[nodiscard]] const Request& request() const { return request_; }
   [[nodiscard]] const spec::Text& text() const { return text_; }
   [[nodiscard]] int prompt_tokens() const { return summary_.prompt_tokens; }
-  [[nodiscard]] Prefix prompt() const { return {std::span(text_.tokens).first(prompt_tokens()), request_.cache_scope}; }
+  [[nodiscard]] Prefix prompt() const {
+    return {std::span(text_.tokens).first(prompt_tokens()), request_.cache_scope, image_keys_};
+  }
   // The part of the prompt that may come from the prefix cache.
   [[nodiscard]] Prefix reusable_prefix() const;
   [[nodiscard]] int prefilled() const { return std::max(memory.cached_tokens(), prefill.end_); }
@@ -87,6 +89,7 @@ class Sequence {
 
   RequestId id_;
   Request request_;
+  std::vector<ImageKey> image_keys_;
   Generator::Listener listener_;
   spec::Text text_;
   int max_length_ = 0;                   // of the text

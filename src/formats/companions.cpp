@@ -32,6 +32,8 @@ std::string_view parent_of(std::string_view folder) { return folder_of(folder.su
 
 bool is_gguf(std::string_view file) { return file.ends_with(".gguf") && !name_of(file).starts_with('.'); }
 
+bool is_mmproj(std::string_view file) { return lower(name_of(file)).find("mmproj") != std::string::npos; }
+
 // In lower case, without the extension.
 std::vector<std::string> words_of(std::string_view name) {
   if (name.ends_with(".gguf")) name.remove_suffix(5);
@@ -68,7 +70,7 @@ struct Name {
 
   explicit Name(std::string_view file) {
     for (std::string& word : words_of(name_of(file))) {
-      if (word == "mtp" || word == "ud") continue;
+      if (word == "mtp" || word == "ud" || word == "mmproj" || (word == "model" && is_mmproj(file))) continue;
       if (bits == 0) bits = bits_of(word);
       (bits == 0 ? model : type).push_back(std::move(word));
     }
@@ -96,12 +98,36 @@ void add_gguf_files(const fs::path& root, const fs::path& folder, bool with_subf
   }
 }
 
+using Ranked = std::vector<std::tuple<int, bool, bool, int, std::string>>;
+
+std::vector<std::string> in_order(Ranked& ranked) {
+  std::ranges::sort(ranked);
+  std::vector<std::string> found(ranked.size());
+  std::ranges::transform(ranked, found.begin(), [](const auto& entry) { return std::get<std::string>(entry); });
+  return found;
+}
+
+std::vector<fs::path> find_on_disk(const fs::path& model,
+                                   std::vector<std::string> (*find)(std::span<const std::string>, std::string_view)) {
+  const fs::path whole = fs::absolute(model).lexically_normal();
+  const fs::path home = whole.parent_path().filename();
+  const fs::path root = whole.parent_path().parent_path();
+  std::vector<std::string> files;
+  add_gguf_files(root, home, true, files);
+  if (!home.empty()) add_gguf_files(root, "", false, files);
+  std::ranges::sort(files);
+  files.erase(std::ranges::unique(files).begin(), files.end());
+  std::vector<fs::path> found;
+  for (const std::string& file : find(files, (home / whole.filename()).native())) found.push_back(root / file);
+  return found;
+}
+
 }  // namespace
 
 CompanionMark companion_mark(std::string_view file) {
   const std::vector<std::string> words = words_of(name_of(file));
   if (words.empty()) return {};
-  if (lower(name_of(file)).find("mmproj") != std::string::npos || words.front().starts_with("imatrix")) {
+  if (is_mmproj(file) || words.front().starts_with("imatrix")) {
     return {.kind = Companion::Other, .is_certain = true};
   }
   for (const auto& [mark, kind] : kMarks) {
@@ -123,7 +149,7 @@ std::vector<std::string> mtp_companions(std::span<const std::string> files, std:
   const Name wanted(model);
   const std::string_view home = folder_of(model);
   // Ordered by how well the name fits, and then by how near the type is.
-  std::vector<std::tuple<int, bool, bool, int, std::string>> ranked;
+  Ranked ranked;
   for (const std::string& file : files) {
     const CompanionMark mark = companion_mark(file);
     if (!is_gguf(file) || file == model || mark.kind != Companion::Mtp) continue;
@@ -139,27 +165,32 @@ std::vector<std::string> mtp_companions(std::span<const std::string> files, std:
     }
     ranked.emplace_back(-likeness, !mark.is_certain, name.type != wanted.type, std::abs(name.bits - wanted.bits), file);
   }
-  std::ranges::sort(ranked);
-  std::vector<std::string> found(ranked.size());
-  std::ranges::transform(ranked, found.begin(), [](const auto& entry) { return std::get<std::string>(entry); });
-  return found;
+  return in_order(ranked);
 }
 
-std::vector<fs::path> mtp_companions(const fs::path& model) {
-  const fs::path whole = fs::absolute(model).lexically_normal();
-  const fs::path home = whole.parent_path().filename();
-  const fs::path root = whole.parent_path().parent_path();
-  std::vector<std::string> files;
-  add_gguf_files(root, home, true, files);
-  if (!home.empty()) add_gguf_files(root, "", false, files);
-  std::ranges::sort(files);
-  files.erase(std::ranges::unique(files).begin(), files.end());
-  std::vector<fs::path> found;
-  for (const std::string& file : mtp_companions(files, (home / whole.filename()).native())) {
-    found.push_back(root / file);
+std::vector<fs::path> mtp_companions(const fs::path& model) { return find_on_disk(model, mtp_companions); }
+
+std::vector<std::string> tower_companions(std::span<const std::string> files, std::string_view model) {
+  const Name wanted(model);
+  const std::string_view home = folder_of(model);
+  const bool looks_up = Name(home.substr(0, home.size() - 1)).bits > 0;
+  // Ordered by how well the name fits. Towers are published in 16 bits, so those files are the smallest exact ones.
+  Ranked ranked;
+  for (const std::string& file : files) {
+    const std::string_view folder = folder_of(file);
+    if (!is_gguf(file) || !is_mmproj(file) || (folder != home && !(looks_up && folder == parent_of(home)))) continue;
+    const Name name(file);
+    const int likeness = name.likeness(wanted);
+    const auto fits_better = [&](const std::string& other) {
+      return is_gguf(other) && companion_mark(other).kind == Companion::None && name.likeness(Name(other)) > likeness;
+    };
+    if (std::ranges::any_of(files, fits_better)) continue;
+    ranked.emplace_back(-likeness, folder != home, name.bits != 16, -name.bits, file);
   }
-  return found;
+  return in_order(ranked);
 }
+
+std::vector<fs::path> tower_companions(const fs::path& model) { return find_on_disk(model, tower_companions); }
 
 bool is_side_file(std::string_view file) {
   constexpr std::array<std::string_view, 11> kSettings{

@@ -28,6 +28,11 @@ std::vector<std::string> mtp_companions(std::span<const std::string> files, std:
 // The same, on disk. Links are not followed, since a cache's snapshot links to files that have no names.
 std::vector<std::filesystem::path> mtp_companions(const std::filesystem::path& model);
 
+// The mmproj files that may hold the vision tower of the GGUF file `model`, best first. They lie beside it, or one
+// folder up if its own folder is named for a weight type.
+std::vector<std::string> tower_companions(std::span<const std::string> files, std::string_view model);
+std::vector<std::filesystem::path> tower_companions(const std::filesystem::path& model);
+
 // Whether a file in a safetensors folder holds settings that are read, or marks weights that are refused.
 bool is_side_file(std::string_view file);
 

@@ -22,6 +22,7 @@ struct SequenceHandles {
   ops::Handle hidden;  // null if no drafter reads hidden states
   // Unless null, the host's copy of `pages`, which shows what requests have in common.
   const std::vector<std::int32_t>* page_ids = nullptr;
+  int rope_offset = 0;  // of every row that follows the prompt: an image takes fewer positions than cache indices
 
   [[nodiscard]] ops::Handle hidden_at(int position) const { return hidden.at(position % kHiddenRingRows); }
 };
@@ -48,6 +49,7 @@ class StepBuilder {
   // `replay` is the accepted path of the sequence's last tree step.
   void add_sequence(const SequenceHandles& memory, int start, std::span<const std::uint8_t> replay = {}) {
     step_.cache = memory.cache;
+    rope_offset_ = memory.rope_offset;
     step_.sequences.push_back({.first_row = row_count(),
                                .start = start,
                                .pages = memory.pages,
@@ -60,7 +62,9 @@ class StepBuilder {
 
   // The new row continues the one before it, unless the caller changes its parent.
   ops::Row& add_row(TokenId token) {
-    return step_.rows.emplace_back(ops::Row{.token = token, .parent = step_.sequences.back().row_count++ - 1});
+    return step_.rows.emplace_back(ops::Row{.token = token,
+                                            .parent = step_.sequences.back().row_count++ - 1,
+                                            .rope_offsets = {rope_offset_, rope_offset_, rope_offset_}});
   }
 
   // Chooses a token after the newest row.
@@ -97,6 +101,7 @@ class StepBuilder {
 
   ops::Step step_;
   std::vector<Prefix> prefixes_;
+  int rope_offset_ = 0;  // of the newest sequence
 };
 
 }  // namespace outrider

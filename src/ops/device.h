@@ -21,6 +21,7 @@
 namespace outrider::ops {
 
 class Drafting;
+class Vision;
 struct KeepPaths;
 
 // Owns device memory. It must not outlive its device.
@@ -116,6 +117,9 @@ class Device {
   virtual void apply(const Sample& op) = 0;
   // The operators of ops/drafting.h. Null if the device has none.
   virtual Drafting* drafting() { return nullptr; }
+
+  // The operators of ops/vision.h. Null if the device has none.
+  virtual Vision* vision() { return nullptr; }
 
   // Between steps.
   virtual void keep(const KeepPaths& op) = 0;

@@ -12,6 +12,7 @@ outrider_room(server
     dialects/content.cpp
     dialects/format_fields.cpp
     dialects/history.cpp
+    dialects/image_part.cpp
     dialects/infill.cpp
     dialects/messages.cpp
     dialects/raw_prompt.cpp

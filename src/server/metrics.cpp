@@ -50,6 +50,8 @@ void describe_engine(const EngineStats& engine, const prometheus::Labels& model,
   total("draft_seconds", "Time spent drafting", engine.draft_seconds);
   total("verify_seconds", "Time spent verifying", engine.verify_seconds);
   total("pauses", "Requests moved to host memory because the cache was full", engine.pauses);
+  total("images_decoded", "Image files decoded", engine.images_decoded);
+  total("images_encoded", "Images that the vision tower encoded", engine.images_encoded);
   total("expert_hits", "Experts of host memory that decoding found on the GPU", engine.expert_hits);
   total("expert_misses", "Experts of host memory that decoding did not find there", engine.expert_misses);
   total("experts_on_cpu", "Of those, the ones that the CPU computed", engine.experts_on_cpu);

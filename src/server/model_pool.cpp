@@ -123,8 +123,11 @@ std::size_t ModelPool::index_of(std::string_view name) const {
 }
 
 ModelStatus ModelPool::status_of(const Entry& entry) {
-  ModelStatus status{
-      .name = entry.name(), .state = "unloaded", .context_tokens = entry.context_tokens, .loads = entry.loads};
+  ModelStatus status{.name = entry.name(),
+                     .state = "unloaded",
+                     .context_tokens = entry.context_tokens,
+                     .loads = entry.loads,
+                     .sees = entry.sees};
   if (entry.refusal) status.state = "failed";
   if (entry.loading) status.state = "loading";
   if (entry.loaded) {
@@ -186,6 +189,7 @@ void ModelPool::take_in(Entry& entry, OwnedModel model) const {
   model.served.name = entry.name();
   model.served.defaults = defaults_;
   entry.context_tokens = model.served.generator->context_tokens();
+  entry.sees = model.served.generator->sees();
   entry.loaded = std::move(model);
   entry.refusal.reset();
   entry.last_used = Clock::now();

@@ -25,6 +25,7 @@ struct ModelStatus {
   std::optional<int> context_tokens;  // as of its last load, since it depends on the memory that is free
   std::optional<EngineStats> engine;  // while it is loaded
   int loads = 0;
+  std::optional<bool> sees;  // as of its last load
 };
 
 // Any thread may call it. Until open() has returned, whatever needs a model throws a 503.
@@ -67,6 +68,7 @@ class ModelPool {
     int users = 0;
     int loads = 0;
     std::optional<int> context_tokens;
+    std::optional<bool> sees;
     Clock::time_point last_used;
     std::optional<ApiError> refusal;  // why its last load failed
     Clock::time_point next_attempt;

@@ -228,11 +228,15 @@ std::string Field::json() const {
   return out;
 }
 
-void Field::reject(std::string_view why) const {
+std::string Field::path() const {
   std::string path = missing_;
   find_path(*root_, node_, path);
-  path.erase(0, 1);
-  throw ApiError(400, fmt::format("{} {}", path, why), "invalid_value", path);
+  return path.erase(0, 1);
+}
+
+void Field::reject(std::string_view why) const {
+  const std::string name = path();
+  throw ApiError(400, fmt::format("{} {}", name, why), "invalid_value", name);
 }
 
 }  // namespace outrider

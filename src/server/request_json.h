@@ -61,6 +61,8 @@ class Field {
   // Empty if absent.
   [[nodiscard]] std::string json() const;
 
+  // As in messages[0].content.
+  [[nodiscard]] std::string path() const;
   // `why` follows the field's name: "must be a string".
   [[noreturn]] void reject(std::string_view why) const;
 

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <charconv>
 
+#include "chat/prompt/images.h"
 #include "server/access.h"
 #include "server/dialects/reply_json.h"
 #include "server/generation.h"
@@ -176,6 +177,7 @@ void Routes::answer_call(const Call& call, HttpBody& body, const std::stop_token
       .exchange = call.exchange, .send_error = send_refusal, .arrival = arrival, .label = label};
   Job job = read_job(*call.route.dialect, fields, *model);
   job.prepared.request.cache_scope.insert(0, fmt::format("{}:", call.key_index));
+  check_images(job.prepared.request, gone);
   client.post([generation = std::make_shared<Generation>(*call.route.dialect, std::move(job), caller, *model->generator,
                                                          metrics_)] { generation->start(); });
 }
@@ -210,6 +212,7 @@ std::string Routes::describe_models(const std::string& path) const {
     if (const std::optional<int> context = model.context_tokens) {
       entry.update({{"context_length", *context}, {"max_model_len", *context}, {"max_input_tokens", *context - 1}});
     }
+    if (model.sees) entry["input_modalities"] = *model.sees ? Json::array({"text", "image"}) : Json::array({"text"});
     if (const std::optional<int> cap = options_.defaults.max_tokens) entry["max_tokens"] = *cap;
     return entry;
   };

@@ -2,10 +2,15 @@
 #include <outrider/outrider.h>
 
 #include <array>
+#include <filesystem>
 #include <stdexcept>
+#include <string>
 #include <thread>
 #include <tuple>
 #include <vector>
+
+#include "formats/safetensors.h"
+#include "model/test_towers.h"
 
 namespace outrider {
 namespace {
@@ -36,6 +41,42 @@ Text read_all(ChatStream stream) {
   EXPECT_FALSE(stream.next());
   text.result = stream.result();
   return text;
+}
+
+// The pocket model's folder with a tower, and the tokens of images in place of three that this test does not need.
+std::filesystem::path write_seeing_model(const std::filesystem::path& folder) {
+  write_pocket_folder(folder);
+  const auto replace = [&](const char* file, const std::string& old, const std::string& with) {
+    std::string text(MappedFile(folder / file).text());
+    write_file(folder / file, text.replace(text.find(old), old.size(), with));
+  };
+  replace("tokenizer.json", "<tool_response>", "<|vision_start|>");
+  replace("tokenizer.json", "</tool_response>", "<|vision_end|>");
+  replace("tokenizer.json", "<tool_call>", "<|image_pad|>");
+  FolderModel seeing = with_tower({}, test_tower("tiny"));
+  replace("config.json", "{", R"({"vision_config": )" + seeing.outer_settings["vision_config"] + ",");
+  for (const Safetensors own(folder); const auto& [name, tensor] : own.tensors()) {
+    seeing.tensors[name] = {
+        tensor.type_name, tensor.shape, {reinterpret_cast<const char*>(tensor.bytes.data()), tensor.bytes.size()}};
+  }
+  write_file(folder / "model.safetensors", safetensors_bytes(seeing.tensors));
+  return folder;
+}
+
+TEST(Api, ShowsImagesAndNamesOneThatItCannot) {
+  const TemporaryFolder folder;
+  const Llm llm(write_seeing_model(folder.path() / "pocket"), {.threads = 1, .context_tokens = 1024});
+  ChatRequest request = question();
+  request.max_tokens = 1;
+  const int text_tokens = read_all(llm.submit(request)).result.prompt_tokens;
+  const std::string file(MappedFile("tests/data/images/wide.png").text());
+  request.messages[0].images = {file};
+  EXPECT_EQ(read_all(llm.submit(request)).result.prompt_tokens, text_tokens + 12 * 6 + 2);
+  EXPECT_THAT([&] { std::ignore = load().submit(request); },
+              ThrowsMessage<std::invalid_argument>(HasSubstr("there is no mmproj file")));
+  request.messages[0].images.push_back(file.substr(0, 300));
+  EXPECT_THAT([&] { std::ignore = llm.submit(request); },
+              ThrowsMessage<std::invalid_argument>(HasSubstr("messages[0].images[1] is a damaged PNG")));
 }
 
 TEST(Api, StreamsReasoningAndAnswerAndObeysTheRequest) {

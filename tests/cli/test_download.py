@@ -71,7 +71,7 @@ def test_a_tag_or_an_address_selects_all_shards(hub, user):
     hub.files |= shards | {"mmproj-Q8_0.gguf": b"eyes"}
     first = user.pull(f"{REPO}:q8_0")
     assert first.read_bytes() == b"one"
-    assert contents(first.parent.parent) == shards
+    assert contents(first.parent.parent) == shards | {"mmproj-Q8_0.gguf": b"eyes"}
     assert user.pull(f"{hub.url}/{REPO}/blob/main/Q8_0/m%208-00002-of-00002.gguf") == first
 
 

@@ -127,6 +127,18 @@ def test_the_mtp_companion_comes_with_the_model(hub, user, pocket, as_bytes, mod
     assert {seen.path for seen in hub.seen} == {model, companion}
 
 
+def test_the_tower_comes_with_the_model_where_it_is_wanted(hub, user, seeing_pocket):
+    tower = seeing_pocket.with_name("mmproj-BF16.gguf").read_bytes()
+    hub.files = {f"Q4_K_M/{NAME}": seeing_pocket.read_bytes(), "mmproj-BF16.gguf": tower, "mmproj-F32.gguf": b"larger"}
+    assert user.run(REPO).returncode == 0
+    assert {seen.path for seen in hub.seen} == {f"Q4_K_M/{NAME}"}
+    picture = Path(__file__).parent.parent / "data/images/wide.png"
+    for variables in {}, {"HF_HUB_OFFLINE": "1"}:
+        done = user.run(REPO, "--image", picture, **variables)
+        assert done.returncode == 0 and "the vision tower is from mmproj-BF16.gguf" in done.stderr, done.stderr
+    assert {seen.path for seen in hub.seen} == {f"Q4_K_M/{NAME}", "mmproj-BF16.gguf"}
+
+
 def test_a_model_with_its_own_mtp_needs_no_companion(hub, user, pocket_gguf):
     hub.files = {NAME: pocket_gguf.read_bytes(), "MTP/mtp-m-Q4_0.gguf": b"block"}
     user.pull()

@@ -1,4 +1,4 @@
-add_library(outrider_test_models STATIC test_models.cpp)
+add_library(outrider_test_models STATIC test_models.cpp test_towers.cpp)
 target_link_libraries(outrider_test_models PUBLIC outrider_test_files)
 
 add_executable(write_test_models write_test_models.cpp)

@@ -9,6 +9,7 @@
 #include "chat/jinja/parse_json.h"
 #include "chat/jinja/strings.h"
 #include "chat/prompt/arguments.h"
+#include "chat/prompt/images.h"
 #include "chat/prompt/prompt_tokens.h"
 #include "chat/prompt/repair.h"
 #include "chat/prompt/thinking.h"
@@ -174,7 +175,7 @@ Value PromptWriter::message_value(const Message& message, bool first) const {
     text.append(given_text(jinja::strip(message.content))).append(own_text(kLateSystemClose));
     return Value::dict({{"role", role_value(Role::User)}, {"content", Value::text(std::move(text))}});
   }
-  jinja::Entries entries{{"role", role_value(message.role)}, {"content", Value::text(given_text(message.content))}};
+  jinja::Entries entries{{"role", role_value(message.role)}, {"content", content_value(message.content)}};
   if (message.role == Role::Assistant) {
     entries.emplace_back("reasoning_content", Value::text(given_text(message.reasoning)));
   }
@@ -230,6 +231,7 @@ Prompt PromptWriter::write(const Conversation& conversation) const {
   std::ranges::for_each(conversation.tools, check_name);
   if (conversation.context_tokens) check_size(tokenizer_, messages, tools, *conversation.context_tokens);
   const Message unfinished = take_unfinished_turn(messages, conversation);
+  check_image_roles(conversation, messages);
   if (!knows_tools_) {
     if (!conversation.tools.empty() && conversation.tool_choice.mode != ToolChoice::Mode::None) {
       throw std::invalid_argument("tools: this model's chat template has no tool calls in Qwen's XML format");
@@ -249,6 +251,7 @@ Prompt PromptWriter::write(const Conversation& conversation) const {
     refuse_far_too_long(tokenizer_, std::array<std::string_view, 1>{text.str()}, *conversation.context_tokens);
   }
   prompt.tokens = encode_prompt(tokenizer_, text);
+  prompt.images = expand_images(tokenizer_, conversation, messages, prompt.tokens);
   return prompt;
 }
 

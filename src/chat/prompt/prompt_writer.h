@@ -6,6 +6,7 @@
 
 #include "chat/conversation.h"
 #include "chat/jinja/template.h"
+#include "engine/request.h"
 #include "text/tokenizer.h"
 
 namespace outrider {
@@ -14,6 +15,7 @@ struct Prompt {
   std::vector<TokenId> tokens;
   bool in_reasoning = false;  // it ends inside <think>
   std::vector<std::string> notes;
+  std::vector<PromptImage> images;
 };
 
 // Turns conversations into prompts through a model's template, whose abilities it finds out by trying it.

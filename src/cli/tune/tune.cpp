@@ -45,7 +45,7 @@ void tune(const Arguments& arguments) {
     if (opened.config().experts == 0) throw std::runtime_error("this model has no routed experts, so nothing to tune");
     return opened;
   };
-  const Checkpoint checkpoint = open(fetch_model(arguments.model, {.check = open}).path);
+  const Checkpoint checkpoint = open(fetch_model(arguments.model, {.check = open, .tower = false}).path);
   std::vector<std::string> notes;
   std::unique_ptr<ops::Device> device = open_device(arguments.engine, notes);
   std::ranges::for_each(notes, note);

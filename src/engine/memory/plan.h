@@ -17,6 +17,13 @@ struct ExpertPlan {
   [[nodiscard]] double kept_share() const { return count > 0 ? static_cast<double>(kept) / count : 1; }
 };
 
+// The vision tower's bytes. They are all zero if images are off.
+struct TowerPlan {
+  std::size_t held = 0;           // on the device
+  std::size_t while_running = 0;  // taken there for each image, and left free in between
+  std::size_t on_host = 0;
+};
+
 // The bytes of weights that decoding one token reads.
 struct TokenReads {
   std::size_t dense = 0;
@@ -39,6 +46,7 @@ struct MemoryPlan {
   std::size_t prefix_host = 0;  // for snapshots and pages
   ExpertPlan experts;
   TokenReads token_reads;
+  TowerPlan tower;
 };
 
 // One line for a user.

@@ -86,8 +86,13 @@ std::vector<Bytes> own_code() {
 
 }  // namespace
 
-Digest digest_files(std::span<const ModelFiles* const> all) {
+Digest digest_files(std::span<const ModelFiles* const> all, const std::filesystem::path& mmproj) {
   Hasher hasher;
+  if (!mmproj.empty()) {
+    const Gguf tower(mmproj);
+    add_metadata(hasher, tower);
+    add_tensors(hasher, tower.tensors());
+  }
   for (const ModelFiles* files : all) {
     hasher.add(files != nullptr);
     if (files == nullptr) continue;

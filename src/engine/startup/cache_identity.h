@@ -2,6 +2,7 @@
 // agrees.
 #pragma once
 
+#include <filesystem>
 #include <span>
 
 #include "engine/memory/hashes.h"
@@ -12,7 +13,7 @@
 namespace outrider {
 
 // Reads every weight and setting, since neither a file's name nor its date tells what it holds. Nulls are skipped.
-Digest digest_files(std::span<const ModelFiles* const> all);
+Digest digest_files(std::span<const ModelFiles* const> all, const std::filesystem::path& mmproj = {});
 
 // `files` is from digest_files(), for the model and all that was loaded with it.
 Digest cache_identity(const Digest& files, const Model& model, const ops::Device& device, const EngineOptions& options);

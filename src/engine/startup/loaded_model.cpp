@@ -182,6 +182,7 @@ LoadedModel::LoadedModel(const Checkpoint& checkpoint, const EngineOptions& opti
   }
   check_speculation(options.speculation, config.has_mtp, !options.draft.empty());
   const std::optional<DraftCheckpoint> draft = open_draft(options, config, notes);
+  tower_.emplace(checkpoint, options, notes);
   device_ = open_device(options, notes);
   free_at_start_ = device_->memory().free;
   note_unmet_options(options, checkpoint, *device_, notes);
@@ -192,11 +193,14 @@ LoadedModel::LoadedModel(const Checkpoint& checkpoint, const EngineOptions& opti
   model_options.draft = draft ? &*draft : nullptr;
   measure(checkpoint, model_options);
   fit_weights(checkpoint, model_options, notes);
+  fit_tower(model_options, notes);
   fit_requests(checkpoint, model_options);
   fit_draft_head(checkpoint, model_options, notes);
   if (loads) model_.emplace(checkpoint, *device_, model_options);
+  if (loads) tower_->load(*device_);
   if (loads && !options.cache_dir.empty()) {
-    files_digest_ = digest_files(std::to_array<const ModelFiles*>({&checkpoint, model_options.draft}));
+    files_digest_ =
+        digest_files(std::to_array<const ModelFiles*>({&checkpoint, model_options.draft}), tower_->mmproj());
   }
 }
 
@@ -261,6 +265,12 @@ bool LoadedModel::fit_prefill_rows(const Checkpoint& checkpoint, ModelOptions& m
   }
 }
 
+void LoadedModel::fit_tower(const ModelOptions& model_options, std::vector<std::string>& notes) {
+  const std::size_t spare = less(available(), facts_.weights + facts_.scratch + least_memory(facts_, options_));
+  tower_->fit(*device_, model_options, spare, less(ops::cpu::usable_memory().free, facts_.experts.on_host), notes);
+  facts_.tower = tower_->plan();
+}
+
 // Each request also widens the largest step, whose logits and scratch grow with the vocabulary.
 void LoadedModel::fit_requests(const Checkpoint& checkpoint, ModelOptions& model_options) {
   const std::size_t per_request = facts_.state + kDrawBytes * ops::kMaxTreeRows * checkpoint.config().vocabulary;
@@ -313,14 +323,15 @@ void LoadedModel::keep_experts(std::vector<std::string>& notes) {
 
 // On a CPU, free memory also moves with the file cache and with other programs.
 std::size_t LoadedModel::taken() const {
-  if (!model_) return 0;
-  return facts_.own_memory ? less(free_at_start_, device_->memory().free) : facts_.weights;
+  if (!model_) return facts_.tower.held;
+  return facts_.own_memory ? less(free_at_start_, device_->memory().free) : facts_.weights + facts_.tower.held;
 }
 
 std::size_t LoadedModel::available() const {
-  const std::size_t free = less(free_at_start_, taken() + kHeadroom);
+  const std::size_t used = taken() + facts_.tower.while_running;
+  const std::size_t free = less(free_at_start_, used + kHeadroom);
   if (!facts_.own_memory || !options_.gpu_memory_bytes) return free;
-  return std::min(free, less(*options_.gpu_memory_bytes, facts_.driver + taken() + kOwnHeadroom));
+  return std::min(free, less(*options_.gpu_memory_bytes, facts_.driver + used + kOwnHeadroom));
 }
 
 MemoryFacts LoadedModel::facts() const {
@@ -330,7 +341,7 @@ MemoryFacts LoadedModel::facts() const {
     // The experts left just enough, and a little more taken since then must not cost a request or the start.
     facts.available = std::clamp(asked_memory(facts_, options_), facts.available, facts.available + kOwnHeadroom / 2);
   }
-  facts.scratch = less(taken(), facts_.weights + facts_.experts.cache);
+  facts.scratch = less(taken(), facts_.weights + facts_.experts.cache + facts_.tower.held);
   return facts;
 }
 

@@ -8,6 +8,7 @@
 
 #include "engine/memory/hashes.h"
 #include "engine/memory/request_memory.h"
+#include "engine/startup/loaded_tower.h"
 #include "engine/startup/memory_plan.h"
 #include "model/model.h"
 
@@ -30,6 +31,7 @@ class LoadedModel {
 
   ops::Device& device() { return *device_; }
   Model& model() { return *model_; }
+  LoadedTower& tower() { return *tower_; }
   [[nodiscard]] const RequestStateLayout& layout() const { return *layout_; }
   // With the defaults that suit where the experts are.
   [[nodiscard]] const EngineOptions& options() const { return options_; }
@@ -47,6 +49,7 @@ class LoadedModel {
   void measure(const Checkpoint& checkpoint, const ModelOptions& model_options);
   void fit_weights(const Checkpoint& checkpoint, ModelOptions& model_options, std::vector<std::string>& notes);
   [[nodiscard]] bool fit_prefill_rows(const Checkpoint& checkpoint, ModelOptions& model_options);
+  void fit_tower(const ModelOptions& model_options, std::vector<std::string>& notes);
   void fit_requests(const Checkpoint& checkpoint, ModelOptions& model_options);
   void fit_draft_head(const Checkpoint& checkpoint, ModelOptions& model_options, std::vector<std::string>& notes);
   [[nodiscard]] std::size_t taken() const;
@@ -59,6 +62,7 @@ class LoadedModel {
   Digest files_digest_{};
   std::optional<RequestStateLayout> layout_;
   std::optional<Model> model_;
+  std::optional<LoadedTower> tower_;
 };
 
 }  // namespace outrider

@@ -164,7 +164,8 @@ MemoryPlan plan_memory(const MemoryFacts& facts, const EngineOptions& options, s
                   .weights = facts.weights,
                   .scratch = facts.scratch,
                   .experts = facts.experts,
-                  .token_reads = facts.token_reads};
+                  .token_reads = facts.token_reads,
+                  .tower = facts.tower};
   std::size_t pages = pages_for(options.cache_tokens.value_or(plan.context_tokens));
   std::size_t room = facts.available - facts.state - pages * facts.page;
 
@@ -200,6 +201,11 @@ std::string describe(const MemoryPlan& plan) {
         " and {} in host memory, expert cache {} ({:.0f}% of the experts{})", format_bytes(experts.on_host),
         format_bytes(experts.cache), 100 * experts.kept_share(),
         experts.cpu_threads > 0 ? fmt::format("; CPU threads for the others: {}", experts.cpu_threads) : "");
+  }
+  if (const TowerPlan& tower = plan.tower; tower.held + tower.on_host > 0) {
+    fixed += fmt::format(", vision tower {}{}", format_bytes(tower.held + tower.on_host),
+                         tower.on_host > 0 ? " in host memory" : "");
+    if (tower.while_running > 0) fixed += fmt::format(" and {} while it runs", format_bytes(tower.while_running));
   }
   const bool stateless = plan.host_snapshots > 0 && plan.prefix_host == 0;
   const std::string prefixes = stateless

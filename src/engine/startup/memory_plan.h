@@ -36,6 +36,7 @@ struct MemoryFacts {
   int most_requests = kMaxRequests;  // that the model's buffers were sized for
   ExpertPlan experts;
   TokenReads token_reads;
+  TowerPlan tower;  // not part of `available`
 };
 
 // Beside the weights, for one request with the context that was asked for, or else a short one.

@@ -56,6 +56,10 @@ std::vector<std::string> verify(const RepoCache& cache, const std::string& commi
   if (!model.entry.empty() && !companions.empty() && differs(companions.front())) {
     notes.push_back(damage(companions.front()) + ", so its drafts may be useless");
   }
+  const std::vector<std::string> towers = tower_companions(files_in(snapshot), model.entry);
+  if (!model.entry.empty() && !towers.empty() && differs(towers.front())) {
+    notes.push_back(damage(towers.front()) + ", so images may be misread");
+  }
   return notes;
 }
 

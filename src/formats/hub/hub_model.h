@@ -16,6 +16,7 @@ struct FetchOptions {
   std::function<void(const std::filesystem::path& stand_in)> check;
   // Reads every cached file to verify it, also one that has not been written since the last time.
   bool rehash = false;
+  bool tower = true;  // a GGUF model comes with its mmproj file
 };
 
 // Gives the path to load. Whatever stops an update, a whole and undamaged copy in the cache is used, with a note.

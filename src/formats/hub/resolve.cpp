@@ -73,6 +73,10 @@ void add_cached(const fs::path& snapshot, HubName name, std::set<std::vector<fs:
       const std::vector<std::string> companions = mtp_companions(files, chosen.entry);
       if (!companions.empty() && companion_mark(companions.front()).is_certain)
         chosen.weights.push_back(companions.front());
+      const std::vector<std::string> towers = tower_companions(files, chosen.entry);
+      if (!towers.empty() && !chosen.entry.empty() && !companion_mark(chosen.entry).is_certain) {
+        chosen.weights.push_back(towers.front());
+      }
       chosen.weights.insert(chosen.weights.end(), chosen.settings.begin(), chosen.settings.end());
       std::ranges::sort(chosen.weights);
       model.files = chosen.weights;

@@ -97,6 +97,21 @@ void Update::with_companion(const std::function<void()>& step) {
   }
 }
 
+void Update::place_tower() {
+  if (!options_.tower || model_.entry.empty() || options_.role == Role::Draft) return;
+  const std::vector<std::string> choices = tower_companions(client_.paths(), model_.entry);
+  if (choices.empty() || companion_mark(model_.entry).is_certain) return;
+  const auto cached =
+      std::ranges::find_if(choices, [&](const auto& path) { return downloader_.find(path).has_value(); });
+  const std::string& tower = cached != choices.end() ? *cached : choices.front();
+  try {
+    downloader_.place(tower);
+  } catch (const std::runtime_error& error) {
+    if (replaces_copy_) throw;
+    reporter_.note(fmt::format("going on without the vision tower in {}: {}", tower, error.what()));
+  }
+}
+
 ModelFiles Update::run(bool replaces_copy) {
   replaces_copy_ = replaces_copy;
   std::vector<std::string> missing;
@@ -112,6 +127,7 @@ ModelFiles Update::run(bool replaces_copy) {
   if (companion_ && !holds_mtp(downloader_.snapshot() / model_.entry)) {
     with_companion([&] { downloader_.place(*companion_); });
   }
+  place_tower();
   return model_;
 }
 

@@ -17,11 +17,12 @@ class Update {
   Update(Client& client, Downloader& downloader, const HubName& name, const FetchOptions& options,
          const Reporter& reporter);
 
-  // If its MTP companion fails, the model does without, unless it `replaces_copy` that is whole.
+  // If its MTP companion or its mmproj fails, the model does without, unless it `replaces_copy` that is whole.
   ModelFiles run(bool replaces_copy);
 
  private:
   [[nodiscard]] std::optional<std::string> choose_companion();
+  void place_tower();
   void check_stand_ins();
   void with_companion(const std::function<void()>& step);
 

@@ -21,6 +21,7 @@ struct Traits {
   bool norms_less_one = false;       // see TensorLayout
   bool gguf_interleaves_qk = false;  // the converter permutes a head's rows, so that RoPE pairs neighbours
   bool may_have_mtp = false;
+  bool may_have_tower = false;
   // These stand in where the files are silent.
   int head_size = 0;  // 0 divides the width among the heads
   double rotary_share = 1;

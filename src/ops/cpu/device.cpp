@@ -16,6 +16,7 @@
 #include "ops/cpu/operators.h"
 #include "ops/cpu/panels.h"
 #include "ops/cpu/products.h"
+#include "ops/cpu/vision.h"
 #include "ops/keep_paths.h"
 
 namespace outrider::ops {
@@ -171,6 +172,7 @@ class CpuDevice final : public Device {
 
   void apply(const Sample& op) override { drawn_ = sample(context_, op); }
   Drafting* drafting() override { return &drafting_; }
+  Vision* vision() override { return &vision_; }
 
  private:
   void embed(const Matrix& table, const BoundRow& row, float* out) const {
@@ -192,6 +194,7 @@ class CpuDevice final : public Device {
   std::array<std::vector<Drawn>, kMaxQueuedSteps> results_;
   StepId steps_ = 0;
   CpuDrafting drafting_{context_, attention_, drawn_};
+  CpuVision vision_{context_};
 };
 
 const Kernels& kernels_for(InstructionSet wanted) {

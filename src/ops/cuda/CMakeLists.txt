@@ -18,6 +18,7 @@ outrider_room(ops_cuda
     offload/cache_plan.cu offload/expert_cache.cpp offload/expert_fetch.cu
     runtime/built_features.cu runtime/context.cpp runtime/graph.cpp runtime/step_copies.cu
     sample/sample.cu
+    vision/linear.cu vision/patch_attention.cu vision/patch_rows.cu
     weights/repack.cu weights/uploader.cpp
   LINKS outrider_ops_offload)
 target_link_libraries(outrider_ops_cuda PRIVATE CUDA::cudart_static)

@@ -21,6 +21,7 @@
 #include "ops/cuda/runtime/context.h"
 #include "ops/cuda/runtime/graph.h"
 #include "ops/cuda/runtime/handles.h"
+#include "ops/cuda/vision/vision.h"
 #include "ops/cuda/weights/uploader.h"
 #include "ops/transfers.h"
 
@@ -260,6 +261,10 @@ class CudaDevice final : public Device, public Offload, public Transfers {
   void apply(const LmHead& op) override { lm_head(context_, op); }
   void apply(const Sample& op) override { sample(context_, op); }
   Drafting* drafting() override { return &drafting_; }
+  Vision* vision() override {
+    select();
+    return &vision_;
+  }
 
   void apply(const Project& op) override {
     context_.is_prefill() ? project_prefill(context_, op) : project_tree(context_, op, context_.size.rows);
@@ -297,6 +302,7 @@ class CudaDevice final : public Device, public Offload, public Transfers {
   Buffer device_step_ = allocate_zeroed(sizeof(StepData));
   Context context_;
   CudaDrafting drafting_{context_};
+  CudaVision vision_{context_};
   Uploader uploader_;
   ExpertCache experts_;
   std::size_t context_bytes_ = 0;

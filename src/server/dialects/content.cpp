@@ -6,6 +6,8 @@
 #include <boost/beast/core/detail/base64.hpp>
 #include <utility>
 
+#include "chat/prompt/images.h"
+#include "server/dialects/image_part.h"
 #include "text/utf8.h"
 
 namespace outrider {
@@ -23,17 +25,6 @@ bool is_bookkeeping(std::string_view key) {
 }
 
 bool is_opaque(std::string_view key) { return key.starts_with("encrypted_") || key == "fingerprint"; }
-
-bool is_base64(std::string_view text) {
-  return (text.size() % 4 == 0 || text.size() > 256) && std::ranges::all_of(text, [](char c) {
-           return (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z') || (c >= '/' && c <= '9') || c == '+' || c == '=' ||
-                  c == '\n' || c == '\r';
-         });
-}
-
-bool is_data_url(std::string_view text) {
-  return text.starts_with("data:") && text.substr(0, 200).find(";base64,") != kNowhere;
-}
 
 const char* media_kind(std::string_view type) {
   const auto names = [&](std::string_view word) { return type.substr(0, 64).find(word) != kNowhere; };
@@ -83,11 +74,16 @@ std::optional<std::string> attached_text(const Field& part) {
 }
 
 // Whatever an attachment says in words: its name, its address, a caption.
-void list_details(const Field& value, std::string_view key, std::string& out) {
+void list_details(const Field& value, std::string_view key, std::string& out, std::string_view shown_data = {}) {
   if (!value || is_bookkeeping(key) || is_among(key, {"detail", "transformations", "citations", "image_embeds"}))
     return;
   if (value.is_object()) {
-    for (const Field& member : value.members()) list_details(member, member.key(), out);
+    for (const Field& member : value.members()) {
+      // An image that is shown needs no word of its format.
+      const bool is_shown = !shown_data.empty() && (value.peek_text(member.key()).data() == shown_data.data() ||
+                                                    std::ranges::count(kMediaTypeKeys, member.key()) > 0);
+      if (!is_shown) list_details(member, member.key(), out, shown_data);
+    }
     return;
   }
   const std::string text = value.is_string() ? value.text() : value.json();
@@ -107,7 +103,9 @@ bool has_only_text(const Field& part) {
 
 void append_line(std::string& text, std::string piece) {
   if (text.empty()) return text.swap(piece);
-  if (!piece.empty()) text.append("\n").append(piece);
+  if (piece.empty()) return;
+  if (!ends_with_image(text) && !starts_with_image(piece)) text += '\n';
+  text += piece;
 }
 
 std::string ContentReader::placeholder(const char* kind, const std::string& details) {
@@ -116,7 +114,19 @@ std::string ContentReader::placeholder(const char* kind, const std::string& deta
                      details);
 }
 
+bool ContentReader::sees() const { return images_ != nullptr && images_->is_on(); }
+
+std::optional<std::string> ContentReader::show_image(const Field& part, const char* kind) {
+  if (!sees() || !is_among(kind, {"an image", "a file"})) return std::nullopt;
+  const std::string_view data = find_image_data(part, kind == std::string_view("a file"));
+  if (data.empty()) return std::nullopt;
+  std::string details;
+  list_details(part, "", details, data);
+  return (details.empty() ? "" : "[" + details + "]") + add_image(conversation_, read_image_data(part, data, *images_));
+}
+
 std::string ContentReader::read_attachment(const Field& part, const char* kind, bool in_result) {
+  if (std::optional<std::string> shown = show_image(part, kind)) return std::move(*shown);
   std::string details;
   list_details(part, "", details);
   if (std::optional<std::string> text = kind == std::string_view("a file") ? attached_text(part) : std::nullopt) {
@@ -187,6 +197,10 @@ std::string ContentReader::read_part(const Field& part) { return read_parts(part
 std::string ContentReader::read_result(const Field& result) { return read_parts(result, true); }
 
 std::string ContentReader::read_image(const Field& image) {
+  if (const std::string data = image.is_string() ? image.text() : "";
+      sees() && (is_data_url(data) || is_base64(data))) {
+    return add_image(conversation_, read_image_data(image, data, *images_));
+  }
   if (!unreadable_) unreadable_ = {image, "an image"};
   return placeholder("an image");
 }
@@ -213,7 +227,8 @@ std::string ContentReader::read_record(const Field& record, std::initializer_lis
 
 void ContentReader::write_json(const Field& value, bool of_api, std::string& out) {
   if (const char* kind = attachment_kind(value)) {
-    out += json_string(read_attachment(value, kind, true));
+    const std::optional<std::string> shown = show_image(value, kind);
+    out += shown ? *shown : json_string(read_attachment(value, kind, true));
   } else if (of_api && value.is_string() && is_data_url(value.text())) {
     const char* media = media_kind(value.text().substr(0, 10));
     out += json_string(placeholder(media != nullptr ? media : "a file"));
@@ -230,6 +245,21 @@ void ContentReader::write_json(const Field& value, bool of_api, std::string& out
   } else {
     out += value ? value.json() : "null";
   }
+}
+
+void ContentReader::refuse(const Unreadable& unreadable) const {
+  const bool is_image = unreadable.kind == std::string_view("an image");
+  if (is_image && sees()) {
+    unreadable.part.reject(
+        "is an image that is not in the request: this server opens no URL, path or file id. "
+        "Send its bytes in base64");
+  }
+  unreadable.part.reject(
+      fmt::format("is {} that the model cannot read: {}. Send the message without it", unreadable.kind,
+                  is_image && images_ != nullptr
+                      ? images_->why_off()
+                      : fmt::format("this server takes only text{} and UTF-8 text files, and opens no URL",
+                                    sees() ? ", images" : "")));
 }
 
 std::optional<ContentReader::Unreadable> ContentReader::take_unreadable() { return std::exchange(unreadable_, {}); }

@@ -1,7 +1,5 @@
 #include "server/dialects/history.h"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 #include <span>
 #include <utility>
@@ -45,7 +43,8 @@ Role read_role(const Field& field) {
 std::string read_arguments(const Field& field) { return field.is_string() ? field.text() : field.json(); }
 std::string custom_arguments(const Field& input) { return input ? R"({"input":)" + input.json() + "}" : ""; }
 
-History::History(const Field& body, Conversation& conversation) : conversation_(conversation) {
+History::History(const Field& body, Conversation& conversation, const vision::ImageReader* images)
+    : conversation_(conversation), content_(conversation, images) {
   for (const Field& tool : body["tools"].items()) tools_.add(tool);
   for (const Field& system : {body["system"], body["instructions"]}) {
     for (const Field& block : system.string_or_items()) add({Role::System, content_.read_part(block)});
@@ -195,10 +194,7 @@ ClientTools History::finish(std::vector<std::string>& notes) {
     // A message that another model has begun to answer is history too.
     const auto later = std::span(conversation_.messages).subspan(newest_question_);
     if (std::ranges::all_of(later, [](const Message& message) { return message.tool_calls.empty(); })) {
-      unreadable_->part.reject(
-          fmt::format("is {} that the model cannot read: this server takes only text and UTF-8 text "
-                      "files, and opens no URL. Send the message without it",
-                      unreadable_->kind));
+      content_.refuse(*unreadable_);
     }
   }
   if (content_.replaced_any()) {

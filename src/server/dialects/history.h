@@ -22,7 +22,7 @@ std::string custom_arguments(const Field& input);
 class History {
  public:
   // Reads the request's own tools, since its messages may change them.
-  History(const Field& body, Conversation& conversation);
+  History(const Field& body, Conversation& conversation, const vision::ImageReader* images);
 
   void read_messages(const Field& messages);
   void read_message(const Field& field);

@@ -104,7 +104,7 @@ ChatRequestReader::ChatRequestReader(const Field& body, const ServedModel& model
     : body_(body),
       model_(model),
       conversation_(read_settings(body, model, honoured)),
-      history_(body, conversation_),
+      history_(body, conversation_, model.generator->image_reader()),
       format_(read_format(body)) {
   conversation_.response_format = format_.format;
   read_context_edits(body["context_management"], conversation_.thinking, notes_);

@@ -127,7 +127,7 @@ std::string describe_properties(const Field& /*body*/, const ServedModel& model)
                {"total_slots", model.max_requests},
                {"model_alias", model.name},
                {"model_path", model.name},
-               {"modalities", {{"vision", false}, {"audio", false}}},
+               {"modalities", {{"vision", model.generator->sees()}, {"audio", false}}},
                {"chat_template", settings.chat_template},
                {"bos_token", settings.bos_token},
                {"eos_token", eos_token(*model.chat)},

@@ -78,7 +78,10 @@ class MtpDrafter final : public Drafter {
       builder_.add_sequence(texts[i]->memory, part.start);
       ops::Handle hidden = part.start > 0 ? texts[i]->memory.hidden_at(part.start - 1) : ops::Handle{};
       for (const ops::Row& row : std::span(step.rows).subspan(part.first_row, part.row_count)) {
-        builder_.add_row(row.token).hidden_in = std::exchange(hidden, row.hidden_out);
+        ops::Row& own = builder_.add_row(row.token);
+        own.hidden_in = std::exchange(hidden, row.hidden_out);
+        own.embedding = row.embedding;
+        own.rope_offsets = row.rope_offsets;
       }
     }
     model_.run_mtp(builder_.step());

@@ -20,6 +20,8 @@ struct LlmOptions {
   int threads = 0;                    // 0 chooses by the cores and the memory bandwidth
   std::optional<int> context_tokens;  // of a prompt and its reply; without it, the model's own or what fits
   int max_requests = 8;               // that run at once, up to 256; 256 more may wait
+  bool images = true;                 // load the vision tower, if the model has one
+  int image_max_tokens = 4096;        // from 256 to 16,384; a larger image is scaled down
 };
 
 struct ChatMessage {
@@ -27,6 +29,7 @@ struct ChatMessage {
 
   Role role = Role::User;
   std::string content;
+  std::vector<std::string> images{};  // the bytes of JPEG, PNG, WebP or GIF files, which are shown before the content
 };
 
 // What is left out is as the model recommends.
