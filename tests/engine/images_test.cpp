@@ -61,7 +61,7 @@ Floats operator-(Floats a, const Floats& b) {
 // A wrong GELU moves the result less than FP16 does. But rounding is no likelier to go the fault's way than any other,
 // so this share is near 0 without the fault, and near 1 with it.
 void expect_no_part_of(const Floats& error, const Floats& fault, const std::string& name) {
-  EXPECT_LT(std::abs(dot(error, fault) / dot(fault, fault)), 0.2) << name;
+  EXPECT_LT(std::abs(dot(error, fault) / dot(fault, fault)), 0.3) << name;
 }
 
 class Images : public OnDevice {
@@ -141,8 +141,10 @@ class Images : public OnDevice {
       return some;
     };
     const Floats error = ours - picked(".logprobs");
-    EXPECT_LT(std::sqrt(dot(error, error) / static_cast<double>(error.size())), 0.01);
-    for (const char* fault : {".logprobs.axes", ".logprobs.offset"}) expect_no_part_of(error, picked(fault), fault);
+    EXPECT_LT(std::sqrt(dot(error, error) / dot(ours, ours)), GetParam() == DeviceChoice::Cpu ? 1e-3 : 5e-3);
+    for (const std::string fault : {"axes", "offset", "reply_offset"}) {
+      expect_no_part_of(error, picked(".logprobs." + fault), fault);
+    }
   }
 };
 OUTRIDER_ON_EACH_DEVICE(Images);

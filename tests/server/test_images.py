@@ -50,7 +50,7 @@ def asking(route, *parts):
 
 
 def after_a_call(route, *parts):
-    result = [text(route, "Done."), *parts]
+    result = [text(route, "Done"), *parts]
     if route == RESPONSES:
         call = {"type": "function_call", "call_id": "c", "name": "look", "arguments": "{}"}
         return [*asking(route), call, {"type": "function_call_output", "call_id": "c", "output": result}]

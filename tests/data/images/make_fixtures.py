@@ -49,7 +49,7 @@ class Oracle:
 
         faults = {
             "axes": mock.patch.object(modeling, "apply_rotary_pos_emb_vision", swapped),
-            "block_gelu": mock.patch.object(mlp.act_fn, "forward", torch.nn.GELU()),
+            "block_gelu": mock.patch.object(type(mlp.act_fn), "forward", lambda _, x: torch.nn.functional.gelu(x)),
             "merger_gelu": mock.patch.object(self.tower.merger.act_fn, "approximate", "tanh"),
         }
         results = {}
@@ -68,9 +68,10 @@ class Oracle:
     def faulty_logprobs(self, tokens: Tensor) -> dict[str, Tensor]:
         inputs = self.inputs(tokens)
         right = self.model.model.get_rope_index(tokens[None], inputs["mm_token_type_ids"], self.grids)[0]
-        late = right.clone()
-        late[..., -REPLY:] += 1
-        faults = {"axes": right[[0, 2, 1]], "offset": late}
+        # Either each image takes one position too many, or the reply goes by its cache indices.
+        ends = (tokens != PLACEHOLDER) & (tokens.roll(1) == PLACEHOLDER)
+        reply = torch.cat([right[..., :-REPLY], torch.arange(len(tokens))[-REPLY:].expand(3, 1, -1)], -1)
+        faults = {"axes": right[[0, 2, 1]], "offset": right + ends.cumsum(0), "reply_offset": reply}
         return {name: self.logprobs(tokens, position_ids=positions) for name, positions in faults.items()}
 
     def conversation(self) -> Tensor:
