@@ -171,3 +171,46 @@ def test_history_stop_and_errors(page, scripted):
     send(page, "Third.")
     expect(page.locator(".answer")).to_have_text("Fresh.")
     assert "First." not in scripted.request["prompt"]
+
+
+DROP = """([name, type, bytes]) => {
+    const dataTransfer = new DataTransfer();
+    dataTransfer.items.add(new File([new Uint8Array(bytes)], name, {type}));
+    document.body.dispatchEvent(new DragEvent("drop", {dataTransfer, bubbles: true, cancelable: true}));
+}"""
+COPY_A_SQUARE = """async () => {
+    const canvas = new OffscreenCanvas(200, 200);
+    canvas.getContext("2d").fillRect(50, 50, 100, 100);
+    await navigator.clipboard.write([new ClipboardItem({"image/png": await canvas.convertToBlob()})]);
+}"""
+
+
+def test_pasted_and_dropped_images_reach_the_model(page, serve, seeing_pocket, tmp_path):
+    server = serve(seeing_pocket, "--ctx", "1024", "--max-tokens", "8")
+    open_without_thinking(page, server.url)
+    photo = page.screenshot(type="jpeg", clip={"x": 0, "y": 0, "width": 160, "height": 90})
+    page.evaluate(COPY_A_SQUARE)
+    page.get_by_label("Message").press("Control+V")
+    expect(page.locator("#attachments img")).to_have_count(1)
+    page.evaluate(DROP, ["cut.jpg", "image/jpeg", list(photo[:100])])
+    expect(page.locator("#attachments img")).to_have_count(2)
+    send(page, "What are these?")
+    expect(page.get_by_role("alert")).to_contain_text("messages[0].content[1] is a damaged JPEG")
+
+    page.get_by_label("Remove image 2").click()
+    page.evaluate(DROP, ["photo", "", list(photo)])
+    expect(page.locator("#attachments img")).to_have_count(2)
+    page.get_by_role("button", name="Send").click()
+    expect(page.locator("footer")).to_contain_text("tokens")
+    assert metrics(server.url)["outrider_images_encoded_total"] == 2
+    page.screenshot(path=tmp_path / "images.png")
+    page.reload()
+    widths = "[...document.querySelectorAll('.user img')].map((image) => image.naturalWidth)"
+    wait_for(lambda: page.evaluate(widths) == [200, 160])
+
+
+def test_a_model_that_cannot_see_takes_no_image(page, serve, pocket_gguf):
+    page.goto(serve(pocket_gguf, "--ctx", "256").url)
+    expect(page.locator("#model")).to_contain_text("pocket")
+    page.evaluate(DROP, ["a.png", "image/png", [1]])
+    expect(page.get_by_role("alert")).to_have_text("a.png was not attached: this model cannot see images.")
