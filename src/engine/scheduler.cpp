@@ -171,7 +171,7 @@ void Scheduler::check_device() {
   try {
     if (failure_ || std::ranges::none_of(running_, &Sequence::failed)) return;
     for (const auto& sequence : running_) {
-      if (sequence->poisoned()) residency_.scrub(sequence->memory);
+      if (sequence->poisoned()) residency_.scrub(sequence->memory, sequence->prompt());
     }
     device_.wait();
   } catch (const std::exception& error) {

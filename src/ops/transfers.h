@@ -18,10 +18,12 @@ class Transfers {
   // Null for a device whose memory is the host's and whose work has ended when a call returns.
   static Transfers* of(Device& device) { return dynamic_cast<Transfers*>(&device); }
 
+  // Page-locked host memory for transfer(). Unlike that of allocate_host(), every driver can give it.
+  virtual Buffer allocate_staging(std::size_t bytes) = 0;
   // The device's thread calls this. Any thread may call the result, which waits for the work that was given before.
   virtual std::function<void()> fence() = 0;
   // Any number of threads may call this at once. It returns when the copy has ended, and neither waits for the
-  // device's other work nor holds it up. Each end is from allocate() or allocate_host().
+  // device's other work nor holds it up. Each end is from allocate(), allocate_host() or allocate_staging().
   virtual void transfer(std::byte* to, const std::byte* from, std::size_t bytes) = 0;
 };
 

@@ -2,6 +2,7 @@
 #include <gmock/gmock.h>
 #include <spdlog/spdlog.h>
 #include <sys/resource.h>
+#include <sys/stat.h>
 
 #include <algorithm>
 #include <csignal>
@@ -221,6 +222,37 @@ TEST(CacheFolder, AFullDiskLosesOnlyThatEntry) {
   const Reply kept = stored.run(Stored::request(1));
   EXPECT_EQ(kept.summary.cached_tokens, 256);
   EXPECT_EQ(kept.bits(), first.bits());
+}
+
+TEST(CacheFolder, ARequestThatWaitsForTheDiskHoldsUpNoOther) {
+  const Stored stored(DeviceChoice::Cpu);
+  const Reply cold = stored.run(Stored::request(1));
+  // A read from a pipe lasts until the test fills it.
+  const fs::path page = stored.files().front();
+  const std::string content(MappedFile(page).text());
+  fs::remove(page);
+  ASSERT_EQ(mkfifo(page.c_str(), S_IRUSR | S_IWUSR), 0);
+  Engine engine(stored.model, stored.options);
+  Pending waiting(engine, Stored::request(1));
+  EXPECT_EQ(generate(engine, greedy({1, 2, 3}, 8)).tokens.size(), 8);
+  std::ofstream(page) << content;
+  EXPECT_EQ(waiting.wait().summary.cached_tokens, 256);
+  EXPECT_EQ(waiting.wait().bits(), cold.bits());
+}
+
+TEST(CacheFolder, KeepsNothingOfAPromptWhoseLogitsWereNotFinite) {
+  constexpr TokenId kBroken = 7;
+  const Stored stored(DeviceChoice::Cpu);
+  GgufModel model = as_gguf(test_model("moe"));
+  std::string& table = model.tensors.at("token_embd.weight").bytes;
+  table.replace(kBroken * (table.size() / test_model("moe").vocabulary), 4, "\xff\xff\xff\xff");
+  ASSERT_EQ(model.write(stored.model.parent_path()), stored.model);
+  Request request = greedy(std::vector<TokenId>(100, 5), 1);
+  EXPECT_EQ(stored.run(request).summary.reason, FinishReason::Length);
+  EXPECT_THAT(stored.files(), testing::Not(testing::IsEmpty()));
+  request.prompt[90] = kBroken;
+  EXPECT_EQ(stored.run(request).summary.reason, FinishReason::Failed);
+  EXPECT_THAT(stored.files(), testing::IsEmpty());
 }
 
 TEST(CacheFolder, IsSharedByTwoEnginesAndMayBeRemovedUnderThem) {

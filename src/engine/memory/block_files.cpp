@@ -101,12 +101,12 @@ fs::path BlockFiles::path_of(const Digest& key) const { return folder_ / fmt::fo
 
 bool BlockFiles::has(const Digest& key) const {
   const std::scoped_lock lock(mutex_);
-  return std::binary_search(keys_.begin(), keys_.end(), key);
+  return std::ranges::binary_search(keys_, key);
 }
 
 void BlockFiles::forget(const Digest& key) {
   const std::scoped_lock lock(mutex_);
-  const auto [first, last] = std::equal_range(keys_.begin(), keys_.end(), key);
+  const auto [first, last] = std::ranges::equal_range(keys_, key);
   keys_.erase(first, last);
 }
 
@@ -144,7 +144,7 @@ void BlockFiles::trim(std::size_t limit) {
       keys.push_back(file.key);
     }
   }
-  std::sort(keys.begin(), keys.end());
+  std::ranges::sort(keys);
   const std::scoped_lock lock(mutex_);
   keys_.swap(keys);
 }
@@ -209,7 +209,7 @@ void BlockFiles::write(const Block& block, std::span<const std::byte> from) {
     throw FileError(error);
   }
   const std::scoped_lock lock(mutex_);
-  const auto place = std::lower_bound(keys_.begin(), keys_.end(), block.key);
+  const auto place = std::ranges::lower_bound(keys_, block.key);
   if (place == keys_.end() || *place != block.key) keys_.insert(place, block.key);
 }
 

@@ -40,7 +40,8 @@ class Copier {
   class Lane {
    public:
     Lane(ops::Device& device, std::size_t block_bytes)
-        : transfers_(ops::Transfers::of(device)), buffer_(device.allocate_host(block_bytes)) {}
+        : transfers_(ops::Transfers::of(device)),
+          buffer_(transfers_ != nullptr ? transfers_->allocate_staging(block_bytes) : device.allocate(block_bytes)) {}
 
     [[nodiscard]] std::byte* buffer() const { return buffer_.get(); }
     // The host's end may be buffer().

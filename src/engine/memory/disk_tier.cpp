@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <chrono>
 #include <cstdint>
+#include <exception>
+#include <ranges>
 #include <span>
 #include <utility>
 
@@ -139,10 +141,10 @@ void DiskTier::remove_passed(const Save& save) {
 }
 
 void DiskTier::start_save() {
-  const PrefixCache::Entries& entries = prefixes_.entries();
-  const auto next = std::find_if(entries.rbegin(), entries.rend(),
-                                 [](const PrefixCache::SharedEntry& entry) { return !entry->saved && !entry->passed; });
-  if (next == entries.rend()) return;
+  const auto newest_first = std::views::reverse(prefixes_.entries());
+  const auto next =
+      std::ranges::find_if(newest_first, [](const auto& entry) { return !entry->saved && !entry->passed; });
+  if (next == newest_first.end()) return;
   PrefixCache::Entry& entry = **next;
   entry.saved = saving_ = true;
   const auto save = std::make_shared<Save>(Save{*next, entry.owned, entry.pages.size(), entry.fork});
@@ -210,6 +212,25 @@ void DiskTier::end_save(const std::shared_ptr<Save>& save, const std::string& er
         for (std::size_t i = 0; i < save->begun; ++i) files_.remove(save->blocks[save->missing[i]].key);
       },
       [this](const std::string&) { saving_ = false; });
+}
+
+void DiskTier::discard(const Prefix& prompt) {
+  const auto remove = [this, owned = OwnedPrefix(prompt)](const Copier::Lane&, std::size_t) {
+    const Prefix prefix = owned.view();
+    Hasher hasher;
+    Digest key = scope_key(hasher, identity_, prefix);
+    for (int start = 0; start + ops::kPageTokens <= prefix.size(); start += ops::kPageTokens) {
+      key = page_key(hasher, key, prefix, start);
+      files_.remove(key);
+      for (std::size_t part = 0; part < snapshot_parts(); ++part) {
+        for (const bool fork : {false, true}) {
+          if (const Digest snapshot = snapshot_key(hasher, key, fork, part); files_.has(snapshot))
+            files_.remove(snapshot);
+        }
+      }
+    }
+  };
+  copier_.submit(Copier::Urgency::Awaited, 1, remove, [](const std::string&) {});
 }
 
 void DiskTier::poll() {

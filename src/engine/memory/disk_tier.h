@@ -35,6 +35,8 @@ class DiskTier {
   // Gives the longest part of the prefix that the disk has, if that is longer than `beyond`. It reads no file.
   [[nodiscard]] Match find(const Prefix& prefix, int beyond) const;
   [[nodiscard]] Fetches::Source source(const Match& match);
+  // Starts to remove every page and snapshot of the prompt.
+  void discard(const Prefix& prompt);
 
   // Takes note of the jobs that have ended, and starts to write another entry if none is being written.
   void poll();

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "engine/stopwatch.h"
 #include "ops/step.h"
 
 namespace outrider {
@@ -37,8 +38,11 @@ void Fetches::start(const Prefix& prefix, std::vector<std::int32_t> pages, bool 
     targets.push_back({true, at / block, prefixes_.address(room) + at, std::min(block, snapshot - at)});
   }
   const auto fetch = under_way_.emplace(under_way_.end(), prefix);
-  source(targets, [this, fetch, pages = std::move(pages), room, fork](const std::string& error) {
+  source(targets, [this, fetch, pages = std::move(pages), room, fork, blocks = targets.size(),
+                   watch = Stopwatch()](const std::string& error) {
     if (error.empty()) {
+      spdlog::debug("a cached prefix of {} tokens is back on the device: {} MiB in {:.0f} ms", fetch->view().size(),
+                    blocks * pool_.page_bytes() >> 20, 1000 * watch.seconds());
       prefixes_.insert(fetch->view(), pages, room, fork);
     } else {
       spdlog::warn("a cached prefix of {} tokens is lost: {}", fetch->view().size(), error);

@@ -187,8 +187,12 @@ void Residency::forget_prefixes() {
   prefixes_.clear();
 }
 
-void Residency::scrub(const RequestMemory& memory) {
+void Residency::scrub(const RequestMemory& memory, const Prefix& prompt) {
   forget_prefixes();
+  if (disk_) {
+    disk_->discard(prompt);
+    disk_->wait();
+  }
   for (const std::int32_t page : memory.pages_) {
     if (pool_.held_by_one_request(page)) device_.zero(pool_.address(page), pool_.page_bytes());
   }

@@ -45,7 +45,8 @@ class Residency {
   void pause(RequestMemory& memory);
   void release(RequestMemory& memory);
   // Attention multiplies unused parts of a page by zero, so numbers that are not finite must not reach another request.
-  void scrub(const RequestMemory& memory);
+  // Nor must they outlast the process, in case a passing fault made them.
+  void scrub(const RequestMemory& memory, const Prefix& prompt);
   // Offers the prefix cache the part of the request's prompt at which its state stands.
   void remember(const RequestMemory& memory, const Prefix& prefix);
   // Forgets the prefixes that are in memory, once no copy is under way.

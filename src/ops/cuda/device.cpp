@@ -168,6 +168,11 @@ class CudaDevice final : public Device, public Offload, public Transfers {
 
   void zero(std::byte* to, std::size_t bytes) override { check(cudaMemsetAsync(to, 0, bytes, stream())); }
 
+  Buffer allocate_staging(std::size_t bytes) override {
+    select();
+    return {allocate_pinned<std::byte>(bytes).release(), [](std::byte* owned) { cudaFreeHost(owned); }};
+  }
+
   std::function<void()> fence() override {
     select();
     cudaEvent_t event = nullptr;
