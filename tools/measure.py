@@ -10,6 +10,7 @@ import argparse
 import dataclasses
 import datetime
 import hashlib
+import json
 import re
 import statistics
 import subprocess
@@ -44,7 +45,6 @@ FLAGS = {
     "10GiB": ["--gpu-memory", "10", "--threads", "8"],
     "small-cache": ["--ctx", "65536", "--cache-tokens", "131072"],
     "cpu": ["--threads", "2", "--ctx", "2048"],
-    "depths": [],  # compare_arms.py starts a server for each depth
 }
 REHEARSAL_SHRINK = 256
 
@@ -63,6 +63,7 @@ GROUPS = {
     "jobs-27b": rows("27b", tables.LONG_JOB),
     "jobs-off": rows("35b off", *tables.JOBS) + rows("27b off", tables.LONG_JOB),
     "jobs-ladder": rows("35b ladder", *tables.JOBS) + rows("27b ladder", tables.LONG_JOB),
+    "images": rows("35b images", "screenshot"),
     "small-cache": rows("35b small-cache", "agents:8"),
     "offload": rows("35b 10GiB off", "prefill 4096", "code 1") + rows("35b 10GiB", "code 1", "prose 1"),
     "types": rows("35b-q8 off", "after 32768") + rows("27b-nvfp4 off", "code 1"),
@@ -142,6 +143,13 @@ def measure_case(port: int, case: str, cpu: bool, shrink: int) -> Figure:
     return speed([load.decode_rate(run) for run in runs]) | {"digest": digest}
 
 
+def time_screenshot(args: argparse.Namespace, arguments: list[str]) -> Figure:
+    model, *flags = arguments
+    command = [sys.executable, Path(__file__).with_name("time_images.py"), args.outrider, model, "--", *flags]
+    lines = subprocess.check_output(command, text=True).splitlines()
+    return {name: value for line in lines for name, value in json.loads(line).items()}
+
+
 def measure_server(args: argparse.Namespace, server: str, cases: list[str]) -> Iterator[tuple[str, Figure]]:
     shrink = REHEARSAL_SHRINK if args.rehearse else 1
     arguments = server_arguments(args, server)
@@ -152,6 +160,10 @@ def measure_server(args: argparse.Namespace, server: str, cases: list[str]) -> I
         speeds = compare_arms.compare(args.outrider, arguments, pairs, 64 if args.rehearse else 256)
         for case, arms in zip(cases, speeds.values(), strict=True):
             yield case, {"tok_s": round(arms["auto"], 1), "ratio": round(compare_arms.ratio(arms), 2)}
+        return
+    if "images" in server:
+        if not args.rehearse:  # the tiny vocabularies have no tokens for images
+            yield cases[0], time_screenshot(args, arguments)
         return
     with serving(args.outrider, arguments, args.log) as port:
         load.complete(port, load.prompt(-1, 16, 0), 32)

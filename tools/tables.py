@@ -144,12 +144,25 @@ def depths(known: Figures) -> Table:
     return table
 
 
+def images(known: Figures) -> Table:
+    labels = {
+        "image_adds": "a new screenshot",
+        "resent_image_adds": "the same, resent in the next turn",
+        "longest_gap_beside_an_image": "the longest gap in another stream meanwhile",
+        "transformers_tower": "transformers' tower alone, in the same run",
+    }
+    figure = known.get("35b images/screenshot", {})
+    rows = [[label, card(figure), number(figure[key])] for key, label in labels.items() if figure.get(key) is not None]
+    return [["case", "on", "ms"], *rows]
+
+
 TABLES: dict[str, Callable[[Figures], Table]] = {
     "headlines": lambda known: speeds(known, HEADLINES, columns=4),
     "jobs": jobs,
     "prefill": lambda known: speeds(known, PREFILL),
     "decoding": lambda known: speeds(known, DECODING),
     "depths": depths,
+    "images": images,
     "offload": lambda known: speeds(known, OFFLOAD),
     "types": lambda known: speeds(known, TYPES),
     "cpu": lambda known: speeds(known, CPU),
@@ -159,6 +172,8 @@ MARKED = re.compile(r"(<!-- figures: (\S+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 def markdown(table: Table) -> str:
     """Columns with no figure are left out."""
+    if len(table) == 1:
+        return "This has not been measured.\n"
     columns = [column for column in zip(*table, strict=True) if any(column[1:])]
     heading, *rows = zip(*columns, strict=True)
     lines = ["| " + " | ".join(row) + " |\n" for row in (heading, ["---"] * len(heading), *rows)]

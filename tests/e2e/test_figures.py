@@ -25,7 +25,7 @@ def test_every_figure_can_be_measured_and_is_shown():
     values = {"tok_s": 1, "first_token_ms": 1, "gap_ms": 1, "ratio": 1, "card": "any", "commit": "any"}
     known = dict.fromkeys(measurable, values)
     for name in measurable:
-        changed = tables.stale_files(known | {name: values | {"tok_s": 987654}})
+        changed = tables.stale_files(known | {name: values | {"tok_s": 987654, "image_adds": 987654}})
         assert any("987,654" in text for text in changed.values()), name
 
 
