@@ -145,8 +145,8 @@ def measure_case(port: int, case: str, cpu: bool, shrink: int) -> Figure:
 
 def time_screenshot(args: argparse.Namespace, arguments: list[str]) -> Figure:
     model, *flags = arguments
-    command = [sys.executable, Path(__file__).with_name("time_images.py"), args.outrider, model, "--", *flags]
-    lines = subprocess.check_output(command, text=True).splitlines()
+    tool = Path(__file__).with_name("time_images.py")
+    lines = subprocess.check_output([sys.executable, tool, args.outrider, model, "--", *flags], text=True).splitlines()
     return {name: value for line in lines for name, value in json.loads(line).items()}
 
 
