@@ -50,7 +50,7 @@ PEER_FIGURES = {
 HEADLINES = {
     "35b/agents:1": "35B-A3B, one coding agent, prompts included",
     "35b/agents:8": "35B-A3B, eight coding agents, prompts included",
-    f"35b/{LONG_JOB}": "35B-A3B, 16 clients with prompts of 8,192 tokens, included",
+    f"35b/{LONG_JOB}": "35B-A3B, 16 clients, their prompts of 8,192 tokens included",
     "35b off/prefill 4096": "35B-A3B, reading a prompt of 4,096 tokens",
     "35b/code 1": "35B-A3B, writing code",
     "35b off/code 1": "35B-A3B, writing without speculation",
