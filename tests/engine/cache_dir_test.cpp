@@ -5,6 +5,7 @@
 #include <sys/stat.h>
 
 #include <algorithm>
+#include <array>
 #include <csignal>
 #include <cstdlib>
 #include <filesystem>
@@ -13,8 +14,10 @@
 
 #include "engine/harness.h"
 #include "engine/memory/block_files.h"
+#include "engine/memory/disk_tier.h"
 #include "formats/mapped_file.h"
 #include "model/test_models.h"
+#include "ops/cpu/open.h"
 
 namespace outrider::harness {
 namespace {
@@ -166,6 +169,58 @@ TEST(CacheFolder, IsKeyedByAllThatDecidesBits) {
   EXPECT_EQ(rewritten([](GgufModel& model) { model.tensors.at("token_embd.weight").bytes[1000] ^= 1; }), 0);
   EXPECT_EQ(rewritten([](GgufModel& model) { model.values.at("qwen35moe.rope.freq_base") = 5000.F; }), 0);
   EXPECT_EQ(rewritten([](GgufModel&) {}), 64);
+}
+
+// A prefix cache without a model or snapshots: four pages on the device, and six on the host.
+class Tiers : public testing::Test {
+ protected:
+  static constexpr int kPages = 4;
+  static constexpr std::size_t kPageBytes = 4096;
+
+  void free_all() {
+    while (!cache_.free_pages(kPages)) copier_.wait();
+  }
+  void store(const Prefix& prefix) {
+    free_all();
+    std::array<std::int32_t, kPages> pages{};
+    for (std::int32_t& page : pages) page = pool_.take();
+    cache_.insert(prefix, pages, cache_.take_room(), false);
+    pool_.release(pages, PagePool::Holder::Request);
+  }
+
+  std::unique_ptr<ops::Device> device_ = ops::open_cpu({.threads = 1});
+  ops::HandleTable handles_;
+  PagePool pool_{*device_, kPages, kPageBytes};
+  Copier copier_{*device_, kPageBytes, 1};
+  PrefixCache cache_{*device_, handles_, pool_, copier_, {.on_host = 8, .host_bytes = 6 * kPageBytes}};
+};
+
+TEST_F(Tiers, TheHostKeepsSharedPagesOnceAndThenLosesTheOldest) {
+  const auto text = [](int seed) { return random_tokens(192, 0) + random_tokens(64, seed); };
+  const auto lengths = [&] {
+    free_all();
+    std::vector<int> all;
+    for (int seed = 1; seed <= 4; ++seed) all.push_back(cache_.find({text(seed)}).length);
+    return all;
+  };
+  for (int seed = 1; seed <= 3; ++seed) store({text(seed)});
+  EXPECT_THAT(lengths(), testing::ElementsAre(256, 256, 256, 192));
+  store({text(4)});
+  EXPECT_THAT(lengths(), testing::ElementsAre(192, 256, 256, 256));
+}
+
+TEST_F(Tiers, TheDiskTellsImagesApart) {
+  const std::vector<TokenId> tokens(256, 7);
+  const std::vector<ImageKey> images{{10, 20, {1}}, {130, 100, {2}}};
+  const std::vector<ImageKey> others{{10, 20, {1}}, {130, 100, {3}}};
+  const TemporaryFolder folder;
+  DiskTier disk(*device_, pool_, cache_, {folder.path(), 1 << 20});
+  store({tokens, "", images});
+  disk.flush();
+  EXPECT_EQ(disk.find({tokens, "", images}, 0).length, 256);
+  EXPECT_EQ(disk.find(Prefix{tokens, "", images}.first(200), 0).length, 192);
+  EXPECT_EQ(disk.find({tokens, "", others}, 0).length, 128);
+  EXPECT_EQ(disk.find({tokens}, 0).length, 0);
 }
 
 TEST(CacheFolder, StaysWithinItsBoundAndLosesTheOldestFirst) {

@@ -3,9 +3,9 @@
 #include <spdlog/spdlog.h>
 
 #include <algorithm>
+#include <chrono>
 #include <utility>
 
-#include "engine/stopwatch.h"
 #include "ops/step.h"
 
 namespace outrider {
@@ -39,10 +39,11 @@ void Fetches::start(const Prefix& prefix, std::vector<std::int32_t> pages, bool 
   }
   const auto fetch = under_way_.emplace(under_way_.end(), prefix);
   source(targets, [this, fetch, pages = std::move(pages), room, fork, blocks = targets.size(),
-                   watch = Stopwatch()](const std::string& error) {
+                   start = std::chrono::steady_clock::now()](const std::string& error) {
     if (error.empty()) {
-      spdlog::debug("a cached prefix of {} tokens is back on the device: {} MiB in {:.0f} ms", fetch->view().size(),
-                    blocks * pool_.page_bytes() >> 20, 1000 * watch.seconds());
+      spdlog::debug("a cached prefix of {} tokens is back on the device: {} MiB in {} ms", fetch->view().size(),
+                    blocks * pool_.page_bytes() >> 20,
+                    (std::chrono::steady_clock::now() - start) / std::chrono::milliseconds(1));
       prefixes_.insert(fetch->view(), pages, room, fork);
     } else {
       spdlog::warn("a cached prefix of {} tokens is lost: {}", fetch->view().size(), error);
