@@ -61,6 +61,8 @@ class Rig {
             .pending = bench_.upload(std::vector(op_.pending_offset + bytes_.pending, std::byte{0xff}))};
   }
 
+  [[nodiscard]] std::size_t pending_row_bytes() const { return bytes_.pending / kMaxTreeRows; }
+
   BoundSequence twin_of(const BoundSequence& sequence) {
     BoundSequence twin = new_sequence();
     twin.start = sequence.start;
@@ -197,11 +199,14 @@ void check_tree(Workbench& bench, Rig& rig, Request& request, const std::vector<
 
 // Each round gives the tree sizes of all requests. Every third round is of chains that are accepted whole.
 void check_rounds(Workbench& bench, const DeltaShape& shape, bool strong_decay, const std::vector<int>& prompts,
-                  const std::vector<std::vector<int>>& rounds) {
+                  const std::vector<std::vector<int>>& rounds, int shared_rows = 0) {
   Rig rig(bench, shape, strong_decay, std::max(kMaxStepRows, std::ranges::max(prompts)));
   std::vector<Request> requests;
   requests.reserve(prompts.size());
   for (const int rows : prompts) requests.push_back(start_request(bench, rig, rows));
+  for (std::size_t i = 0; shared_rows > 0 && i < requests.size(); ++i) {
+    requests[i].sequence.pending = requests[0].sequence.pending + i * shared_rows * rig.pending_row_bytes();
+  }
   for (std::size_t round = 0; round < rounds.size(); ++round) {
     const bool chains = round % 3 == 1;
     BoundStep step;
@@ -242,7 +247,46 @@ TEST_P(DeltaRuleTest, ManyHeads) { check_rounds(bench(), {16, 32, true}, false, 
 TEST_P(DeltaRuleTest, FullStep) {
   std::vector<int> sizes(kMaxStepSequences);
   for (int i = 0; i < kMaxStepSequences; ++i) sizes[i] = i % 6 == 0 && i > 0 ? 7 : 1;
-  check_rounds(bench(), {1, 1}, false, std::vector(kMaxStepSequences, 0), {sizes, std::vector(kMaxStepSequences, 2)});
+  check_rounds(bench(), {1, 3}, false, std::vector(kMaxStepSequences, 0), {sizes, std::vector(kMaxStepSequences, 2)});
+}
+
+TEST_P(DeltaRuleTest, SequencesShareOneSetOfPendingRows) {
+  check_rounds(bench(), {1, 3}, false, {3, 0, 5, 1}, {{4, 4, 4, 4}, {4, 4, 4, 4}, {2, 4, 1, 3}}, 4);
+}
+
+// Keys that nearly agree make every row of a chunk depend on all before it. A query that is almost at right angles
+// to them all gives a small output, whose relative error is larger than usual.
+TEST_P(DeltaRuleTest, PrefillOfSimilarRows) {
+  Rig rig(bench(), {1, 3}, false, 150);
+  Grid in = rig.inputs(150);
+  const Grid common = rig.inputs(1);
+  for (int row = 0; row < in.rows; ++row) {
+    for (int column = 0; column < in.columns; ++column) in[row][column] = common[0][column] + in[row][column] / 4;
+  }
+  BoundSequence sequence = rig.new_sequence();
+  Memory memory = rig.empty_memory();
+  rig.findings.add("150 rows",
+                   difference(rig.run_prefill(sequence, in), rig.advance(memory, in), bench().tolerance(10)));
+}
+
+// There are more part-filled chunks than the GPU takes in one launch, and more blocks than it has SMs.
+TEST_P(DeltaRuleTest, PackedPromptsChangeNothing) {
+  Rig rig(bench(), {2, 6}, false, 1024);
+  BoundStep step{.kind = StepKind::Prefill};
+  for (int i = 0; i < kMaxPrefillSequences; ++i)
+    add_sequence(step, rig.new_sequence(), chain(i % 32 == 3 ? 200 : 1 + i % 5));
+  const Grid in = rig.inputs(static_cast<int>(step.rows.size()));
+  const Grid together = rig.run(step, in);
+  const Grid after = rig.inputs(1);
+  for (BoundSequence& packed : step.sequences) {
+    BoundSequence alone = rig.new_sequence();
+    Grid expected = rig.run_prefill(alone, in.slice(packed.first_row, packed.row_count));
+    expected.append(rig.decode(alone, after));
+    Grid actual = together.slice(packed.first_row, packed.row_count);
+    packed.start = packed.row_count;
+    actual.append(rig.decode(packed, after));
+    rig.findings.add(fmt::format("the prompt at row {}", packed.first_row), bit_difference(actual, expected));
+  }
 }
 
 TEST_P(DeltaRuleTest, PrefillCutsChangeNothing) {

@@ -215,7 +215,8 @@ class CudaDevice final : public Device, public Offload, public Transfers {
   }
 
   [[nodiscard]] DeltaBytes delta_bytes(const DeltaShape& shape) const override {
-    return {.state = shape.value_heads * sizeof(HeadState), .pending = shape.value_heads * sizeof(HeadPending)};
+    return {.state = shape.value_heads * sizeof(HeadState),
+            .pending = std::size_t{kMaxTreeRows} * pending_row_bytes(shape.value_heads)};
   }
 
   StepId run(const BoundStep& step, int program, const std::function<void()>& operators) override {

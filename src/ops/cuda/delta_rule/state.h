@@ -6,6 +6,7 @@
 
 #include "ops/delta_rule.h"
 #include "ops/step.h"
+#include "ops/tiles/layout.h"
 
 namespace outrider::ops::cuda {
 
@@ -18,12 +19,16 @@ struct alignas(256) HeadState {
 };
 
 // A tree step keeps this of each row. The next one replays accepted rows from it: S = decay * S + key * update'.
-struct alignas(256) HeadPending {
-  std::array<std::array<float, kHeadChannels>, kMaxTreeRows> inputs;
-  std::array<std::array<float, kDeltaHeadSize>, kMaxTreeRows> key;
-  std::array<std::array<float, kDeltaHeadSize>, kMaxTreeRows> update;
-  std::array<float, kMaxTreeRows> decay;
+struct alignas(128) HeadPending {
+  std::array<float, kHeadChannels> inputs;
+  std::array<float, kDeltaHeadSize> key;
+  std::array<float, kDeltaHeadSize> update;
 };
+
+// A pending row has every head's HeadPending, and then every head's decay.
+constexpr int pending_row_bytes(int heads) {
+  return heads * static_cast<int>(sizeof(HeadPending)) + round_up(heads * static_cast<int>(sizeof(float)), 128);
+}
 
 // Gives the columns of a row of DeltaRule::projected.
 struct DeltaColumns {

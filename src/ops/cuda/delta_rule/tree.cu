@@ -1,6 +1,7 @@
 // The gated delta rule of a tree step, in its recurrent form. A block holds one head's state in registers, with 2 value
 // columns x 16 keys in each thread. Loading the state and replaying the accepted rows need nothing from this step, so
-// with PDL they overlap the previous kernel.
+// with PDL they overlap the previous kernel. In a crowd on Hopper a block takes several heads in turn, and TMA brings
+// the next one's state to shared memory meanwhile, so that DRAM never waits for the arithmetic.
 #include <algorithm>
 
 #include "ops/cuda/delta_rule/state.h"
@@ -17,6 +18,30 @@ constexpr int kKeyLanes = kDeltaKeyLanes;
 struct DeltaArguments {
   const StepData* step;
   DeltaRule op;
+};
+
+// One value head of one sequence.
+struct Head {
+  OUTRIDER_DEVICE Head(const DeltaArguments& a, unsigned item)
+      : sequence(a.step->sequences[item / a.op.shape.value_heads]),
+        index(static_cast<int>(item % a.op.shape.value_heads)),
+        state(reinterpret_cast<HeadState*>(sequence.state + a.op.state_offset)[index]),
+        heads(a.op.shape.value_heads),
+        first_pending(sequence.pending + a.op.pending_offset),
+        projected(a.op.projected + sequence.first_row * DeltaColumns{a.op.shape}.width()) {}
+
+  OUTRIDER_DEVICE HeadPending* all_pending(int row) const {
+    return reinterpret_cast<HeadPending*>(first_pending + row * pending_row_bytes(heads));
+  }
+  OUTRIDER_DEVICE HeadPending& pending(int row) const { return all_pending(row)[index]; }
+  OUTRIDER_DEVICE float& decay(int row) const { return reinterpret_cast<float*>(all_pending(row) + heads)[index]; }
+
+  const BoundSequence& sequence;
+  int index;
+  HeadState& state;
+  int heads;
+  std::byte* first_pending;
+  const float* projected;
 };
 
 struct alignas(16) RowInputs {
@@ -39,9 +64,11 @@ class StateShare {
     for (int i = 0; i < 8; ++i) values_[i / 4][i % 4] = at<float4>(&state.matrix[first_column() + i / 4][key(i % 4)]);
   }
 
+  // The next step is too far off for L2 to keep the state.
   OUTRIDER_DEVICE void store(HeadState& state) const {
 #pragma unroll
-    for (int i = 0; i < 8; ++i) at<float4>(&state.matrix[first_column() + i / 4][key(i % 4)]) = values_[i / 4][i % 4];
+    for (int i = 0; i < 8; ++i)
+      __stcs(&at<float4>(&state.matrix[first_column() + i / 4][key(i % 4)]), values_[i / 4][i % 4]);
   }
 
   // Gives S' key and S' query. Of the 8 lanes of a column pair, lanes 0-3 get the first column's and 4-7 the second's.
@@ -82,32 +109,36 @@ class StateShare {
 
 using Rows = std::array<RowInputs, kMaxTreeRows>;
 
-OUTRIDER_DEVICE void replay(const BoundSequence& sequence, const HeadPending& pending, HeadState& state,
-                            StateShare& share, Rows& rows) {
+using History = std::array<std::array<float, kHeadChannels>, kHistory>;
+
+// Loads the accepted rows of the last step, and moves the convolution's history past them. `before` is the head's state
+// or a copy of it.
+OUTRIDER_DEVICE void load_replay(const Head& head, const HeadState& before, int warp, Rows& rows, History& history) {
+  const BoundSequence& sequence = head.sequence;
   const int count = sequence.replay_count;
-  const int warp = warp_index();
   const int lane = lane_index();
   if (warp < count) {
     const int row = sequence.replay[warp];
-    at<float4>(&rows[warp].key[4 * lane]) = at<float4>(&pending.key[row][4 * lane]);
-    at<float4>(&rows[warp].value[4 * lane]) = at<float4>(&pending.update[row][4 * lane]);
-    if (lane == 0) rows[warp].decay = pending.decay[row];
+    cp_async(&rows[warp].key[4 * lane], &head.pending(row).key[4 * lane]);
+    cp_async(&rows[warp].value[4 * lane], &head.pending(row).update[4 * lane]);
+    if (lane == 0) cp_async_word(&rows[warp].decay, &head.decay(row));
   }
+  cp_async_commit();
   if (const int channel = thread_index(); channel < kHeadChannels) {
-    std::array<float, kHistory> history;
+    std::array<float, kHistory> inputs;
 #pragma unroll
     for (int i = 0; i < kHistory; ++i) {
       const int from = i + count;
-      history[i] =
-          from < kHistory ? state.history[from][channel] : pending.inputs[sequence.replay[from - kHistory]][channel];
+      inputs[i] = from < kHistory ? before.history[from][channel]
+                                  : head.pending(sequence.replay[from - kHistory]).inputs[channel];
     }
 #pragma unroll
-    for (int i = 0; i < kHistory; ++i) state.history[i][channel] = history[i];
+    for (int i = 0; i < kHistory; ++i) {
+      history[i][channel] = inputs[i];
+      if (count > 0) head.state.history[i][channel] = inputs[i];
+    }
   }
-  __syncthreads();
-  for (int i = 0; i < count; ++i) share.add(rows[i]);
-  share.store(state);
-  __syncthreads();
+  cp_async_wait<0>();
 }
 
 // A whole warp takes the L2 norm of one row's query and key.
@@ -131,51 +162,53 @@ OUTRIDER_DEVICE void rewind(const Rows& rows, int row, const HeadState& state, S
   for (; path != 0; path &= path - 1) share.add(rows[__ffs(static_cast<int>(path)) - 1]);
 }
 
-__global__ void __launch_bounds__(kThreads, 2) delta_kernel(const __grid_constant__ DeltaArguments a) {
+// `meanwhile` runs once the block has read all that it needs of `before`.
+OUTRIDER_DEVICE void run_head(const DeltaArguments& a, const Head& head, const HeadState& before, auto&& meanwhile) {
   __shared__ Rows rows;
   __shared__ alignas(16) std::array<std::array<float, kSize>, kMaxTreeRows> outputs;
-  __shared__ std::array<std::array<float, kHeadChannels>, kHistory> history;
+  __shared__ History history;
   __shared__ alignas(16) std::array<float, kSize> norm;
-  pdl_trigger();
-
   const DeltaRule& op = a.op;
-  if (block_index() >= a.step->counts.sequences * op.shape.value_heads) return pdl_wait();
   const DeltaColumns columns{op.shape};
-  const BoundSequence& sequence = a.step->sequences[block_index() / op.shape.value_heads];
-  const int head = block_index() % op.shape.value_heads;
+  const BoundSequence& sequence = head.sequence;
   const int count = sequence.row_count;
+  const int replayed = sequence.replay_count;
   const int warp = warp_index();
   const int lane = lane_index();
-  HeadState& state = reinterpret_cast<HeadState*>(sequence.state + op.state_offset)[head];
-  HeadPending& pending = reinterpret_cast<HeadPending*>(sequence.pending + op.pending_offset)[head];
-  const float* projected = op.projected + sequence.first_row * columns.width();
+  HeadState& state = head.state;
+  const float* projected = head.projected;
 
   StateShare share;
-  share.load(state);
-  if (sequence.replay_count > 0) replay(sequence, pending, state, share, rows);
+  share.load(before);
   // The first warps convolve a channel each; the last ones work out each row's gates.
   const int channel = thread_index();
   const int gate_row = channel - kHeadChannels;
   float4 taps{};
   if (gate_row < 0) {
-    taps = at<float4>(op.convolution + columns.channel(head, channel) * kConvolutionWidth);
-#pragma unroll
-    for (int i = 0; i < kHistory; ++i) history[i][channel] = state.history[i][channel];
+    taps = at<float4>(op.convolution + columns.channel(head.index, channel) * kConvolutionWidth);
   } else {
-    norm[gate_row] = op.norm[gate_row];
-    taps = {op.decay[head], op.dt_bias[head]};
+    taps = {op.decay[head.index], op.dt_bias[head.index], op.norm[gate_row]};
     if (gate_row < count) rows[gate_row].earlier = a.step->rows[sequence.first_row + gate_row].earlier;
   }
+  load_replay(head, before, warp, rows, history);
   __syncthreads();
+  meanwhile();
+  __syncwarp();
+  if (gate_row >= 0) norm[gate_row] = taps.z;
+  if (replayed > 0) {
+    for (int i = 0; i < replayed; ++i) share.add(rows[i]);
+    share.store(state);
+    __syncthreads();
+  }
   pdl_wait();
 
   float4 z{};
   if (warp < count) {
-    const float* own = projected + warp * columns.width() + columns.z(head) + lane;
+    const float* own = projected + warp * columns.width() + columns.z(head.index) + lane;
     z = {own[0], own[kWarp], own[2 * kWarp], own[3 * kWarp]};
   }
   if (gate_row < 0) {
-    const float* inputs = projected + columns.channel(head, channel);
+    const float* inputs = projected + columns.channel(head.index, channel);
     const auto cell = [&](int row) -> float& {
       return row >= 0 ? reinterpret_cast<float*>(&rows[row])[channel] : history[kHistory + row][channel];
     };
@@ -187,15 +220,15 @@ __global__ void __launch_bounds__(kThreads, 2) delta_kernel(const __grid_constan
       const auto earlier = rows[row].earlier;
       const float4 window{cell(earlier[2]), cell(earlier[1]), cell(earlier[0]), cell(row)};
       cell(row) = silu(dot(taps, window));
-      pending.inputs[row][channel] = window.w;
+      head.pending(row).inputs[channel] = window.w;
     }
   } else if (gate_row < count) {
     const float* own = projected + gate_row * columns.width();
-    rows[gate_row].beta = sigmoid(own[columns.b(head)]);
-    rows[gate_row].decay = pending.decay[gate_row] = expf(taps.x * softplus(own[columns.a(head)] + taps.y));
+    rows[gate_row].beta = sigmoid(own[columns.b(head.index)]);
+    rows[gate_row].decay = head.decay(gate_row) = expf(taps.x * softplus(own[columns.a(head.index)] + taps.y));
   }
   __syncthreads();
-  if (warp < count) l2_norm(rows[warp], pending.key[warp]);
+  if (warp < count) l2_norm(rows[warp], head.pending(warp).key);
   __syncthreads();
 
   const int column = StateShare::first_column() + lane / 4 % 2;
@@ -222,10 +255,10 @@ __global__ void __launch_bounds__(kThreads, 2) delta_kernel(const __grid_constan
   __syncthreads();
 
   if (warp >= count) return;
-  at<float4>(&pending.update[warp][4 * lane]) = at<float4>(&rows[warp].value[4 * lane]);
+  at<float4>(&head.pending(warp).update[4 * lane]) = at<float4>(&rows[warp].value[4 * lane]);
   const float4 own = at<float4>(&outputs[warp][4 * lane]);
   const float factor = inverse_rms(lane_sum(dot(own, own)), kSize, op.epsilon);
-  half* out = operand_row(op.out, sequence.first_row + warp) + head * kSize;
+  half* out = operand_row(op.out, sequence.first_row + warp) + head.index * kSize;
   const std::array gates{z.x, z.y, z.z, z.w};
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
@@ -234,12 +267,49 @@ __global__ void __launch_bounds__(kThreads, 2) delta_kernel(const __grid_constan
   }
 }
 
+__global__ void __launch_bounds__(kThreads, 2) delta_kernel(const __grid_constant__ DeltaArguments a) {
+  pdl_trigger();
+  if (block_index() >= a.step->counts.sequences * a.op.shape.value_heads) return pdl_wait();
+  const Head head(a, blockIdx.x);
+  run_head(a, head, head.state, [] {});
+}
+
+struct Staged {
+  HeadState state;
+  std::uint64_t filled;  // an mbarrier
+};
+
+__global__ void __launch_bounds__(kThreads, 2) crowd_kernel(const __grid_constant__ DeltaArguments a) {
+  pdl_trigger();
+  auto& staged = at<Staged>(dynamic_shared());
+  const int items = a.step->counts.sequences * a.op.shape.value_heads;
+  const Word filled = shared_address(&staged.filled);
+  const auto request = [&](int item) {
+    if (item >= items || thread_index() != kThreads - 1) return;
+    expect_bytes(filled, sizeof(HeadState));
+    tma_load_evict_first(&staged.state, &Head(a, item).state, sizeof(HeadState), filled);
+  };
+  if (thread_index() == 0) init_barrier(filled, 1);
+  __syncthreads();
+  request(block_index());
+  __syncwarp();
+#pragma unroll 1
+  for (int turn = 0, item = block_index(); item < items; ++turn, item += static_cast<int>(gridDim.x)) {
+    const Head head(a, item);
+    wait_for_phase(filled, turn % 2);
+    run_head(a, head, staged.state, [&] { request(item + static_cast<int>(gridDim.x)); });
+  }
+  pdl_wait();
+}
+
 }  // namespace
 
 void delta_rule_tree(Context& context, const DeltaRule& op) {
-  context.launch(delta_kernel,
-                 {context.full_grid(op.shape.value_heads * context.size.sequences), kThreads, 0, Footprint::Half},
-                 {context.step, op});
+  const int heads = op.shape.value_heads * context.size.sequences;
+  if (const int blocks = 2 * context.card.sm_count; context.card.has_tma && heads > blocks) {
+    return context.launch(crowd_kernel, {dim3(blocks), kThreads, sizeof(Staged)}, {context.step, op});
+  }
+  context.launch(delta_kernel, {context.full_grid(heads), kThreads, 0, Footprint::Half}, {context.step, op});
 }
 
 }  // namespace outrider::ops::cuda
