@@ -6,6 +6,7 @@
 #include <utility>
 #include <vector>
 
+#include "gpu.h"
 #include "ops/row_check.h"
 
 namespace outrider::ops {
@@ -274,6 +275,30 @@ struct FeedForwardShape {
   int hidden;
 };
 
+void check_feed_forward(Workbench& bench, const FeedForwardShape& shape) {
+  const Grid table = rounded_to_f16(bench.random.grid(kTokens, shape.width, 0.25));
+  const Source source = embedded(bench, table, bench.random.norm_weights(shape.width));
+  const Weights gate = random_weights(bench.random, shape.gate, shape.hidden, shape.width);
+  const Weights up = random_weights(bench.random, shape.up, shape.hidden, shape.width);
+  const Weights down = random_weights(bench.random, shape.down, shape.width, shape.hidden);
+  const Grid hidden = gated(gate.times(source.values), up.times(source.values));
+  const Observer observer = bench.observer(kMostRows, shape.hidden);
+  const ProjectGated first{source.operand, bench.matrix(gate), bench.matrix(up), observer.operand};
+  const ProjectResidual second{first.out, bench.matrix(down), source.residual};
+  check_rows(bench,
+             {.name = fmt::format("ProjectGated {}, {}, then {}", gate.describe(), up.describe(), down.describe()),
+              .source = source,
+              .operators =
+                  [&] {
+                    bench.device.apply(first);
+                    bench.device.apply(observer.project);
+                    bench.device.apply(second);
+                  },
+              .outputs = {{"hidden", observer.project.out, observer.seen(hidden), bench.tolerance(2.5)},
+                          {"residual", source.residual.values, sum(down.times(hidden), table), bench.tolerance(2.5)}},
+              .products_per_row = 3L * shape.width * shape.hidden});
+}
+
 TEST_P(ProjectTest, GatedThenResidual) {
   for (const FeedForwardShape& shape : std::vector<FeedForwardShape>{{F32, BF16, F16, 96, 96},
                                                                      {BF16, BF16, BF16, 576, 352},
@@ -283,29 +308,17 @@ TEST_P(ProjectTest, GatedThenResidual) {
                                                                      {Q8_0, Q4_K, F32, 2048, 96},
                                                                      {Q4_K, IQ3_XXS, Q3_K, 512, 256},
                                                                      {NVFP4, FP8, MXFP8, 512, 160}}) {
-    const Grid table = rounded_to_f16(bench().random.grid(kTokens, shape.width, 0.25));
-    const Source source = embedded(bench(), table, bench().random.norm_weights(shape.width));
-    const Weights gate = random_weights(bench().random, shape.gate, shape.hidden, shape.width);
-    const Weights up = random_weights(bench().random, shape.up, shape.hidden, shape.width);
-    const Weights down = random_weights(bench().random, shape.down, shape.width, shape.hidden);
-    const Grid hidden = gated(gate.times(source.values), up.times(source.values));
-    const Observer observer = bench().observer(kMostRows, shape.hidden);
-    const ProjectGated first{source.operand, bench().matrix(gate), bench().matrix(up), observer.operand};
-    const ProjectResidual second{first.out, bench().matrix(down), source.residual};
-    check_rows(
-        bench(),
-        {.name = fmt::format("ProjectGated {}, {}, then {}", gate.describe(), up.describe(), down.describe()),
-         .source = source,
-         .operators =
-             [&] {
-               bench().device.apply(first);
-               bench().device.apply(observer.project);
-               bench().device.apply(second);
-             },
-         .outputs = {{"hidden", observer.project.out, observer.seen(hidden), bench().tolerance(2.5)},
-                     {"residual", source.residual.values, sum(down.times(hidden), table), bench().tolerance(2.5)}},
-         .products_per_row = 3L * shape.width * shape.hidden});
+    check_feed_forward(bench(), shape);
   }
+}
+
+// Hopper's prefill then takes its largest blocks, and each of them several jobs.
+TEST_P(ProjectTest, MoreTilesThanASmallCardTakesAtOnce) {
+  if (GetParam() != "cuda") GTEST_SKIP() << "no other device has a persistent GEMM";
+  Workbench small(open_gpu_or_skip({.sm_count = 28}));
+  for (const WeightType type : {Q8_0, Q4_K, Q5_K, Q6_K, IQ4_XS})
+    check_feed_forward(small, {type, type, type, 1280, 1280});
+  check_project(small, embedded(small, 256), {{Q4_K, 4100}, {Q6_K, 2048}, {Q4_K, 1000}, {Q6_K, 20}});
 }
 
 TEST_P(ProjectTest, ResidualAndItsNextNorm) {

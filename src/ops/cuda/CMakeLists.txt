@@ -14,7 +14,8 @@ outrider_room(ops_cuda
     drafting/block_attention.cu drafting/draft_rows.cu drafting/select.cu
     embed/embed.cu embed/rms_norm.cu
     experts/down.cu experts/gate_up.cu experts/prefill.cu experts/tree.cu
-    matmul/gemm.cpp matmul/large_m.cu matmul/prefill_gemm.cu matmul/small_m.cu ${plans}
+    matmul/gemm.cpp matmul/large_m.cu matmul/small_m.cu ${plans}
+    matmul/prefill_gemm.cpp matmul/prefill_mma.cu matmul/prefill_plan.cpp matmul/prefill_wgmma.cu
     offload/cache_plan.cu offload/expert_cache.cpp offload/expert_fetch.cu
     runtime/built_features.cu runtime/context.cpp runtime/graph.cpp runtime/step_copies.cu
     sample/sample.cu
@@ -22,5 +23,7 @@ outrider_room(ops_cuda
     weights/repack.cu weights/uploader.cpp
   LINKS outrider_ops_offload)
 target_link_libraries(outrider_ops_cuda PRIVATE CUDA::cudart_static)
+# GCC would note that version 4.6 passed arguments as aligned as a tensor map differently.
+set_source_files_properties(matmul/prefill_plan.cpp PROPERTIES COMPILE_OPTIONS -Wno-psabi)
 # Without --fmad=false two schedules of one operator could round differently.
 target_compile_options(outrider_ops_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;--fmad=false>")

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "ops/cuda/experts/routing.cuh"
-#include "ops/cuda/matmul/prefill_gemm.cuh"
+#include "ops/cuda/matmul/prefill_gemm.h"
 #include "ops/cuda/offload/expert_cache.h"
 #include "ops/cuda/operators.h"
 #include "ops/cuda/primitives/residual.cuh"
@@ -12,8 +12,10 @@ namespace outrider::ops::cuda {
 namespace {
 
 constexpr int kChoiceWarps = 8;
-constexpr int kSortThreads = 1024;
+constexpr int kRunUnit = 32;  // an expert's runs are multiples of this many rows, but for its last
 constexpr int kSumThreads = kPrefillNormThreads;
+constexpr int kSumBatch = 9;  // results that a thread loads at once
+constexpr int kCounters = kMaxExperts + kExpertMatrices;
 
 struct Choice {
   int expert;
@@ -24,13 +26,11 @@ struct Choice {
 struct Assignments {
   int rows, experts, active;
   int run_rows, run_count;
-  int short_run_count;  // an expert's last few rows make a short run, unless this is 0
   const float* logits;
-  int* counts;  // zero between steps
-  int* first_places;
+  int* counts;      // of each expert's rows, and then of each matrix's jobs taken; zero between steps
   Choice* choices;  // [rows, active + 1]; the last is the shared expert
   int* sources;
-  RowRun* runs;  // the short ones follow the others
+  RowRun* runs;
   const half* results;
   Residual residual;
 };
@@ -49,102 +49,140 @@ __global__ void choose_kernel(const __grid_constant__ Assignments a) {
   a.choices[row * (a.active + 1) + k] = {k < a.active ? expert : -1, place, weight};
 }
 
-__global__ void __launch_bounds__(kSortThreads) sort_kernel(const __grid_constant__ Assignments a) {
-  __shared__ std::array<int3, kWarp> totals;
+// Every block finds where each expert's rows start, and moves its own choices there. The first also lists the runs.
+__global__ void __launch_bounds__(kMaxExperts) sort_kernel(const __grid_constant__ Assignments a) {
+  __shared__ std::array<int2, kMaxExperts / kWarp> totals;
+  __shared__ std::array<int, kMaxExperts> first_places;
   pdl_wait();
   pdl_trigger();
   const int expert = thread_index();
   const int lane = lane_index();
-  const int count = expert < a.experts ? a.counts[expert] : 0;
-  const int rest = count % a.run_rows;
-  const int shorts = a.short_run_count > 0 && rest > 0 && rest <= kShortRun ? 1 : 0;
-  const int runs = ceil_div(count, a.run_rows) - shorts;
-  const int3 through{running_sum(count), running_sum(runs), running_sum(shorts)};
   const int warp = warp_index();
+  const int index = block_index() * kMaxExperts + thread_index();
+  const Choice choice = index < a.rows * (a.active + 1) ? a.choices[index] : Choice{.expert = -1};
+  const int count = a.counts[expert];
+  const int runs = ceil_div(count, a.run_rows);
+  const int2 through{running_sum(count), running_sum(runs)};
   if (lane == kWarp - 1) totals[warp] = through;
   __syncthreads();
-  const bool before = lane < warp;
-  const int first_place = __reduce_add_sync(kAllLanes, before ? totals[lane].x : 0) + through.x - count;
-  const int first_run = __reduce_add_sync(kAllLanes, before ? totals[lane].y : 0) + through.y - runs;
-  const int used_runs = __reduce_add_sync(kAllLanes, totals[lane].y);
-  const int short_run = __reduce_add_sync(kAllLanes, before ? totals[lane].z : 0) + through.z - shorts;
-  const int used_shorts = __reduce_add_sync(kAllLanes, totals[lane].z);
-  if (expert < a.experts) {
-    a.counts[expert] = 0;
-    a.first_places[expert] = first_place;
-  }
-  for (int i = 0; i < runs; ++i) {
-    a.runs[first_run + i] = {expert, first_place + i * a.run_rows, min(a.run_rows, count - i * a.run_rows)};
-  }
-  for (int i = used_runs + thread_index(); i < a.run_count; i += kSortThreads) a.runs[i] = {};
-  if (shorts > 0) a.runs[a.run_count + short_run] = {expert, first_place + count - rest, rest};
-  for (int i = used_shorts + thread_index(); i < a.short_run_count; i += kSortThreads) a.runs[a.run_count + i] = {};
-}
-
-__global__ void place_kernel(const __grid_constant__ Assignments a) {
-  pdl_wait();
-  pdl_trigger();
-  const int index = block_index() * thread_count() + thread_index();
-  if (index >= a.rows * (a.active + 1) || a.choices[index].expert < 0) return;
-  Choice& choice = a.choices[index];
-  choice.place += a.first_places[choice.expert];
-  a.sources[choice.place] = index / (a.active + 1);
-}
-
-__global__ void __launch_bounds__(kSumThreads) sum_kernel(const __grid_constant__ Assignments a) {
-  __shared__ std::array<Choice, kMaxActiveExperts + 1> choices;
-  pdl_wait();
-  pdl_trigger();
-  const int row = block_index();
-  const int width = a.residual.normed.width;
-  if (thread_index() <= a.active) choices[thread_index()] = a.choices[row * (a.active + 1) + thread_index()];
+  const int2 total = lane < totals.size() ? totals[lane] : int2{};
+  const int first_place = __reduce_add_sync(kAllLanes, lane < warp ? total.x : 0) + through.x - count;
+  const int first_run = __reduce_add_sync(kAllLanes, lane < warp ? total.y : 0) + through.y - runs;
+  const int used_runs = __reduce_add_sync(kAllLanes, total.y);
+  first_places[expert] = first_place;
   __syncthreads();
-  for (int column = 4 * thread_index(); column < width; column += 4 * kSumThreads) {
-    auto& x = at<float4>(a.residual.values + row * width + column);
-    const float4 old = x;
-    float4 sum{};
-#pragma unroll 9
-    for (int k = 0; k <= a.active; ++k) {
-      const half* result = a.results + static_cast<std::size_t>(choices[k].place) * width;
-      const float2 low = __half22float2(at<half2>(result + prefill_column(column)));
-      const float2 high = __half22float2(at<half2>(result + prefill_column(column + 2)));
-      const float p = choices[k].weight;
-      sum = {fmaf(p, low.x, sum.x), fmaf(p, low.y, sum.y), fmaf(p, high.x, sum.z), fmaf(p, high.y, sum.w)};
-    }
-    x = {old.x + sum.x, old.y + sum.y, old.z + sum.z, old.w + sum.w};
+  if (choice.expert >= 0) {
+    const int place = first_places[choice.expert] + choice.place;
+    a.choices[index].place = place;
+    a.sources[place] = index / (a.active + 1);
   }
-  prefill_rms_norm_row(a.residual, row);
+  if (block_index() > 0) return;
+  // A run of few rows costs as much to dequantise as a long one, so an expert's runs are of about equal length.
+  for (int i = 0, done = 0; i < runs; ++i) {
+    const int rows = min(round_up(ceil_div(count - done, runs - i), kRunUnit), count - done);
+    a.runs[first_run + i] = {expert, first_place + done, rows};
+    done += rows;
+  }
+  for (int i = used_runs + thread_index(); i < a.run_count; i += kMaxExperts) a.runs[i] = {};
+}
+
+// A thread takes 16 bytes of each result, which are four pairs of columns, and keeps its sums in shared memory.
+__global__ void __launch_bounds__(kSumThreads) sum_kernel(const __grid_constant__ Assignments a) {
+  const Residual& residual = a.residual;
+  const int row = block_index();
+  const int width = residual.normed.width;
+  if (row == 0 && thread_index() < kWarp) prefetch(reinterpret_cast<const std::byte*>(residual.norm), 4 * width);
+  pdl_wait();
+  pdl_trigger();
+  if (row == 0) {
+    for (int i = thread_index(); i < kCounters; i += kSumThreads) a.counts[i] = 0;
+  }
+  const Choice* choices = a.choices + row * (a.active + 1);
+  float* values = residual.values + row * width;
+  auto* kept = reinterpret_cast<float2*>(dynamic_shared());
+  float squares = 0;
+  for (int piece = thread_index(); piece < width / 8; piece += kSumThreads) {
+    std::array<float2, 4> x;
+    std::array<float2, 4> sums{};
+#pragma unroll
+    for (int i = 0; i < 4; ++i) x[i] = at<float2>(values + prefill_column(8 * piece + 2 * i));
+    for (int first = 0; first <= a.active; first += kSumBatch) {
+      std::array<uint4, kSumBatch> results;
+      std::array<float, kSumBatch> weights;
+#pragma unroll
+      for (int k = 0; k < kSumBatch; ++k) {
+        const Choice& choice = choices[min(first + k, a.active)];
+        results[k] = at<uint4>(a.results + static_cast<std::size_t>(choice.place) * width + 8 * piece);
+        weights[k] = first + k <= a.active ? choice.weight : 0;
+      }
+#pragma unroll
+      for (int k = 0; k < kSumBatch; ++k) {
+        const Pairs pairs{results[k].x, results[k].y, results[k].z, results[k].w};
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          const float2 pair = __half22float2(as_halves(pairs[i]));
+          sums[i] = {fmaf(weights[k], pair.x, sums[i].x), fmaf(weights[k], pair.y, sums[i].y)};
+        }
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      x[i] = {x[i].x + sums[i].x, x[i].y + sums[i].y};
+      squares = fmaf(x[i].y, x[i].y, fmaf(x[i].x, x[i].x, squares));
+      at<float2>(values + prefill_column(8 * piece + 2 * i)) = kept[i * width / 8 + piece] = x[i];
+    }
+  }
+  const float factor = inverse_rms(block_sum(squares), width, residual.normed.epsilon);
+  for (int piece = thread_index(); piece < width / 8; piece += kSumThreads) {
+    Pairs pairs;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const float2 x = kept[i * width / 8 + piece];
+      const float2 weight = at<float2>(residual.norm + prefill_column(8 * piece + 2 * i));
+      pairs[i] = pack_halves(x.x * factor * weight.x, x.y * factor * weight.y);
+    }
+    at<uint4>(operand_row(residual.normed, row) + 8 * piece) = {pairs[0], pairs[1], pairs[2], pairs[3]};
+  }
 }
 
 Assignments reserve_assignments(Context& context, const Experts& op) {
   const int rows = context.size.rows;
   const int experts = op.router.rows;
   const int places = rows * op.active;
-  const auto takes_short = [&](const Matrix& matrix) { return has_short_runs(context.card, matrix.type); };
-  const bool shorts = takes_short(op.routed.gate) && takes_short(op.routed.up) && takes_short(op.routed.down);
-  const int run_rows = places / experts > (shorts ? 60 : 96) ? 128 : 64;
-  const int run_count = std::min(shorts ? places / (kShortRun + 1) : places, experts + places / run_rows);
+  const int run_rows = expert_run_rows(context.card, op.routed, places / experts);
   const int choices = rows * (op.active + 1);
   // This allows for the shortest runs, so that the scratch memory of a longer step serves any shorter one.
-  const int most_runs = 2 * experts + places / 64;
-  int* memory = context.scratch<int>(Scratch::Assignments, 2 * kMaxExperts + 3 * choices + places + 3 * most_runs);
-  int* sources = memory + 2 * kMaxExperts + 3 * choices;
+  const int most_runs = experts + places / kRunUnit;
+  int* memory = context.scratch<int>(Scratch::Assignments, kCounters + 3 * choices + places + 3 * most_runs);
+  int* sources = memory + kCounters + 3 * choices;
   return {.rows = rows,
           .experts = experts,
           .active = op.active,
           .run_rows = run_rows,
-          .run_count = run_count,
-          .short_run_count = shorts ? std::min(places, experts) : 0,
+          .run_count = std::min(places, experts + places / run_rows),
           .counts = memory,
-          .first_places = memory + kMaxExperts,
-          .choices = reinterpret_cast<Choice*>(memory + 2 * kMaxExperts),
+          .choices = reinterpret_cast<Choice*>(memory + kCounters),
           .sources = sources,
           .runs = reinterpret_cast<RowRun*>(sources + places),
           .residual = op.residual};
 }
 
+PrefillGemm gate_and_up(const Operand& in, const Tiles& gate, const Tiles& up, const Operand& out) {
+  return {.in = in,
+          .matrices = {{{gate, out.data}, {up, out.data}}},
+          .count = 2,
+          .store = Store::Gated,
+          .out_stride = operand_stride(out.width),
+          .beside_previous = true};
+}
+
+PrefillGemm down(const Operand& in, const Tiles& weights, half* out) {
+  return {.in = in, .matrices = {{{weights, out}}}, .store = Store::Halves, .out_stride = weights.rows};
+}
+
 }  // namespace
 
+// The shared expert's gate and up run beside the router, and its down beside the routed gate and up.
 void experts_prefill(Context& context, const Experts& op, ExpertCache& cache) {
   Assignments a = reserve_assignments(context, op);
   const Operand& in = op.residual.normed;
@@ -158,36 +196,27 @@ void experts_prefill(Context& context, const Experts& op, ExpertCache& cache) {
   a.logits = logits;
   a.results = results;
 
-  launch_dense(context, {.weights = Tiles(op.router), .in = in, .out = logits, .out_stride = stride});
-  launch_dense(context, {.weights = Tiles(op.shared_gate),
-                         .in = in,
-                         .out = logits + a.experts,
-                         .out_stride = stride,
-                         .beside_previous = true});
-  project_prefill(context, ProjectGated{in, op.shared.gate, op.shared.up, shared_hidden});
-  launch_dense(context, {Tiles(op.shared.down), shared_hidden, Store::Halves, results + places * in.width, in.width});
+  launch_prefill_gemm(context, {.in = in,
+                                .matrices = {{{Tiles(op.router), logits}, {Tiles(op.shared_gate), logits + a.experts}}},
+                                .count = 2,
+                                .out_stride = stride});
+  launch_prefill_gemm(context, gate_and_up(in, Tiles(op.shared.gate), Tiles(op.shared.up), shared_hidden));
   context.launch(choose_kernel, {dim3(ceil_div(a.rows, kChoiceWarps)), kChoiceWarps * kWarp}, a);
   const RoutedTiles routed = cache.bring(context, op, {.counts = a.counts});
-  context.launch(sort_kernel, {1, kSortThreads}, a);
-  context.launch(place_kernel, {dim3(ceil_div(a.rows * (op.active + 1), kSumThreads)), kSumThreads}, a);
+  context.launch(sort_kernel, {dim3(ceil_div(a.rows * (op.active + 1), kMaxExperts)), kMaxExperts}, a);
+  launch_prefill_gemm(context, down(shared_hidden, Tiles(op.shared.down), results + places * in.width));
 
-  const auto by_expert = [&](const Tiles& weights, int matrix, const Operand& from, const int* sources, Store store,
-                             void* out, int out_stride) {
-    cache.multiply(context, routed, matrix, [&] {
-      PrefillGemm gemm{weights, from, store, out, out_stride, 0, a.runs, sources, routed.slots[matrix]};
-      gemm.beside_previous = store == Store::Gate;
-      for (const auto [run_rows, count] : {int2{a.run_rows, a.run_count}, {kShortRun, a.short_run_count}}) {
-        if (count == 0) continue;
-        launch_prefill_gemm(context, gemm, run_rows, count);
-        gemm.runs += count;
-        gemm.beside_previous = true;
-      }
-    });
+  const auto by_expert = [&](PrefillGemm gemm, int first_matrix, const int* sources) {
+    gemm.experts = {a.runs, a.run_count, a.rows * a.active, a.run_rows, sources, a.counts + kMaxExperts + first_matrix};
+    for (int i = 0; i < gemm.count; ++i) gemm.matrices[i].slots = routed.slots[first_matrix + i];
+    launch_prefill_gemm(context, gemm);
   };
-  by_expert(routed.gate, 0, in, a.sources, Store::Halves, hidden.data, operand_stride(hidden.width));
-  by_expert(routed.up, 1, in, a.sources, Store::Gate, hidden.data, operand_stride(hidden.width));
-  by_expert(routed.down, 2, hidden, nullptr, Store::Halves, results, in.width);
-  context.launch(sum_kernel, {dim3(a.rows), kSumThreads}, a);
+  cache.multiply(context, routed, 0, [&] {
+    cache.multiply(context, routed, 1,
+                   [&] { by_expert(gate_and_up(in, routed.gate, routed.up, hidden), 0, a.sources); });
+  });
+  cache.multiply(context, routed, 2, [&] { by_expert(down(hidden, routed.down, results), 2, nullptr); });
+  context.launch(sum_kernel, {dim3(a.rows), kSumThreads, in.width * static_cast<int>(sizeof(float))}, a);
 }
 
 }  // namespace outrider::ops::cuda

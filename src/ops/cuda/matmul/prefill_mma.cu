@@ -1,10 +1,8 @@
-// The prefill GEMM. A block multiplies 8 weight tiles with 32, 64 or 128 rows. Each warp dequantises its own tile from
-// global memory into the MMA's A operand, and the rows come through a swizzled cp.async pipeline in shared memory.
-// There is no split-K, so a row's bits do not depend on its block. Aligned outputs are stored 16 bytes at a time.
-#include "ops/cuda/matmul/prefill_gemm.cuh"
-
+// The prefill GEMM of cards without WGMMA. A block multiplies 8 weight tiles with 64 or 128 rows. Each warp dequantises
+// its own tile from global memory into the MMA's A operand, and the rows come through a swizzled cp.async pipeline in
+// shared memory. Aligned outputs are stored 16 bytes at a time.
 #include "ops/cuda/matmul/fp16_mma.cuh"
-#include "ops/cuda/operators.h"
+#include "ops/cuda/matmul/prefill_gemm.h"
 #include "ops/cuda/primitives/residual.cuh"
 #include "ops/cuda/primitives/warpgroup.cuh"
 #include "ops/cuda/weights/codecs.cuh"
@@ -21,11 +19,21 @@ constexpr int kRowBytes = kSlab * sizeof(half);
 constexpr int kPassRows = 32;  // the block's threads copy this many rows at once
 constexpr int kResultStride = kColumns + 4;
 
+struct Arguments : PrefillMatrix {
+  Operand in;
+  Store store;
+  int out_stride;
+  int rows;
+  ExpertRuns experts;
+  int band;  // how many runs go through the weights together
+  bool beside_previous;
+};
+
 constexpr int shared_bytes(int rows) { return rows * kResultStride * static_cast<int>(sizeof(float)); }
 static_assert(shared_bytes(1) >= kStages * kRowBytes);
 
 // The epilogue. The results were transposed through shared memory, so that a warp writes one whole row at a time.
-OUTRIDER_DEVICE void store_rows(const PrefillGemm& p, const RowRun& run, int first_column) {
+OUTRIDER_DEVICE void store_rows(const Arguments& p, const RowRun& run, int first_column) {
   constexpr int kBatch = 4;
   const auto* results = reinterpret_cast<const float*>(dynamic_shared());
   const int lane = lane_index();
@@ -55,7 +63,7 @@ OUTRIDER_DEVICE void store_rows(const PrefillGemm& p, const RowRun& run, int fir
     for (int i = 0; i < kBatch; ++i) {
       if (first + i >= run.row_count) break;
       if (p.store == Store::AddToFloats) old[i] = at<float4>(static_cast<float*>(p.out) + offset(i));
-      if (p.store == Store::Gate) at<uint2>(&old[i]) = at<uint2>(static_cast<half*>(p.out) + offset(i));
+      if (p.store == Store::TimesGate) at<uint2>(&old[i]) = at<uint2>(static_cast<half*>(p.out) + offset(i));
     }
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
@@ -67,7 +75,7 @@ OUTRIDER_DEVICE void store_rows(const PrefillGemm& p, const RowRun& run, int fir
                                                               old[i].w + b.y};
         continue;
       }
-      if (p.store == Store::Gate) {
+      if (p.store == Store::TimesGate) {
         const float2 first_gates = __half22float2(as_halves(__float_as_uint(old[i].x)));
         const float2 second_gates = __half22float2(as_halves(__float_as_uint(old[i].y)));
         a = {a.x * silu(first_gates.x), a.y * silu(first_gates.y)};
@@ -78,22 +86,8 @@ OUTRIDER_DEVICE void store_rows(const PrefillGemm& p, const RowRun& run, int fir
   }
 }
 
-using SlabFragments = std::array<std::array<Fragment, 2>, 2>;
-
-template <bool Wgmma, std::size_t Groups>
-OUTRIDER_DEVICE void multiply_slab(std::array<Sums, Groups>& sums, const SlabFragments& weights,
-                                   const std::byte* rows) {
-  if constexpr (Wgmma) wgmma_fence();
-  multiply_block<Wgmma>(sums, weights[0], rows, 0);
-  multiply_block<Wgmma>(sums, weights[1], rows, 1);
-  if constexpr (Wgmma) {
-    wgmma_commit();
-    wgmma_wait<0>();
-  }
-}
-
 // Gives this block's tiles and its run. Blocks cross the weights one band of runs at a time, whose rows stay in L2.
-OUTRIDER_DEVICE int2 find_place(const PrefillGemm& p) {
+OUTRIDER_DEVICE int2 find_place(const Arguments& p) {
   const int parts = static_cast<int>(gridDim.x);
   const int first_run = static_cast<int>(blockIdx.y) / p.band * p.band;
   const int runs = min(p.band, static_cast<int>(gridDim.y) - first_run);
@@ -101,16 +95,9 @@ OUTRIDER_DEVICE int2 find_place(const PrefillGemm& p) {
   return {index / runs, first_run + index % runs};
 }
 
-// A block of few rows mostly waits for its weights, so as many share an SM as the codec's registers allow.
-constexpr int blocks_per_sm(WeightType type, int rows, bool wgmma) {
-  if (!wgmma) return rows < 128 ? 2 : 1;
-  if (rows == kShortRun) return 4;
-  return rows == 64 && type <= WeightType::Q4_K ? 3 : 2;
-}
-
-template <WeightType Type, int Rows, bool Wgmma>
-__global__ void __launch_bounds__(kThreads, blocks_per_sm(Type, Rows, Wgmma))
-    prefill_gemm_kernel(const __grid_constant__ PrefillGemm p) {
+template <WeightType Type, int Rows>
+__global__ void __launch_bounds__(kThreads, Rows < 128 ? 2 : 1)
+    prefill_mma_kernel(const __grid_constant__ Arguments p) {
   constexpr int kSlabs = chunk_columns(Type) / kSlab;
   constexpr int kUnrolled = is_generic(Type) ? 1 : kSlabs;  // generic types are too many to unroll
   constexpr int kChunksAhead = 8 / kSlabs;
@@ -118,7 +105,8 @@ __global__ void __launch_bounds__(kThreads, blocks_per_sm(Type, Rows, Wgmma))
   pdl_trigger();
   const auto [part, run_index] = find_place(p);
   const int first_row = run_index * Rows;
-  const RowRun run = p.runs != nullptr ? p.runs[run_index] : RowRun{0, first_row, min(Rows, p.rows - first_row)};
+  const RowRun run =
+      p.experts.runs != nullptr ? p.experts.runs[run_index] : RowRun{0, first_row, min(Rows, p.rows - first_row)};
   // With PDL the next kernel waits for this one alone, so this one must not end before the one that it overlaps.
   const bool ends_last = p.beside_previous && block_index() == 0 && blockIdx.y == 0;
   if (run.row_count == 0) {
@@ -137,7 +125,8 @@ __global__ void __launch_bounds__(kThreads, blocks_per_sm(Type, Rows, Wgmma))
   for (int pass = 0; pass < Rows / kPassRows; ++pass) {
     const int row = run.first_row + min(pass * kPassRows + own_row, run.row_count - 1);
     sources[pass] =
-        (p.sources != nullptr ? p.sources[row] : row) * operand_stride(p.in.width) * sizeof(half) + lane % 8 * 16;
+        (p.experts.sources != nullptr ? p.experts.sources[row] : row) * operand_stride(p.in.width) * sizeof(half) +
+        lane % 8 * 16;
   }
   const auto stage = [](int slab) { return dynamic_shared() + slab % kStages * Rows * kRowBytes; };
   const auto request = [&](int slab) {
@@ -154,17 +143,17 @@ __global__ void __launch_bounds__(kThreads, blocks_per_sm(Type, Rows, Wgmma))
   Slab<Type> packed(tile, 0, lane);
 #pragma unroll kUnrolled
   for (int slab = 0; slab < slabs; ++slab) {
-    const SlabFragments weights{fragments(packed, 0), fragments(packed, 1)};
+    const std::array weights{fragments(packed, 0), fragments(packed, 1)};
     const unsigned next = slab + 1;
     packed = Slab<Type>(tile + min(next / kSlabs, p.weights.chunks - 1U) * chunk_bytes(Type), next % kSlabs, lane);
     if (const int later = slab / kSlabs + kChunksAhead; slab % kSlabs == 0 && later < p.weights.chunks) {
       prefetch(tile + later * chunk_bytes(Type), chunk_bytes(Type));
     }
     cp_async_wait<kStages - 2>();
-    if constexpr (Wgmma) fence_async_proxy();
     __syncthreads();
     request(slab + kStages - 1);
-    multiply_slab<Wgmma>(sums, weights, stage(slab));
+    multiply_block<false>(sums, weights[0], stage(slab), 0);
+    multiply_block<false>(sums, weights[1], stage(slab), 1);
   }
   __syncthreads();
 #pragma unroll
@@ -173,68 +162,28 @@ __global__ void __launch_bounds__(kThreads, blocks_per_sm(Type, Rows, Wgmma))
                kResultStride, sums[n]);
   }
   __syncthreads();
-  if (p.store == Store::Gate) pdl_wait();
+  if (p.store == Store::TimesGate) pdl_wait();
   store_rows(p, run, part * kColumns);
   if (ends_last) pdl_wait();
 }
 
 }  // namespace
 
-bool has_short_runs(const Card& card, WeightType type) { return card.has_wgmma && !is_generic(type); }
-
-void launch_prefill_gemm(Context& context, const PrefillGemm& gemm, int run_rows, int run_count) {
-  const Grid grid{dim3(ceil_div(gemm.weights.tiles, kWarps), run_count), kThreads, shared_bytes(run_rows)};
-  with_type<true>(gemm.weights.type, [&](auto tag) {
-    constexpr WeightType kType = decltype(tag)::kType;
-    if constexpr (!is_generic(kType)) {
-      if (run_rows == kShortRun) return context.launch(prefill_gemm_kernel<kType, kShortRun, true>, grid, gemm);
-    }
-    if (!context.card.has_wgmma) {
-      context.launch(run_rows == 64 ? prefill_gemm_kernel<kType, 64, false> : prefill_gemm_kernel<kType, 128, false>,
-                     grid, gemm);
-    } else {
-      context.launch(run_rows == 64 ? prefill_gemm_kernel<kType, 64, true> : prefill_gemm_kernel<kType, 128, true>,
-                     grid, gemm);
-    }
-  });
-}
-
-void launch_dense(Context& context, PrefillGemm gemm) {
-  gemm.rows = context.size.rows;
+void launch_prefill_mma(Context& context, const PrefillGemm& gemm) {
+  const int rows = context.size.rows;
+  const bool dense = gemm.experts.runs == nullptr;
+  const Arguments arguments{
+      gemm.matrices[0],    gemm.in, gemm.store, gemm.out_stride, rows, gemm.experts, dense ? kBandRuns : 1,
+      gemm.beside_previous};
+  const int parts = ceil_div(arguments.weights.tiles, kWarps);
   // Short runs are taken if long ones would leave SMs idle.
-  const int filling = std::min(gemm.rows, gemm.rows * ceil_div(gemm.weights.tiles, kWarps) / context.card.sm_count);
-  const bool is_short = filling <= kShortRun && has_short_runs(context.card, gemm.weights.type);
-  const int run_rows = filling > 96 ? 128 : (is_short ? kShortRun : 64);
-  gemm.band = kBandRuns;
-  launch_prefill_gemm(context, gemm, run_rows, ceil_div(gemm.rows, run_rows));
-}
-
-void project_prefill(Context& context, const Project& op) {
-  int width = 0;
-  for (const Matrix& matrix : op.matrices) width += matrix.rows;
-  // The small matrices come last; started first, they run beside the large ones.
-  int column = width;
-  for (auto matrix = op.matrices.rbegin(); matrix != op.matrices.rend(); ++matrix) {
-    column -= matrix->rows;
-    launch_dense(context, {.weights = Tiles(*matrix),
-                           .in = op.in,
-                           .out = op.out + column,
-                           .out_stride = width,
-                           .beside_previous = matrix != op.matrices.rbegin()});
-  }
-}
-
-void project_prefill(Context& context, const ProjectGated& op) {
-  launch_dense(context, {Tiles(op.gate), op.in, Store::Halves, op.out.data, operand_stride(op.out.width)});
-  PrefillGemm up{Tiles(op.up), op.in, Store::Gate, op.out.data, operand_stride(op.out.width)};
-  up.beside_previous = true;
-  launch_dense(context, up);
-}
-
-void project_prefill(Context& context, const ProjectResidual& op) {
-  const Store store = op.overwrite ? Store::Floats : Store::AddToFloats;
-  launch_dense(context, {Tiles(op.matrix), op.in, store, op.residual.values, op.matrix.rows});
-  prefill_rms_norm(context, op.residual);
+  const int filling = std::min(rows, rows * parts / context.card.sm_count);
+  const int run_rows = dense ? (filling > 96 ? 128 : 64) : gemm.experts.most_rows;
+  const Grid grid{dim3(parts, dense ? ceil_div(rows, run_rows) : gemm.experts.count), kThreads, shared_bytes(run_rows)};
+  with_type<true>(arguments.weights.type, [&](auto tag) {
+    constexpr WeightType kType = decltype(tag)::kType;
+    context.launch(run_rows == 64 ? prefill_mma_kernel<kType, 64> : prefill_mma_kernel<kType, 128>, grid, arguments);
+  });
 }
 
 }  // namespace outrider::ops::cuda
