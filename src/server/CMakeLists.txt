@@ -33,7 +33,7 @@ outrider_room(server
     routes.cpp
     server.cpp
   LINKS outrider_chat)
-target_sources(outrider_server PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/generated/page_files.cpp)
+target_sources(outrider_server PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/page/files.cpp)
 target_link_libraries(outrider_server
   PRIVATE Boost::headers PkgConfig::PROMETHEUS nlohmann_json::nlohmann_json spdlog::spdlog)
 set_source_files_properties(dialects/tokenizer_routes.cpp PROPERTIES

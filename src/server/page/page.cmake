@@ -1,4 +1,4 @@
-# Writes generated/page_files.cpp, which holds the page and the two libraries that it takes from the distribution.
+# Writes page/files.cpp in the build folder, with the page and the two libraries that it takes from the distribution.
 find_file(OUTRIDER_MARKED marked.min.js PATHS /usr/share/javascript/marked REQUIRED DOC "marked 4, from libjs-marked")
 find_file(OUTRIDER_HIGHLIGHT highlight.min.js PATHS /usr/share/javascript/highlight.js REQUIRED
   DOC "highlight.js 9, from libjs-highlight.js")
@@ -17,7 +17,7 @@ foreach(module attachments charts dom markdown page saved_chats)
 endforeach()
 add_page_file(/marked.js text/javascript ${OUTRIDER_MARKED})
 add_page_file(/highlight.js text/javascript ${OUTRIDER_HIGHLIGHT})
-configure_file(${CMAKE_CURRENT_LIST_DIR}/files.cpp.in generated/page_files.cpp @ONLY)
+configure_file(${CMAKE_CURRENT_LIST_DIR}/files.cpp.in page/files.cpp @ONLY)
 
 # Their licences must go with a copy of the program.
 include(GNUInstallDirs)
