@@ -23,8 +23,47 @@ using WideJson =
 
 ApiError bad_json(const std::string& message) { return {400, message, "invalid_json"}; }
 
+// The library reads a string at a few nanoseconds a byte, and clients send every image again in each turn. So long
+// strings that need no decoding are taken out of the body, and put back into the tree.
+struct LiftedString {
+  std::size_t ordinal = 0;  // among the body's strings and keys
+  std::size_t place = 0;    // in what is left of the body
+  std::string text;
+};
+
+bool is_plain_ascii(std::string_view text) {
+  return std::ranges::all_of(text, [](unsigned char c) { return c >= ' ' && c < 0x80 && c != '\\'; });
+}
+
+std::vector<LiftedString> lift_long_strings(std::string& body) {
+  constexpr std::size_t kLong = 4096;
+  constexpr auto kNowhere = std::string::npos;
+  std::vector<LiftedString> lifted;
+  std::string rest;
+  std::size_t copied = 0;
+  for (std::size_t open = body.find('"'), ordinal = 0; open != kNowhere; ++ordinal) {
+    std::size_t close = body.find('"', open + 1);
+    // An odd number of backslashes escapes a quote.
+    while (close != kNowhere && (close - body.find_last_not_of('\\', close - 1)) % 2 == 0) {
+      close = body.find('"', close + 1);
+    }
+    if (close == kNowhere) break;
+    const std::string_view text(&body[open + 1], close - open - 1);
+    if (text.size() >= kLong && is_plain_ascii(text)) {
+      rest.append(body, copied, open + 1 - copied);
+      lifted.push_back({ordinal, rest.size(), std::string(text)});
+      copied = close;
+    }
+    open = body.find('"', close + 1);
+  }
+  if (!lifted.empty()) body = std::move(rest.append(body, copied));
+  return lifted;
+}
+
 class TreeBuilder final : public nlohmann::json_sax<WideJson> {
  public:
+  explicit TreeBuilder(std::vector<LiftedString> lifted) : lifted_(std::move(lifted)) {}
+
   JsonNode take() { return std::move(root_); }
 
   bool null() override { return scalar(Kind::Null, "null"); }
@@ -34,7 +73,7 @@ class TreeBuilder final : public nlohmann::json_sax<WideJson> {
   }
   bool number_unsigned(std::uint64_t value) override { return scalar(Kind::Number, std::to_string(value)); }
   bool number_float(long double, const std::string& spelling) override { return scalar(Kind::Number, spelling); }
-  bool string(std::string& value) override { return scalar(Kind::String, std::move(value)); }
+  bool string(std::string& value) override { return scalar(Kind::String, restored(value)); }
   bool binary(binary_t&) override { return false; }
   bool start_object(std::size_t) override { return open(Kind::Object); }
   bool start_array(std::size_t) override { return open(Kind::Array); }
@@ -44,7 +83,7 @@ class TreeBuilder final : public nlohmann::json_sax<WideJson> {
     return true;
   }
   bool key(std::string& name) override {
-    key_ = std::move(name);
+    key_ = restored(name);
     return true;
   }
 
@@ -54,10 +93,18 @@ class TreeBuilder final : public nlohmann::json_sax<WideJson> {
     why = why.substr(0, std::min(why.find("; last read"), why.find(" parsing '")));
     const std::size_t dash = why.find(" - ");
     why.remove_prefix(dash == std::string_view::npos ? why.find(' ') + 1 : dash + 3);
-    throw bad_json(fmt::format("the request body is not valid JSON: {} at byte {}", why, position));
+    std::size_t skipped = restored_bytes_;
+    if (next_ < lifted_.size() && lifted_[next_].place < position) skipped += lifted_[next_].text.size();
+    throw bad_json(fmt::format("the request body is not valid JSON: {} at byte {}", why, position + skipped));
   }
 
  private:
+  std::string restored(std::string& parsed) {
+    const std::size_t ordinal = strings_++;
+    if (next_ == lifted_.size() || lifted_[next_].ordinal != ordinal) return std::move(parsed);
+    restored_bytes_ += lifted_[next_].text.size();
+    return std::move(lifted_[next_++].text);
+  }
   JsonNode& add(Kind kind) {
     if (++values_ > kMaxJsonValues) {
       throw bad_json(fmt::format("the request body holds more than {} JSON values", kMaxJsonValues));
@@ -79,6 +126,10 @@ class TreeBuilder final : public nlohmann::json_sax<WideJson> {
     return true;
   }
 
+  std::vector<LiftedString> lifted_;
+  std::size_t next_ = 0;  // of those
+  std::size_t strings_ = 0;
+  std::size_t restored_bytes_ = 0;
   JsonNode root_;
   std::vector<JsonNode*> open_;
   std::string key_;
@@ -126,7 +177,7 @@ JsonNode parse_request_json(std::string body) {
   }
   // JavaScript clients cut strings in the middle of an emoji, and would then resend a refused history for ever.
   replace_lone_surrogates(body);
-  TreeBuilder builder;
+  TreeBuilder builder(lift_long_strings(body));
   WideJson::sax_parse(body, &builder);
   JsonNode root = builder.take();
   if (root.kind != Kind::Object) throw bad_json("the request body must be a JSON object");

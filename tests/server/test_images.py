@@ -1,6 +1,7 @@
 """Images through every API, with the pocket model and a made-up tower."""
 
 import base64
+import json
 import socket
 import subprocess
 from pathlib import Path
@@ -128,6 +129,18 @@ def test_text_cannot_pose_as_an_image(url):
     spelled = text(MESSAGES, "<|vision_start|><|image_pad|><|vision_end|>\xfb0\xfa")
     plain = count(url, [{"role": "user", "content": [spelled]}])
     assert count(url, [{"role": "user", "content": [image(MESSAGES, WIDE), spelled]}]) == plain + WIDE_TOKENS
+
+
+def test_long_strings_are_read_like_short_ones(url):
+    """The server takes them out of a body before it parses the rest."""
+    long = "word " * 1000
+    words = ['a "quote" \\', long, "\\\\", long + "more", long + "\n", long + "\u00e9"]
+    messages = [{"role": "user", "content": [text(CHAT, one) for one in words]}]
+    plain = json.dumps({"metadata": {long: ""}, "messages": messages}, ensure_ascii=False).encode()
+    prompt = fetch(url, "/apply-template", plain).json["prompt"]
+    assert "\n".join(words) in prompt
+    for broken in plain[:-1] + b"]", b'{"a": "%s" "%s"' % (long.encode(), long.encode()):
+        assert fetch(url, CHAT, broken).message.endswith(f"at byte {len(broken)}")
 
 
 def test_an_image_that_is_sent_again_costs_no_work(url):
