@@ -77,8 +77,8 @@ def write(tower: Tower, output: int, path: Path) -> None:
         head += string(name) + struct.pack(f"<I{len(shape)}QIQ", len(shape), *shape[::-1], kind, offset)
         offset += tensors[-1].nbytes + -tensors[-1].nbytes % ALIGNMENT
     with path.open("wb") as file:
-        for part in head, *tensors:
-            file.write(part)
+        for part in np.frombuffer(head, np.uint8), *tensors:
+            file.write(part.data)
             file.write(bytes(-file.tell() % ALIGNMENT))
 
 

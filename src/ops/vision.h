@@ -62,7 +62,8 @@ OUTRIDER_PORTABLE TableSample sample_table(int at, int size, int side) {
 OUTRIDER_PORTABLE float patch_value(const std::uint8_t* pixels, PatchGrid grid, PatchPlace place, int index) {
   const int y = place.y * kPatchSide + index / kPatchSide % kPatchSide;
   const int x = place.x * kPatchSide + index % kPatchSide;
-  return static_cast<float>(pixels[(y * grid.columns * kPatchSide + x) * 3 + index / (kPatchValues / 3)]) / 127.5F - 1;
+  const int channel = index / (kPatchValues / 3);
+  return static_cast<float>(pixels[(y * grid.columns * kPatchSide + x) * 3 + channel]) / 127.5F - 1;
 }
 
 // Cuts out the patches, and starts their residual stream with the position table, which it samples bilinearly.

@@ -43,7 +43,7 @@ class GifReader {
     if (frame.Width == 0 || frame.Height == 0) throw std::runtime_error("its first frame is empty");
     Pixels pixels(size(), 255);
     std::vector<GifPixelType> line(frame.Width);
-    for (const auto& [first, stride] : frame.Interlace ? std::span(kPasses).subspan(1) : std::span(&kPasses[0], 1)) {
+    for (const auto& [first, stride] : frame.Interlace ? std::span(kPasses).subspan(1) : std::span(kPasses.data(), 1)) {
       for (int y = first; y < frame.Height; y += stride) {
         check(DGifGetLine(gif_.get(), line.data(), frame.Width));
         for (int x = 0; x < frame.Width; ++x) {

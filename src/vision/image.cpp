@@ -18,9 +18,18 @@
 
 namespace outrider::vision {
 
-// Which images were found whole, and the pixels of the latest. It also bounds the memory that decoding takes.
+// Which images were found whole, and the pixels of the latest. It also bounds the memory that images take.
 class RecentImages {
  public:
+  explicit RecentImages(std::size_t max_held_bytes) : max_held_bytes_(max_held_bytes) {}
+
+  void hold(std::size_t bytes) {
+    if ((held_bytes_ += bytes) <= max_held_bytes_) return;
+    release(bytes);
+    throw TooManyImages(fmt::format("the images of other requests fill the limit of {} MiB", max_held_bytes_ >> 20));
+  }
+  void release(std::size_t bytes) { held_bytes_ -= bytes; }
+
   bool is_whole(const std::string& key) {
     const std::scoped_lock lock(mutex_);
     // An image that is still being sent stays known for good.
@@ -69,6 +78,8 @@ class RecentImages {
     whole_[0].insert(key);
   }
 
+  std::size_t max_held_bytes_;
+  std::atomic<std::size_t> held_bytes_ = 0;
   std::mutex mutex_;
   std::condition_variable decoder_free_;
   int decoding_ = 0;
@@ -111,7 +122,10 @@ Image::Image(std::string file, std::string name, int max_tokens, std::shared_ptr
   columns_ = size.width / kTokenSide;
   is_shrunk_ = size != fitted_size(own, kMaxImagePixels);
   digest_ = sha256(fmt::format("{}x{}:", columns_, rows_), file_);
+  recent_->hold(file_.size());
 }
+
+Image::~Image() { recent_->release(file_.size()); }
 
 std::string Image::key(const std::string& scope) const {
   const auto key = sha256({reinterpret_cast<const char*>(digest_.data()), digest_.size()}, scope);
@@ -126,7 +140,8 @@ std::shared_ptr<const Pixels> Image::pixels(const std::string& scope) const {
   return naming(name_, [&] { return recent_->pixels(key(scope), file_, {columns_ * kTokenSide, rows_ * kTokenSide}); });
 }
 
-ImageReader::ImageReader(int max_tokens) : max_tokens_(max_tokens), recent_(std::make_shared<RecentImages>()) {}
+ImageReader::ImageReader(int max_tokens, std::size_t max_held_bytes)
+    : max_tokens_(max_tokens), recent_(std::make_shared<RecentImages>(max_held_bytes)) {}
 
 std::int64_t ImageReader::decoded() const { return recent_ ? recent_->decoded() : 0; }
 

@@ -2,8 +2,10 @@
 #pragma once
 
 #include <array>
+#include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <stdexcept>
 #include <string>
 #include <utility>
 
@@ -16,12 +18,23 @@ inline constexpr int kMaxImages = 256;  // in a request
 inline constexpr int kLowestTokenLimit = 256;
 inline constexpr int kHighestTokenLimit = 16'384;
 
+// Requests keep their files while they wait and run, since a cached prefix may be gone by their turn.
+inline constexpr std::size_t kMaxHeldBytes = std::size_t{2} << 30;
+
+class TooManyImages : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
 class RecentImages;
 
 // Any thread may use it. What is wrong with it is a std::invalid_argument that begins with its name.
 class Image {
  public:
   Image(std::string file, std::string name, int max_tokens, std::shared_ptr<RecentImages> recent);
+  Image(const Image&) = delete;
+  Image& operator=(const Image&) = delete;
+  ~Image();
 
   [[nodiscard]] const std::string& name() const { return name_; }
   // Its tokens form a grid.
@@ -52,7 +65,7 @@ class Image {
 // Reads the images of one engine's requests. Any thread may use it.
 class ImageReader {
  public:
-  explicit ImageReader(int max_tokens);
+  explicit ImageReader(int max_tokens, std::size_t max_held_bytes = kMaxHeldBytes);
   // For a model that cannot see, with a clause that says why.
   explicit ImageReader(std::string why_off) : why_off_(std::move(why_off)) {}
 
@@ -60,7 +73,7 @@ class ImageReader {
   [[nodiscard]] const std::string& why_off() const { return why_off_; }
   [[nodiscard]] int max_tokens() const { return max_tokens_; }
   [[nodiscard]] std::int64_t decoded() const;  // images so far
-  // `max_tokens` may lower the reader's own limit. Throws as an Image does.
+  // `max_tokens` may lower the reader's own limit. Throws as an Image does, or TooManyImages.
   [[nodiscard]] std::shared_ptr<const Image> read(std::string file, std::string name,
                                                   int max_tokens = kHighestTokenLimit) const;
 

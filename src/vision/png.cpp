@@ -1,6 +1,5 @@
 #include <png.h>
 
-#include <algorithm>
 #include <array>
 #include <cstdio>
 #include <new>
@@ -66,7 +65,7 @@ class PngReader {
   static void read(png_structp png, png_bytep to, std::size_t count) {
     std::string_view& unread = static_cast<PngReader*>(png_get_io_ptr(png))->unread_;
     if (count > unread.size()) png_error(png, "the file is cut short");
-    std::copy_n(unread.data(), count, to);
+    unread.copy(reinterpret_cast<char*>(to), count);
     unread.remove_prefix(count);
   }
 

@@ -36,8 +36,8 @@ std::vector<Taps> plan_axis(int inputs, int outputs) {
   for (int output = 0; output < outputs; ++output) {
     const double centre = (output + 0.5) * scale;
     Taps& taps = plan[output];
-    taps.first = std::max(0, static_cast<int>(centre - 2 * stretch + 0.5));
-    std::vector<double> exact(std::min(inputs, static_cast<int>(centre + 2 * stretch + 0.5)) - taps.first);
+    taps.first = std::max(0, static_cast<int>(std::lround(centre - 2 * stretch)));
+    std::vector<double> exact(std::min(inputs, static_cast<int>(std::lround(centre + 2 * stretch))) - taps.first);
     for (int i = 0; i < std::ssize(exact); ++i) exact[i] = bicubic((taps.first + i - centre + 0.5) * (1 / stretch));
     const double total = std::accumulate(exact.begin(), exact.end(), 0.0);
     for (const double weight : exact) {

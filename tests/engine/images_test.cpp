@@ -191,8 +191,8 @@ TEST_P(Images, HaveTheSameRowsWhereverTheTowerLives) {
 TEST_P(Images, GiveTheSameTextWhateverTheDraftsTheCutsAndTheBatch) {
   // The second is longer than the ring of rows, and the leads move the pages' edges about within the images.
   const auto requests = [](const Engine& engine) {
-    std::vector<std::string> many;
-    for (int i = 0; i < 12; ++i) many.emplace_back(kPictures.at(i % 3));
+    std::vector<std::string> many(12);
+    for (int i = 0; i < 12; ++i) many[i] = kPictures.at(i % 3);
     return std::vector{asking(engine, {"wide", "tall"}), asking(engine, many, 5), asking(engine, {}),
                        asking(engine, {"large"}, 128), asking(engine, {"wide", "tall"})};
   };

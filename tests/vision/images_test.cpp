@@ -158,6 +158,16 @@ TEST(Images, AreKnownByContentAndGridAndDecodedOnceInEachScope) {
   EXPECT_EQ(reader.decoded(), 2);
 }
 
+TEST(Images, AreBoundedInBytesOverAllRequests) {
+  const std::string file = read_file("clean.png");
+  const ImageReader reader(4096, 2 * file.size());
+  const auto first = reader.read(file, "first");
+  auto second = reader.read(file, "second");
+  EXPECT_THROW(static_cast<void>(reader.read(file, "third")), TooManyImages);
+  second.reset();
+  EXPECT_EQ(reader.read(file, "third")->digest(), first->digest());
+}
+
 TEST(DamagedImages, ThatAreCutShortAreRefusedUnlessNoPixelIsLost) {
   for (const Sample& sample : samples()) {
     // Without its end, this one is a whole file that does not say how to turn it.

@@ -73,6 +73,8 @@ std::shared_ptr<const vision::Image> read_image_data(const Field& part, std::str
     image = reader.read(std::move(*file), part.path(), is_low ? kLowDetailTokens : reader.max_tokens());
   } catch (const std::invalid_argument& error) {
     throw ApiError(400, error.what(), "invalid_image", part.path());
+  } catch (const vision::TooManyImages& error) {
+    throw ApiError(429, error.what(), "queue_full");
   }
   if (image->is_shrunk() && part.peek("transformations").peek_text("oversized_image") == "error") {
     part.reject(fmt::format("is an image of over {} tokens, and its oversized_image is error", reader.max_tokens()));

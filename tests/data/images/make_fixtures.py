@@ -47,7 +47,7 @@ class Oracle:
         def swapped(query: Tensor, key: Tensor, *turns: Tensor) -> Any:
             return rotate(query, key, *(turn.roll(turn.shape[-1] // 4, -1) for turn in turns))
 
-        faults = {
+        faults: dict[str, Any] = {
             "axes": mock.patch.object(modeling, "apply_rotary_pos_emb_vision", swapped),
             "block_gelu": mock.patch.object(type(mlp.act_fn), "forward", lambda _, x: torch.nn.functional.gelu(x)),
             "merger_gelu": mock.patch.object(self.tower.merger.act_fn, "approximate", "tanh"),
@@ -100,7 +100,7 @@ class Oracle:
 
 def main() -> None:
     torch.set_grad_enabled(False)
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     with tempfile.TemporaryDirectory() as scratch:
         for name in "small", "medium", "large":
             subprocess.run([sys.argv[1], scratch, f"dense+{name}"], check=True)
