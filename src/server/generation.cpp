@@ -32,6 +32,8 @@ Generation::Generation(const Dialect& dialect, Job job, Caller caller, Generator
              .speculation = first.speculation,
              .cache_scope = first.cache_scope};
   for (int prompt = 1; prompt < job_.prompts; ++prompt) ready_.push_back(prompt * job_.choices_per_prompt);
+  // It holds a copy of the prompt and its images.
+  if (job_.prompts * job_.choices_per_prompt == 1) job_.prepare_again = nullptr;
 }
 
 void Generation::start() {

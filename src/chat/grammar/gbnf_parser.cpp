@@ -37,7 +37,7 @@ class Parser {
 
  private:
   [[noreturn]] void fail(std::string_view what) const {
-    const std::u32string_view read(text_.data(), rest_.data());
+    const std::u32string_view read = std::u32string_view(text_).substr(0, text_.size() - rest_.size());
     throw std::invalid_argument(fmt::format("line {}: {}", 1 + std::ranges::count(read, U'\n'), what));
   }
 

@@ -266,7 +266,7 @@ class Parser {
     } else {
       regex_.has_shorthands = true;
       // Whoever asks for \d hardly wants another script's digits, but whoever forbids it forbids those too.
-      const bool ascii = python_ && letter == (forbids_ ? 'D' : 'd');
+      const bool ascii = python_ && letter == (forbids_ ? U'D' : U'd');
       set = shorthand(letter | 0x20U, ascii ? Shorthands::Ecma : shorthands_);
     }
     budget_.spend(set->edges().size());

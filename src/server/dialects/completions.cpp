@@ -88,7 +88,7 @@ class CompletionWriter final : public ReplyWriter {
   int index_;
   bool stream_;
   bool with_logprobs_;  // of the tokens in the text; a scored prompt has all of them from score()
-  std::string text_;  // not yet sent
+  std::string text_;    // not yet sent
   Json logprobs_;
   int characters_ = 0;
 };
