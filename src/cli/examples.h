@@ -51,10 +51,10 @@ inline constexpr const char* kRemoveExamples = R"(Examples:
   outrider rm unsloth/Qwen3.5-35B-A3B-GGUF:Q4_K_M
 It deletes only from the download caches, which Hugging Face's tools share.)";
 
-inline constexpr const char* kConnectExamples = R"x(Examples:
-  eval "$(outrider connect claude)" && claude
+inline constexpr const char* kConnectExamples = R"(Examples:
+  settings=$(outrider connect claude) && eval "$settings" && claude
   outrider connect opencode > opencode.json
   outrider connect codex coder --url http://192.168.1.20:8080
-The settings go to stdout, and how to use them to stderr.)x";
+The settings go to stdout, and how to use them to stderr.)";
 
 }  // namespace outrider::cli

@@ -21,6 +21,8 @@ namespace fs = std::filesystem;
 
 fs::path find_here(const std::string& model) {
   if (fs::exists(model) || fs::is_directory(model.substr(0, model.rfind(':')))) return fetch_model(model).path;
+  if (model.ends_with(".gguf") && model.find(':') == std::string::npos)
+    throw std::runtime_error(model + ": no such file");
   const hub::CachedModel found = hub::find_downloaded(model);
   if (found.path.empty()) throw std::runtime_error(found.name + " is only partly downloaded; pull it again to resume");
   return found.path;
