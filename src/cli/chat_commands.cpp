@@ -108,7 +108,8 @@ std::string save(const fs::path& file, const ChatState& state) {
     }
   }
   replace_file(fs::weakly_canonical(file), chat_json(state.messages));
-  return fmt::format("saved {} messages in {}", state.messages.size(), file.native());
+  return fmt::format("saved {} messages in {}{}", state.messages.size(), file.native(),
+                     state.images.empty() ? "" : "; the images are not in it, so give --image again before /load");
 }
 
 bool has_system(const ChatState& state) { return !state.messages.empty() && state.messages[0].role == Role::System; }
@@ -136,6 +137,7 @@ std::string obey(std::string_view command, std::string_view rest, ChatState& sta
   }
   if (command == "/clear") {
     state.messages.resize(has_system(state) ? 1 : 0);
+    state.images.clear();
     return "the conversation is forgotten";
   }
   if (command == "/figures") return state.figures.empty() ? "there has been no reply yet" : state.figures;

@@ -29,6 +29,7 @@ struct Target {
   std::string model;
   int context_tokens = 0;
   int output_tokens = 0;
+  bool sees = false;
 };
 
 std::string server_url(const Arguments& arguments) {
@@ -97,6 +98,7 @@ void read_model(Target& target) {
     if (target.model != names.back()) continue;
     if (!model["context_length"]) return;
     target.context_tokens = model["context_length"].integer(1, kMostTokens);
+    target.sees = std::ranges::count(model["input_modalities"].items(), "image", &Field::text) > 0;
     // The tools keep this much of the context free, so a small context must not be given the usual 32,000.
     const int cap = model["max_tokens"] ? model["max_tokens"].integer(1, kMostTokens) : kMostTokens;
     target.output_tokens = std::min(std::clamp(target.context_tokens / 8, 1, 32'000), cap);
@@ -177,14 +179,15 @@ ToolSettings for_opencode(const Target& target) {
       "npm": "@ai-sdk/openai-compatible",
       "name": "Outrider",
       "options": {{"baseURL": {}{}}},
-      "models": {{{}: {{"limit": {{"context": {}, "output": {}}}}}}}
+      "models": {{{}: {{"limit": {{"context": {}, "output": {}}}{}}}}}
     }}
   }}
 }}
 )";
   return {fmt::format(kText, json_string("outrider/" + target.model), json_string(target.url + "/v1"),
                       target.key.empty() ? "" : fmt::format(R"(, "apiKey": "{{env:{}}}")", kKeyVariable),
-                      json_string(target.model), target.context_tokens, target.output_tokens),
+                      json_string(target.model), target.context_tokens, target.output_tokens,
+                      target.sees ? R"(, "modalities": {"input": ["text", "image"], "output": ["text"]})" : ""),
           "save this as opencode.json in your project, or merge it into ~/.config/opencode/opencode.json", 32 << 10};
 }
 
@@ -196,13 +199,15 @@ ToolSettings for_aider(const Target& target) {
     "max_tokens": {2},
     "input_cost_per_token": 0,
     "output_cost_per_token": 0,
+    "supports_vision": {3},
     "litellm_provider": "openai",
     "mode": "chat"
   }}
 }}
 )";
   const std::string model = "openai/" + target.model;
-  return {fmt::format(kText, json_string(model), target.context_tokens - target.output_tokens, target.output_tokens),
+  return {fmt::format(kText, json_string(model), target.context_tokens - target.output_tokens, target.output_tokens,
+                      target.sees),
           fmt::format("save this as .aider.model.metadata.json in your project or home, and run: "
                       "OPENAI_API_BASE={} OPENAI_API_KEY={} aider --model {}",
                       shell_word(target.url + "/v1"), shell_key(target), shell_word(model)),

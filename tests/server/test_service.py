@@ -321,3 +321,11 @@ def test_connect_says_why_it_cannot(connect, start_scripted):
         (connect("codex", "--url", ended.url), "start outrider serve"),
     ]:
         assert (done.returncode, done.stdout, reason in done.stderr) == (1, "", True), done.stderr
+
+
+def test_connect_tells_the_tools_whether_the_model_sees(connect, serve, seeing_pocket):
+    seeing = serve(seeing_pocket, *SMALL, "--alias", "first", "--image-max-tokens", "300")
+    for words, sees in ((), False), (("--url", seeing.url), True):
+        model = json.loads(connect("opencode", *words).stdout)["provider"]["outrider"]["models"]["first"]
+        assert model.get("modalities") == ({"input": ["text", "image"], "output": ["text"]} if sees else None)
+        assert json.loads(connect("aider", *words).stdout)["openai/first"]["supports_vision"] is sees
