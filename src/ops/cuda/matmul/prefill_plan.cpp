@@ -6,10 +6,10 @@
 #include <cstdint>
 #include <limits>
 #include <span>
-#include <stdexcept>
 #include <vector>
 
 #include "ops/cuda/matmul/prefill_wgmma.h"
+#include "ops/cuda/runtime/tensor_map.h"
 
 namespace outrider::ops::cuda {
 namespace {
@@ -105,24 +105,11 @@ int size_rings(WgmmaGemm& p, BlockShape shape, int shared_bytes) {
   }
 }
 
-// TMA fills whatever lies past the operand's edges with zeros.
-CUtensorMap map_rows(const Operand& in, int rows, int run_rows) {
-  static const auto encode = [] {
-    void* function = nullptr;
-    check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12'000, cudaEnableDefault));
-    return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
-  }();
+CUtensorMap map_rows(const Operand& in, int rows, int box_rows) {
   const std::array sizes{static_cast<cuuint64_t>(in.width), static_cast<cuuint64_t>(rows)};
-  const cuuint64_t stride = cuuint64_t{2} * operand_stride(in.width);
-  const std::array<cuuint32_t, 2> box{kSlab, static_cast<cuuint32_t>(run_rows)};
-  const std::array<cuuint32_t, 2> steps{1, 1};
-  CUtensorMap map;
-  if (encode(&map, CU_TENSOR_MAP_DATA_TYPE_FLOAT16, 2, in.data, sizes.data(), &stride, box.data(), steps.data(),
-             CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) != CUDA_SUCCESS) {
-    throw std::runtime_error("CUDA: the driver refused a tensor map");
-  }
-  return map;
+  const std::array strides{cuuint64_t{2} * operand_stride(in.width)};
+  const std::array<cuuint32_t, 2> box{kSlab, static_cast<cuuint32_t>(box_rows)};
+  return map_halves(in.data, sizes, strides, box);
 }
 
 }  // namespace
