@@ -65,6 +65,7 @@ void serve(const Arguments& arguments) {
     spdlog::warn("there is no API key, so whoever can reach this port may use the server; see --api-key-file");
   }
   std::vector<ModelSource> sources;
+  sources.reserve(arguments.serve.models.size());
   for (std::size_t i = 0; i < arguments.serve.models.size(); ++i) sources.push_back(fetch_source(i, arguments));
   keep_distinct_names(sources);
   server.serve(std::move(sources), [&] { note("listening on " + url); });
