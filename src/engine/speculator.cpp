@@ -116,11 +116,12 @@ void Speculator::prepare(Sequence& sequence) {
     if (!drafters_[drafter].in_use) own.states_[drafter].reset();
   }
   own.shortlist_ = shortlists_.choose(text.tokens, own.plan_->written);
-  requests_.push_back({.state = &*own.plan_,
-                       .max_drafts = std::min(spec::kMaxDepth, sequence.tokens_left() - 1),
-                       .context = text.size(),
-                       .always = mode == SpeculationMode::Always,
-                       .sampled = text.draw.temperature > 0});
+  requests_.push_back(
+      {.state = &*own.plan_,
+       .max_drafts = std::min({spec::kMaxDepth, sequence.tokens_left() - 1, sequence.memory.state().tree_rows - 1}),
+       .context = text.size(),
+       .always = mode == SpeculationMode::Always,
+       .sampled = text.draw.temperature > 0});
 }
 
 spec::Drafter::Job Speculator::job_of(Sequence& sequence, int drafter) {

@@ -133,6 +133,7 @@ ModelSizes Model::sizes(const Checkpoint& checkpoint, ops::Device& device, const
   ModelSizes sizes{.loaded = parts.arena.used(),
                    .state = parts.weights.state.bytes().state,
                    .pending = parts.weights.state.bytes().pending,
+                   .pending_layers = parts.weights.state.pending_layers(),
                    .page = parts.weights.state.bytes().page,
                    .hidden = checkpoint.config().width * sizeof(float),
                    .on_host = parts.host_arena.used(),

@@ -40,6 +40,7 @@ struct ModelSizes {
   std::size_t loaded = 0;   // weights and buffers: all that a Model allocates. The device's scratch comes on top
   std::size_t state = 0;    // StepSequence::state; 0 without DeltaNet layers
   std::size_t pending = 0;  // StepSequence::pending; likewise
+  int pending_layers = 0;   // which have equal parts of it
   std::size_t page = 0;     // one cache page, which holds every attention layer's part, MTP's and the draft's
   std::size_t hidden = 0;   // Row::hidden_in and Row::hidden_out
   std::size_t on_host = 0;  // weights, with ModelOptions::offload

@@ -13,6 +13,7 @@ LayerState kv_cache_state(const ops::AttentionShape& shape, ops::CacheType type)
 StateBytes StateLayout::add(const LayerState& layer) {
   const StateBytes at = bytes_;
   bytes_ = {at.page + layer.bytes.page, at.state + layer.bytes.state, at.pending + layer.bytes.pending};
+  if (layer.bytes.pending > 0) ++pending_layers_;
   for (ops::Strips own : layer.committed) {
     own.page_offset += at.page;
     // Neighbouring layers of one shape share an entry, since the operator has room for only a few.

@@ -31,9 +31,11 @@ class StateLayout {
   [[nodiscard]] const StateBytes& bytes() const { return bytes_; }
   // Gives the operator with the page's layout filled in, and no paths.
   [[nodiscard]] const ops::KeepPaths& path_keeper() const { return keeper_; }
+  [[nodiscard]] int pending_layers() const { return pending_layers_; }
 
  private:
   StateBytes bytes_;
+  int pending_layers_ = 0;
   ops::KeepPaths keeper_;
 };
 

@@ -63,7 +63,8 @@ class LosableDevice final : public FaultyDevice {
 TEST(LostDevice, FailsEveryRequestWhileAPassingErrorDoesNot) {
   LosableDevice device;
   Model model(Checkpoint(kPocket), device, {.max_prefill_rows = 64, .max_tree_rows = 16, .mtp = false});
-  const RequestStateLayout layout({.state = model.state_bytes(), .pending = model.pending_bytes()}, false, 0, 128);
+  const RequestStateLayout layout({.state = model.state_bytes(), .pending = model.pending_bytes(), .pending_layers = 1},
+                                  false, 0, 128);
   const MemoryPlan plan{.context_tokens = 128, .max_requests = 1, .cache_tokens = 128};
   EngineStats stats;
   Masks masks(model, device);

@@ -22,6 +22,7 @@ MemoryFacts card_with(std::size_t available) {
           .host_total = 64 * kGibibyte,
           .page = 1408 << 10,
           .state = 100 * kMebibyte,
+          .pending = 36 * kMebibyte,
           .snapshot = 62 * kMebibyte,
           .model_context = 262144};
 }
@@ -49,7 +50,9 @@ TEST(MemoryPlan, StaysWithinWhatIsAvailable) {
 
 TEST(MemoryPlan, ACrowdTakesOnlyWhatTheCacheCanSpare) {
   std::vector<std::string> notes;
-  EXPECT_EQ(plan_memory(card_with(110 * kGibibyte), {}, notes).max_requests, 256);
+  const MemoryPlan crowd = plan_memory(card_with(64 * kGibibyte), {}, notes);
+  EXPECT_EQ(crowd.max_requests, 256);
+  EXPECT_EQ(crowd.request_states, (64 * 100 + 192 * 73) * kMebibyte);
   const MemoryPlan usual = plan_memory(card_with(24 * kGibibyte), {.max_requests = 64}, notes);
   const MemoryPlan plan = plan_memory(card_with(24 * kGibibyte), {}, notes);
   EXPECT_EQ(plan.context_tokens, usual.context_tokens);

@@ -169,6 +169,29 @@ TEST_P(SameText, InTheLargestCrowd) {
   }
 }
 
+// The youngest requests are paused, and those are the ones that share their pending rows with others.
+TEST_P(SameText, WhenACrowdOutgrowsTheCache) {
+  constexpr int kCount = kUsualRequests + 7;
+  constexpr int kKinds = 3;
+  EngineOptions tight = options();
+  tight.max_requests = kCount;
+  tight.context_tokens = 256;
+  tight.cache_tokens = (2 * kCount + 1) * ops::kPageTokens;
+  Engine engine(kPocket, tight);
+  std::vector<Request> requests(kCount);
+  for (int i = 0; i < kCount; ++i) {
+    requests[i] = penalised(cases()[9].prompt, 100, i % kKinds);
+    requests[i].prompt.resize(40, requests[i].prompt.front());
+  }
+  engine.set_speculation({kOff});
+  const std::vector<Reply> plain = generate_together(engine, {requests.begin(), requests.begin() + kKinds});
+  engine.set_speculation({.draft_tokens = 4});
+  const std::vector<Reply> replies = generate_together(engine, requests);
+  for (int i = 0; i < kCount; ++i) EXPECT_EQ(replies[i].bits(), plain[i % kKinds].bits()) << "request " << i;
+  EXPECT_GT(engine.stats().pauses, 0);
+  expect_accepted_and_rejected(replies);
+}
+
 TEST_P(SameText, WhenEveryRowOfAStepIsTaken) {
   Engine engine(kPocket, options());
   std::vector<Request> requests;

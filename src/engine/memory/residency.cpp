@@ -51,34 +51,54 @@ Residency::Residency(Model& model, ops::Device& device, const MemoryPlan& plan, 
       fetches_(pool_, prefixes_, copier_),
       most_states_(plan.max_requests) {
   // An allocation on a GPU would hold up the running requests, and the plan has set the memory aside anyway.
-  if (!device.traits().shares_host_memory) make_states(most_states_);
+  if (!device.traits().shares_host_memory) {
+    make_states(whole_states());
+    if (states_made_ < most_states_) make_states(most_states_ - states_made_);
+  }
   if (disk != nullptr) disk_ = std::make_unique<DiskTier>(device, pool_, prefixes_, *disk);
 }
 
 Residency::~Residency() { copier_.stop(); }
 
+int Residency::whole_states() const {
+  return layout_.pending_layers > 0 ? std::min(most_states_, kUsualRequests) : most_states_;
+}
+
 void Residency::make_states(int count) {
-  const std::size_t stride = aligned(layout_.bytes);
-  std::byte* all = states_.emplace_back(device_.allocate(count * stride)).get();
+  const int sharing = states_made_ < whole_states() ? 1 : kCrowdSharing;
+  const int tree_rows = ops::kMaxTreeRows / sharing;
+  const std::size_t set_bytes = layout_.bytes - layout_.pending;
+  const std::size_t sets = (count + sharing - 1) / sharing;
+  std::byte* all = states_.emplace_back(device_.allocate(count * layout_.pending + sets * set_bytes)).get();
   for (int i = 0; i < count; ++i) {
-    std::byte* data = all + i * stride;
+    std::byte* data = all + i * layout_.pending;
+    std::byte* set = all + count * layout_.pending + i / sharing * set_bytes;
     free_states_.push_back(
         {.data = data,
+         .tree_rows = tree_rows,
          .priors = data + layout_.priors,
          .priors_handle = handles_.add(data + layout_.priors),
          .handles = {.cache = cache_,
                      .pages = handles_.add(data + layout_.page_table),
                      .state = handles_.add(data + layout_.recurrent),
-                     .pending = handles_.add(data + layout_.pending),
+                     .pending = handles_.add(set + layout_.pending_row_bytes() * tree_rows * (i % sharing)),
                      .hidden = layout_.hidden_row > 0 ? handles_.add(data, layout_.hidden_row) : ops::Handle{}}});
   }
   states_made_ += count;
 }
 
+bool Residency::has_state(int tree_rows) const {
+  return states_made_ < (tree_rows > kCrowdTreeRows ? whole_states() : most_states_) ||
+         std::ranges::any_of(free_states_, [&](const StateBlock& state) { return state.tree_rows >= tree_rows; });
+}
+
 StateBlock Residency::take_state() {
-  if (free_states_.empty()) make_states(1);
-  const StateBlock state = free_states_.back();
-  free_states_.pop_back();
+  if (free_states_.empty()) {
+    make_states(states_made_ < whole_states() ? 1 : std::min(kCrowdSharing, most_states_ - states_made_));
+  }
+  const auto roomiest = std::ranges::max_element(free_states_, {}, &StateBlock::tree_rows);
+  const StateBlock state = *roomiest;
+  free_states_.erase(roomiest);
   return state;
 }
 
@@ -133,8 +153,8 @@ Admission Residency::begin(RequestMemory& memory, const Prefix& prefix, int toke
   pool_.hold(pages, kRequest);
   if (match.entry) {
     start_from(memory, match);
-  } else if (layout_.pending > layout_.recurrent) {
-    device_.zero(memory.state_.data + layout_.recurrent, layout_.pending - layout_.recurrent);
+  } else if (layout_.priors > layout_.recurrent) {
+    device_.zero(memory.state_.data + layout_.recurrent, layout_.priors - layout_.recurrent);
   }
   add_pages(memory, total);
   upload_pages(memory, 0);

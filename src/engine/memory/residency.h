@@ -65,14 +65,17 @@ class Residency {
 
  private:
   [[nodiscard]] std::int64_t copies_ended() const;
-  [[nodiscard]] bool has_state() const { return !free_states_.empty() || states_made_ < most_states_; }
-  void make_states(int count);
+  // Whether take_state() would give room for trees of `tree_rows`. It gives the roomiest state that there is.
+  [[nodiscard]] bool has_state(int tree_rows = 1) const;
   StateBlock take_state();
+  [[nodiscard]] int whole_states() const;
+  void make_states(int count);
   void add_pages(RequestMemory& memory, int total);
   void upload_pages(const RequestMemory& memory, std::size_t first);
   void start_from(RequestMemory& memory, const PrefixCache::Match& match);
   Admission begin(RequestMemory& memory, const Prefix& prefix, int tokens, int spare_pages);
-  // This, with pause(), is in swap.cpp.
+  // These, with pause(), are in swap.cpp.
+  [[nodiscard]] std::vector<Copier::Copy> state_copies(const StateBlock& state, const Swap& swap, bool to_host) const;
   Admission resume(RequestMemory& memory, int tokens, int spare_pages);
 
   ops::Device& device_;

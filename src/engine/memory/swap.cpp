@@ -2,6 +2,7 @@
 #include "engine/memory/swap.h"
 
 #include <algorithm>
+#include <iterator>
 #include <memory>
 #include <stdexcept>
 #include <utility>
@@ -22,11 +23,29 @@ void end_job(Swap& swap, const std::string& error) {
 
 }  // namespace
 
+std::vector<Copier::Copy> Residency::state_copies(const StateBlock& state, const Swap& swap, bool to_host) const {
+  std::vector<Copier::Copy> copies;
+  const auto add = [&](std::byte* on_device, std::size_t offset, std::size_t bytes) {
+    std::byte* on_host = swap.data.get() + offset;
+    const Copier::Copy whole{to_host ? on_host : on_device, to_host ? on_device : on_host, bytes};
+    std::ranges::copy(in_blocks(whole, pool_.page_bytes()), std::back_inserter(copies));
+  };
+  add(state.data, 0, layout_.pending);
+  const std::size_t row_bytes = layout_.pending_row_bytes();
+  for (int layer = 0; layer < layout_.pending_layers; ++layer) {
+    const std::size_t at = row_bytes * ops::kMaxTreeRows * layer;
+    add(handles_.address(state.handles.pending) + at, layout_.pending + at, row_bytes * swap.tree_rows);
+  }
+  return copies;
+}
+
 // The last pages are the request's own. They go first and in small jobs, since another request is waiting for one.
 void Residency::pause(RequestMemory& memory) {
   const std::size_t page_bytes = pool_.page_bytes();
-  const auto swap = std::make_shared<Swap>(Swap{
-      .data = allocate_pageable(layout_.bytes + memory.pages_.size() * page_bytes), .pages = memory.pages_.size()});
+  const auto swap =
+      std::make_shared<Swap>(Swap{.data = allocate_pageable(layout_.bytes + memory.pages_.size() * page_bytes),
+                                  .pages = memory.pages_.size(),
+                                  .tree_rows = memory.state_.tree_rows});
   memory.swap_ = swap;
   while (!memory.pages_.empty()) {
     std::vector<std::int32_t> pages;
@@ -49,8 +68,7 @@ void Residency::pause(RequestMemory& memory) {
   }
   const StateBlock state = std::exchange(memory.state_, {});
   ++swap->jobs;
-  copier_.submit(Copier::Urgency::Awaited, Copier::Direction::ToHost,
-                 in_blocks({swap->data.get(), state.data, layout_.bytes}, page_bytes),
+  copier_.submit(Copier::Urgency::Awaited, Copier::Direction::ToHost, state_copies(state, *swap, true),
                  [this, swap, state](const std::string& error) {
                    end_job(*swap, error);
                    free_states_.push_back(state);
@@ -73,11 +91,11 @@ Admission Residency::resume(RequestMemory& memory, int tokens, int spare_pages) 
 
   const int total = pages_for(tokens);
   if (total + spare_pages > pool_.available()) return Admission::Full;
-  if (!prefixes_.free_pages(total) || !has_state()) return Admission::Later;
+  if (!prefixes_.free_pages(total) || !has_state(swap->tree_rows)) return Admission::Later;
   memory.state_ = take_state();
   add_pages(memory, total);
   const std::size_t page_bytes = pool_.page_bytes();
-  std::vector<Copier::Copy> copies = in_blocks({memory.state_.data, swap->data.get(), layout_.bytes}, page_bytes);
+  std::vector<Copier::Copy> copies = state_copies(memory.state_, *swap, false);
   for (std::size_t i = 0; i < swap->pages; ++i) {
     copies.push_back({pool_.address(memory.pages_[i]), swap->data.get() + layout_.bytes + i * page_bytes, page_bytes});
   }

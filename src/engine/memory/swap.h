@@ -13,6 +13,7 @@ namespace outrider {
 struct Swap {
   ops::Buffer data;  // the state, and then the pages
   std::size_t pages = 0;
+  int tree_rows = 0;                    // of the state that it left
   int jobs = 0;                         // under way, in either direction
   std::string error;                    // of any of them
   std::optional<StateBlock> abandoned;  // by a request that ended on its way back

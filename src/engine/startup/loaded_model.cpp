@@ -214,6 +214,7 @@ void LoadedModel::measure(const Checkpoint& checkpoint, const ModelOptions& mode
             .driver = device_->memory().context,
             .page = sizes.page,
             .state = layout_->bytes,
+            .pending = sizes.pending,
             .snapshot = layout_->snapshot_bytes(),
             .model_context = std::min(config.context, kLongestContext),
             .token_reads = {.dense = sizes.token_dense, .experts = sizes.token_experts}};

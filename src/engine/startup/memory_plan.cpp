@@ -23,7 +23,8 @@ constexpr Share kContextShare{3, 4};  // the rest is for other requests and the 
 constexpr Share kDeviceSnapshotShare{1, 8};
 constexpr Share kHostPrefixShare{1, 4};    // of all the host's memory
 constexpr Share kSharedMemoryShare{1, 4};  // for each optional use of memory that the rest of the machine needs too
-// Requests beyond kUsualRequests take a share of what the KV cache has beyond an ample size, or a trifle of all of it.
+// By default, requests beyond kUsualRequests take a share of what the KV cache has beyond an ample size, or a trifle of
+// all of it.
 constexpr std::size_t kAmpleCacheBytes = std::size_t{16} << 30;
 constexpr Share kCrowdShare{1, 2};
 constexpr Share kTrifle{1, 32};
@@ -31,6 +32,11 @@ constexpr Share kTrifle{1, 32};
 constexpr Share kSparingContextShare{1, 8};
 constexpr Share kSparingStateShare{1, 16};
 constexpr Share kSparingHostSnapshotShare{1, 16};
+
+std::size_t state_bytes(const MemoryFacts& facts, int requests) {
+  const int crowd = std::max(0, requests - kUsualRequests);
+  return requests * facts.state - (crowd - (crowd + kCrowdSharing - 1) / kCrowdSharing) * facts.pending;
+}
 
 int least_context(const MemoryFacts& facts, const EngineOptions& options) {
   return options.context_tokens.value_or(std::min(facts.model_context, kShortContext));
@@ -119,7 +125,7 @@ EngineOptions sparing_options(const MemoryFacts& facts, EngineOptions options, s
 
 std::size_t asked_memory(const MemoryFacts& facts, const EngineOptions& options) {
   return least_memory(facts, options) + options.prefix_device_bytes.value_or(0) +
-         (std::min(options.requests_at_once(), facts.most_requests) - 1) * facts.state;
+         state_bytes(facts, std::min(options.requests_at_once(), facts.most_requests)) - facts.state;
 }
 
 int requests_within(const MemoryFacts& facts, const EngineOptions& options, std::size_t room) {
@@ -130,8 +136,9 @@ int requests_within(const MemoryFacts& facts, const EngineOptions& options, std:
     const std::size_t spare = std::max(kCrowdShare.of(cache - std::min(cache, kAmpleCacheBytes)), kTrifle.of(cache));
     bytes = std::min(bytes, usual + spare);
   }
-  const int most = std::min(options.requests_at_once(), facts.most_requests);
-  return static_cast<int>(std::min<std::size_t>(most, 1 + bytes / facts.state));
+  int requests = std::min(options.requests_at_once(), facts.most_requests);
+  while (state_bytes(facts, requests) - facts.state > bytes) --requests;
+  return requests;
 }
 
 std::string explain_refusal(const MemoryFacts& facts, const EngineOptions& options) {
@@ -177,8 +184,8 @@ MemoryPlan plan_memory(const MemoryFacts& facts, const EngineOptions& options, s
 
   plan.max_requests = requests_within(facts, options, room);
   const std::size_t more_requests = plan.max_requests - 1;
-  plan.request_states = plan.max_requests * facts.state;
-  room -= more_requests * facts.state;
+  plan.request_states = state_bytes(facts, plan.max_requests);
+  room -= plan.request_states - facts.state;
   if (const int wanted = options.max_requests.value_or(kUsualRequests); plan.max_requests < wanted) {
     notes.push_back(fmt::format("at most {} requests run at once, not {}: each needs {} of its own", plan.max_requests,
                                 wanted, format_bytes(facts.state)));

@@ -17,8 +17,6 @@ struct Share {
 };
 // The states of further requests take this much of what the first one leaves. The rest is for their KV cache.
 inline constexpr Share kStateShare{3, 4};
-// By default, more requests than this run at once only where the KV cache can spare the memory.
-inline constexpr int kUsualRequests = 64;
 
 // What there is to divide, and what things cost, in bytes.
 struct MemoryFacts {
@@ -30,7 +28,8 @@ struct MemoryFacts {
   std::size_t weights = 0;
   std::size_t scratch = 0;
   std::size_t page = 0;
-  std::size_t state = 0;  // of one request
+  std::size_t state = 0;    // of one request
+  std::size_t pending = 0;  // the part of it that requests beyond kUsualRequests share
   std::size_t snapshot = 0;
   int model_context = 0;
   int most_requests = kMaxRequests;  // that the model's buffers were sized for
