@@ -242,13 +242,13 @@ __global__ void __launch_bounds__(kWarps* kWarp, 4) values_kernel(const __grid_c
   if (head == 0 && place.chunk == 0) pdl_wait();
 }
 
-OUTRIDER_DEVICE void meet_team(int team) {
-  if (team == 0) {
-    asm volatile("barrier.sync 1, %0;" ::"n"(kTeamThreads) : "memory");
-  } else {
-    asm volatile("barrier.sync 2, %0;" ::"n"(kTeamThreads) : "memory");
-  }
+// A barrier whose number is not a constant would make the block reserve all 16.
+template <int Team>
+OUTRIDER_DEVICE void meet_team() {
+  asm volatile("barrier.sync %0, %1;" ::"n"(1 + Team), "n"(kTeamThreads) : "memory");
 }
+
+OUTRIDER_DEVICE void meet_team(int team) { team == 0 ? meet_team<0>() : meet_team<1>(); }
 
 __global__ void __launch_bounds__(kWarps* kWarp, 2) chunk_kernel(const __grid_constant__ Arguments a) {
   auto& shared = at<Shared>(dynamic_shared());

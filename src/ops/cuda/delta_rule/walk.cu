@@ -34,20 +34,17 @@ OUTRIDER_DEVICE auto to_fragments(const std::array<Sums, Groups>& sums) {
 }
 
 // The WGMMAs that the walk needs. Unless they `Add`, they overwrite the sums, which saves zeroing them.
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
 #define OUTRIDER_PRODUCT(N, operands, ...)                                                 \
   asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32.f16.f16 {" operands ";"     \
                : __VA_ARGS__                                                               \
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(matrix), "n"(Add ? 1 : 0) \
                : "memory")
-#else
-#define OUTRIDER_PRODUCT(...) __trap()
-#endif
 
 // With 128 columns, the instruction transposes the matrix in shared memory.
 template <int Columns, bool Add>
 OUTRIDER_DEVICE void issue([[maybe_unused]] Sums* s, [[maybe_unused]] const Fragment& a,
                            [[maybe_unused]] std::uint64_t matrix) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
   if constexpr (Columns == 16) {
     OUTRIDER_PRODUCT(16, "%0,%1,%2,%3,%4,%5,%6,%7}, {%8,%9,%10,%11}, %12, %13, 1, 1, 0", OUTRIDER_4(0), OUTRIDER_4(1));
   } else if constexpr (Columns == 64) {
@@ -56,6 +53,9 @@ OUTRIDER_DEVICE void issue([[maybe_unused]] Sums* s, [[maybe_unused]] const Frag
     OUTRIDER_PRODUCT(128, OUTRIDER_TO_63 "}, {%64,%65,%66,%67}, %68, %69, 1, 1, 1", OUTRIDER_16(0), OUTRIDER_16(4),
                      OUTRIDER_16(8), OUTRIDER_16(12));
   }
+#else  // never launched on other cards
+  __trap();
+#endif
 }
 #undef OUTRIDER_PRODUCT
 
