@@ -67,8 +67,11 @@ class StateShare {
   // The next step is too far off for L2 to keep the state.
   OUTRIDER_DEVICE void store(HeadState& state) const {
 #pragma unroll
-    for (int i = 0; i < 8; ++i)
-      __stcs(&at<float4>(&state.matrix[first_column() + i / 4][key(i % 4)]), values_[i / 4][i % 4]);
+    for (int i = 0; i < 8; ++i) {
+      const float4 x = values_[i / 4][i % 4];
+      float* to = &state.matrix[first_column() + i / 4][key(i % 4)];
+      asm("st.global.cs.v4.f32 [%0], {%1,%2,%3,%4};" ::"l"(to), "f"(x.x), "f"(x.y), "f"(x.z), "f"(x.w) : "memory");
+    }
   }
 
   // Gives S' key and S' query. Of the 8 lanes of a column pair, lanes 0-3 get the first column's and 4-7 the second's.
