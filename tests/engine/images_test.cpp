@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numbers>
 #include <numeric>
 
 #include "engine/harness.h"
@@ -58,8 +59,8 @@ Floats operator-(Floats a, const Floats& b) {
   return a;
 }
 
-// A wrong GELU moves the result less than FP16 does. But rounding is no likelier to go the fault's way than any other,
-// so this share is near 0 without the fault, and near 1 with it.
+// A wrong GELU moves the result less than rounding does. But rounding is no likelier to go the fault's way than any
+// other, so this share is near 0 without the fault, and near 1 with it.
 void expect_no_part_of(const Floats& error, const Floats& fault, const std::string& name) {
   EXPECT_LT(std::abs(dot(error, fault) / dot(fault, fault)), 0.3) << name;
 }
@@ -107,8 +108,12 @@ class Images : public OnDevice {
     ASSERT_EQ(rows.size(), expected.size());
     const Floats error = rows - expected;
     EXPECT_LT(std::sqrt(dot(error, error) / dot(expected, expected)), 3e-3);
-    for (const char* fault : {".axes", ".block_gelu", ".merger_gelu"}) {
-      expect_no_part_of(error, stored(name + ".rows" + fault), fault);
+    expect_no_part_of(error, stored(name + ".rows.axes"), "axes");
+    // A GPU rounds too much for so small a fault to show in so few rows. Which GELU goes where is written once for both
+    // devices, and each device's own two are tested below.
+    if (GetParam() != DeviceChoice::Cpu) return;
+    for (const std::string fault : {"block_gelu", "merger_gelu"}) {
+      expect_no_part_of(error, stored(name + ".rows." + fault), fault);
     }
   }
 
@@ -159,6 +164,43 @@ TEST_P(Images, MatchTransformersAtEveryWidthFromAFolderAndAnMmproj) {
       SCOPED_TRACE(testing::Message() << name << " in " << model);
       expect_rows(model, name);
       expect_logprobs(model, name);
+    }
+  }
+}
+
+// Around -3 the two differ by a tenth. Zero weights make the bias their input, and an identity gives floats back.
+TEST_P(Images, PassThroughTheGeluThatIsAskedFor) {
+  constexpr int kSide = 64;
+  const auto own = device();
+  std::vector<std::uint16_t> ones(kSide * kSide);
+  Floats inputs(kSide);
+  for (int i = 0; i < kSide; ++i) {
+    ones[i * kSide + i] = f16_from_float(1);
+    inputs[i] = static_cast<float>(i - 32) / 10;
+  }
+  const auto buffer = [&] { return own->allocate(sizeof(float) * kSide * kSide); };
+  const ops::Buffer zeros = buffer();
+  const ops::Buffer identity = buffer();
+  const ops::Buffer bias = buffer();
+  const ops::Buffer activations = buffer();
+  const ops::Buffer out = buffer();
+  const auto floats = [](const ops::Buffer& memory) { return reinterpret_cast<const float*>(memory.get()); };
+  own->vision()->write_weights(identity.get(), ones, kSide);
+  own->upload(bias.get(), std::as_bytes(std::span(inputs)));
+  using Output = ops::LinearOutput;
+  for (const Output gelu : {Output::GeluTanh, Output::GeluErf}) {
+    own->vision()->apply(ops::Linear{zeros.get(), 1, zeros.get(), floats(bias), kSide, kSide, gelu, activations.get()});
+    own->vision()->apply(
+        ops::Linear{activations.get(), 1, identity.get(), floats(zeros), kSide, kSide, Output::Floats, out.get()});
+    std::array<float, kSide> results{};
+    own->download(std::as_writable_bytes(std::span(results)), out.get());
+    for (int i = 0; i < kSide; ++i) {
+      const double x = inputs[i];
+      const double turn = gelu == Output::GeluErf
+                              ? std::erf(x / std::sqrt(2))
+                              : std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x));
+      const double expected = 0.5 * x * (1 + turn);
+      EXPECT_NEAR(results[i], expected, 1e-3 * std::abs(expected)) << x;
     }
   }
 }
