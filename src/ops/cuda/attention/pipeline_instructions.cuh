@@ -89,17 +89,6 @@ OUTRIDER_DEVICE void load_slot([[maybe_unused]] Word slot, [[maybe_unused]] cons
       "l"(policy) : "memory");
 }
 
-// A whole warpgroup calls these two.
-template <int Registers>
-OUTRIDER_DEVICE void take_registers() {
-  OUTRIDER_HOPPER_ASM("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Registers));
-}
-
-template <int Registers>
-OUTRIDER_DEVICE void give_up_registers() {
-  OUTRIDER_HOPPER_ASM("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Registers));
-}
-
 // Named barriers, of which 0 is the block's.
 OUTRIDER_DEVICE void meet(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");

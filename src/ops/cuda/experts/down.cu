@@ -9,15 +9,15 @@ namespace outrider::ops::cuda {
 namespace {
 
 // Stores this lane's results for its two rows of the group. `choice_of` gives each row's choice, or -1 for none.
+template <bool Single>
 OUTRIDER_DEVICE void store_results(float* results, const Sums& sums, auto&& choice_of) {
   const int lane = lane_not_hoisted();
-#pragma unroll
-  for (int i = 0; i < 2; ++i) {
-    const int choice = choice_of(lane % 4 * 2 + i);
-    if (choice < 0) continue;
-    results[choice * kTileRows + lane / 4] = sums[i];
-    results[choice * kTileRows + lane / 4 + 8] = sums[i + 2];
-  }
+  for_each_place<Single>(sums, lane, [&](int place, float first, float second) {
+    const int choice = choice_of(place);
+    if (choice < 0) return;
+    results[choice * kTileRows + lane / 4] = first;
+    results[choice * kTileRows + lane / 4 + 8] = second;
+  });
 }
 
 OUTRIDER_DEVICE std::uint32_t acquire_from_host(const std::uint32_t& word) {
@@ -100,10 +100,10 @@ __global__ void __launch_bounds__(kStreamWarps* kWarp, HalfOccupancy ? 2 : 1)
                                chunks_of<HalfOccupancy>(a, a.shared_down, warp, slice, Entry(slice), count,
                                                         [&](int /*item*/) { return tile; }));
     multiply_items<false, true>(
-        stream, slice, count, {a.shared_hidden},
-        [&](int item) { return min(row_of(item, lane_index() / 4), rows - 1); },
+        stream, slice, count, {a.shared_hidden}, [&](int item) { return min(row_of(item, input_place()), rows - 1); },
+        [](int /*item*/) { return true; },
         [&](int item, const std::array<Sums, 1>& sums) {
-          store_results(results, sums[0], [&](int place) {
+          store_results<Single>(results, sums[0], [&](int place) {
             return row_of(item, place) < rows ? routing.choice(row_of(item, place), active) : -1;
           });
         });
@@ -128,9 +128,10 @@ __global__ void __launch_bounds__(kStreamWarps* kWarp, HalfOccupancy ? 2 : 1)
     pdl_wait();
     multiply_items<is_quantised(decltype(tag)::kType), HalfOccupancy>(
         stream, slice, count, a.hidden,
-        [&](int item) { return routing.member(warp + item * kStreamWarps, lane_index() / 4).choice; },
+        [&](int item) { return routing.member(warp + item * kStreamWarps, input_place()).choice; },
+        [&](int item) { return !Single && routing.has_member(warp + item * kStreamWarps, kEvenPlaces); },
         [&](int item, const std::array<Sums, 1>& sums) {
-          store_results(results, Single ? Sums{sums[0][0], 0, sums[0][2], 0} : sums[0], [&](int place) {
+          store_results<Single>(results, sums[0], [&](int place) {
             const Routing::Member member = routing.member(warp + item * kStreamWarps, place);
             return member.present ? member.choice : -1;
           });

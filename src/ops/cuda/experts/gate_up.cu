@@ -11,7 +11,7 @@ static_assert(kStreamWarps == 4 * kExpertSplits);
 constexpr int kPieceBytes = 2048;  // in each request of a paced prefetch
 constexpr int kRoles = 2 * kExpertSplits;
 // The partial sums of one row of a group are [matrix][split][column], with padding against bank conflicts.
-constexpr int kPlaceFloats = kRoles * kInputBlock + 4;
+constexpr int kPlaceFloats = kRoles * kInputBlock + 8;
 
 // One warp adds the splits of 32 hidden values of one row, applies SiLU and stores them.
 OUTRIDER_DEVICE void store_hidden(const ExpertArguments& a, const float* partial, Routing::Member member, int part) {
@@ -101,15 +101,20 @@ __global__ void __launch_bounds__(kStreamWarps* kWarp / (HalfOccupancy ? 1 : 2),
           return slots.of(routing.expert(group_of(item))) * weights.tiles + 2 * part + own_tile;
         }));
     multiply_items<is_quantised(kType), HalfOccupancy>(
-        stream, slice, count, a.input, [&](int item) { return routing.member(group_of(item), lane_index() / 4).row; },
+        stream, slice, count, a.input, [&](int item) { return routing.member(group_of(item), input_place()).row; },
+        [&](int item) { return !Single && routing.has_member(group_of(item), kEvenPlaces); },
         [&](int item, const std::array<Sums, kHeight>& sums) {
           // A half-occupancy block keeps the sums of all its items until the end. The other uses two buffers in turn.
           float* partial = partials + (HalfOccupancy ? item : item % 2) * a.places * kPlaceFloats;
-          if (lane_index() % 4 * 2 < a.places) {
+          const int lane = lane_not_hoisted();
 #pragma unroll
-            for (int i = 0; i < kHeight; ++i)
-              store_sums(partial + role * kInputBlock + (own_tile + i) * kTileRows, kPlaceFloats,
-                         Single ? Sums{sums[i][0], 0, sums[i][2], 0} : sums[i]);
+          for (int i = 0; i < kHeight; ++i) {
+            for_each_place<Single>(sums[i], lane, [&](int place, float first, float second) {
+              if (HalfOccupancy && place >= a.places) return;
+              float* to = partial + place * kPlaceFloats + role * kInputBlock + (own_tile + i) * kTileRows + lane / 4;
+              to[0] = first;
+              to[8] = second;
+            });
           }
           if constexpr (!HalfOccupancy) {
             meet_block();

@@ -42,7 +42,7 @@ struct Terms<Type> {
 };
 
 // `inputs` holds 8 quants of row lane / 4; `first` and `second` describe rows 2t and 2t + 1.
-template <WeightType Type>
+template <bool OddRows, WeightType Type>
 OUTRIDER_DEVICE void add_block(Sums& sums, const Slab<Type>& slab, int block, uint2 inputs, float2 first,
                                float2 second) {
   const uint2 upper = slab.quants(block, 0);
@@ -60,7 +60,7 @@ OUTRIDER_DEVICE void add_block(Sums& sums, const Slab<Type>& slab, int block, ui
     }
   }
 #pragma unroll
-  for (int i = 0; i < 4; ++i) {
+  for (int i = 0; i < 4; i += OddRows ? 1 : 2) {
     const float2 scales = slab.scales(block, i / 2);
     const float2 input = i % 2 == 0 ? first : second;
     float term = scales.x * static_cast<float>(dots[i] - late_dots[i]);
@@ -98,8 +98,8 @@ OUTRIDER_DEVICE QuantInputs<Type> load_quants(const QuantSlab* row, int chunk) {
   return inputs;
 }
 
-// `chunks` holds one chunk of each tile.
-template <WeightType Type, std::size_t Height>
+// `chunks` holds one chunk of each tile. Without `OddRows`, their sums are left alone, which halves the FP32 work.
+template <bool OddRows, WeightType Type, std::size_t Height>
 OUTRIDER_DEVICE void multiply_quantised(std::array<Sums, Height>& sums, const std::byte* chunks,
                                         const QuantInputs<Type>& inputs) {
   constexpr bool kHasMinimum = Terms<Type>::kHasMinimum;
@@ -113,12 +113,12 @@ OUTRIDER_DEVICE void multiply_quantised(std::array<Sums, Height>& sums, const st
                     kHasMinimum ? __shfl_sync(kAllLanes, even ? inputs.blocks.y : inputs.blocks.w, owner) : 0.0F};
     };
     const float2 first = fetch(0);
-    const float2 second = fetch(1);
+    const float2 second = OddRows ? fetch(1) : first;
     const uint4 both = inputs.quants[block / 2];
 #pragma unroll
     for (std::size_t i = 0; i < Height; ++i) {
-      add_block(sums[i], Slab<Type>(chunks + i * chunk_bytes(Type), block / 2, lane), block % 2,
-                even ? uint2{both.x, both.y} : uint2{both.z, both.w}, first, second);
+      add_block<OddRows>(sums[i], Slab<Type>(chunks + i * chunk_bytes(Type), block / 2, lane), block % 2,
+                         even ? uint2{both.x, both.y} : uint2{both.z, both.w}, first, second);
     }
   }
 }

@@ -164,6 +164,10 @@ class Routing {
     return {present, packed / kWarp, choice(packed / kWarp, packed % kWarp)};
   }
 
+  OUTRIDER_DEVICE bool has_member(int group, int place) const {
+    return numbers(layout_.members)[group * kGroupRows + place] != kNobody;
+  }
+
   OUTRIDER_DEVICE int choice(int row, int k) const { return row * (layout_.active + 1) + k; }
   OUTRIDER_DEVICE int expert(int group) const { return numbers(layout_.owners)[group]; }
   OUTRIDER_DEVICE float* weights() const { return reinterpret_cast<float*>(dynamic_shared() + layout_.weights); }

@@ -71,7 +71,8 @@ class SlicedTiles {
   OUTRIDER_DEVICE int tile_bytes() const { return weights_.tile_bytes(); }
 
   OUTRIDER_DEVICE const std::byte* next() {
-    const std::byte* address = weights_.tile(tile_of_(item_)) + chunk_ * weights_.chunk_size;
+    if (chunk_ == slice_.first()) tile_ = weights_.tile(tile_of_(item_));
+    const std::byte* address = tile_ + chunk_ * weights_.chunk_size;
     chunk_ = slice_.after(chunk_);
     if (chunk_ >= slice_.end) {
       chunk_ = slice_.first();
@@ -87,6 +88,7 @@ class SlicedTiles {
   int count_;
   int chunk_;
   int item_ = 0;
+  const std::byte* tile_ = nullptr;
 };
 
 // The entry that this lane writes in a half-occupancy warp's chunk list, as far as it is known before routing.
@@ -117,11 +119,25 @@ OUTRIDER_DEVICE auto chunks_of(const ExpertArguments& a, const Tiles& weights, i
   }
 }
 
+// A group's first four members are the even rows of an MMA's B operand. Most groups have no more, and skip the odd
+// ones.
+inline constexpr int kEvenPlaces = kGroupRows / 2;
+
+// The place in its group of the row that this lane loads.
+OUTRIDER_DEVICE int input_place() { return lane_index() / 8 + lane_index() / 4 % 2 * kEvenPlaces; }
+
+// Calls use(place, first, second) with this lane's results for columns lane / 4 and lane / 4 + 8 of the tile.
+template <bool Single>
+OUTRIDER_DEVICE void for_each_place(const Sums& sums, int lane, auto&& use) {
+  use(lane % 4, sums[0], sums[2]);
+  if constexpr (!Single) use(lane % 4 + kEvenPlaces, sums[1], sums[3]);
+}
+
 // The main loop. It multiplies `count` items of a stream with the rows that row_of(item) gives this lane, and hands
-// each result to finish(item, sums).
+// each result to finish(item, sums). is_crowded(item) says whether the group has more than kEvenPlaces members.
 template <bool Quantised, bool HalfOccupancy, class Stream>
 OUTRIDER_DEVICE void multiply_items(Stream& stream, Slice slice, int count, const ExpertInput& input, auto&& row_of,
-                                    auto&& finish) {
+                                    auto&& is_crowded, auto&& finish) {
   constexpr WeightType kType = Stream::kType;
   const auto load = [&](int row, int chunk) {
     if constexpr (Quantised) {
@@ -146,8 +162,11 @@ OUTRIDER_DEVICE void multiply_items(Stream& stream, Slice slice, int count, cons
         next = load(row, last ? slice.first() : slice.after(chunk));
       }
       const std::byte* weights = stream.wait();
-      if constexpr (Quantised) {
-        multiply_quantised(sums, weights, inputs);
+      if constexpr (Quantised && is_generic(kType)) {
+        multiply_quantised<true>(sums, weights, inputs);  // these types are too many to compile twice
+      } else if constexpr (Quantised) {
+        is_crowded(item) ? multiply_quantised<true>(sums, weights, inputs)
+                         : multiply_quantised<false>(sums, weights, inputs);
       } else {
 #pragma unroll
         for (int i = 0; i < Stream::kHeight; ++i) {

@@ -32,7 +32,7 @@ OUTRIDER_DEVICE Place find_place(const LargeMArguments& a, int groups, int warp)
   for (int i = 1; i < kMaxProjections; ++i) gemm += i < a.work.count && block >= a.shares[i].first_block ? 1 : 0;
   const LargeMShare& share = a.shares[gemm];
   const int index = block - share.first_block;
-  const int tile = (index >> log2_of(share.order.parts)) * warp_count() + warp;
+  const int tile = (index >> log2_of(share.order.parts)) * a.warps + warp;
   const int gated = matrices_of(a.work.gemms[gemm]) - 1;
   return {gemm, index & (share.order.parts - 1), tile & gated, tile >> gated,
           (block_index() - block * a.row_blocks) * groups * kGroupRows};
@@ -129,8 +129,29 @@ OUTRIDER_DEVICE void start_block(std::array<Sums, Groups>& sums, const auto& sla
   wgmma_wait<Unfinished>();
 }
 
+OUTRIDER_DEVICE const std::byte* staged_rows(const LargeMArguments& a, const Place& place) {
+  return a.staged + place.first_row * operand_stride(a.work.in.width) * sizeof(half);
+}
+
+template <int Groups>
+OUTRIDER_DEVICE void produce_rows(const LargeMArguments& a, const Place& place) {
+  constexpr int kSlabBytes = Groups * kGroupRows * kSlab * sizeof(half);
+  const LargeMShare& share = a.shares[place.gemm];
+  const ChunkWalk walk{share.order, a.work.gemms[place.gemm].weights.chunks};
+  const int slabs = min(share.chunk_slabs, stage_slabs(Groups, true));
+  const std::byte* rows = staged_rows(a, place);
+  RowProducer producer(a.row_ring_bytes, slabs * kSlabBytes);
+  pdl_wait();
+#pragma unroll 1
+  for (int chunk = place.part; chunk >= 0; chunk = walk.after(chunk)) {
+#pragma unroll 1
+    for (int slab = 0; slab < share.chunk_slabs; slab += slabs)
+      producer.push(rows + (chunk * share.chunk_slabs + slab) * kSlabBytes);
+  }
+}
+
 // Leaves the warp's sums in part_sum(). A warp without a tile multiplies whatever is in the first one's ring.
-template <WeightType Type, int Groups, bool Wgmma>
+template <WeightType Type, int Groups, bool Wgmma, bool SumsInRegisters>
 OUTRIDER_DEVICE void multiply_part(const LargeMArguments& a, const Place& place, int warp) {
   using Codec = CodecOf<Type>::Is;
   constexpr int kSlabs = chunk_columns(Type) / kSlab;
@@ -138,8 +159,8 @@ OUTRIDER_DEVICE void multiply_part(const LargeMArguments& a, const Place& place,
   constexpr int kStageSlabs = std::min(kSlabs, stage_slabs(Groups, Wgmma));
   constexpr int kChunkStages = kSlabs / kStageSlabs;
   constexpr int kStageBytes = kStageSlabs * Groups * kGroupRows * kSlab * sizeof(half);
-  // These types load straight into the registers that a running WGMMA reads, so it must end first.
-  constexpr int kOverlap = Type == WeightType::F32 || Type == WeightType::F16 ? 0 : 1;
+  // This type loads straight into the registers that a running WGMMA reads, so it must end first.
+  constexpr int kOverlap = Type == WeightType::F16 ? 0 : 1;
   const Gemm& gemm = a.work.gemms[place.gemm];
   const Tiles& weights = place.matrix == 0 ? gemm.weights : gemm.up;
   const LargeMShare& share = a.shares[place.gemm];
@@ -152,8 +173,8 @@ OUTRIDER_DEVICE void multiply_part(const LargeMArguments& a, const Place& place,
   if (has_tile && weights.tiles <= kGroupWarps && place.part == 0) prefetch(tile, weights.tile_bytes());
   pdl_wait();
 
-  RowRing<kStageBytes, Wgmma> ring(a.row_ring_bytes);
-  const std::byte* staged = a.staged + place.first_row * operand_stride(a.work.in.width) * sizeof(half);
+  RowRing<kStageBytes> ring(a.row_ring_bytes);
+  const std::byte* staged = staged_rows(a, place);
   int requested = place.part * kChunkStages;
   const auto next_rows = [&] {
     const std::byte* from = staged + requested * kStageBytes;
@@ -162,7 +183,7 @@ OUTRIDER_DEVICE void multiply_part(const LargeMArguments& a, const Place& place,
     return from;
   };
 #pragma unroll 1
-  for (int stage = 0; stage < ring.stages() && requested >= 0; ++stage) ring.fill(stage, next_rows(), warp);
+  for (int stage = 0; !Wgmma && stage < ring.stages() && requested >= 0; ++stage) ring.fill(stage, next_rows());
 
   const auto multiply_chunk = [&](std::array<Sums, Groups>& sums) {
     const std::byte* chunk = has_tile ? stream.wait() : dynamic_shared() + share.ring.offset;
@@ -175,11 +196,12 @@ OUTRIDER_DEVICE void multiply_part(const LargeMArguments& a, const Place& place,
       start_block<Wgmma, 1>(sums, packed, rows, 2 * own);
       if (own == 0) ring.release_previous();
       start_block<Wgmma, kOverlap>(sums, packed, rows, 2 * own + 1);
-      if (own == (kStageSlabs - 1) / 2 && ring.has_previous() && requested >= 0)
-        ring.refill_previous(next_rows(), warp);
+      if (!Wgmma && own == (kStageSlabs - 1) / 2 && ring.has_previous() && requested >= 0)
+        ring.refill_previous(next_rows());
     }
     return chunk;
   };
+  std::array<float4, Groups> totals{};
 #pragma unroll 1
   for (int chunk = place.part; chunk >= 0;) {
     std::array<Sums, Groups> slice{};
@@ -199,10 +221,12 @@ OUTRIDER_DEVICE void multiply_part(const LargeMArguments& a, const Place& place,
     finish_mmas<Wgmma>(slice);
 #pragma unroll
     for (int n = 0; n < Groups; ++n) {
-      float4& total = part_sum<Groups>(a, warp, n, lane_index());
+      float4& total = SumsInRegisters ? totals[n] : part_sum<Groups>(a, warp, n, lane_index());
       total = {total.x + slice[n][0], total.y + slice[n][1], total.z + slice[n][2], total.w + slice[n][3]};
     }
   }
+#pragma unroll
+  for (int n = 0; n < Groups && SumsInRegisters; ++n) part_sum<Groups>(a, warp, n, lane_index()) = totals[n];
 }
 
 OUTRIDER_DEVICE float* part_sums_of(const LargeMArguments& a, int index, int row, int part, int matrix) {
@@ -247,23 +271,55 @@ OUTRIDER_DEVICE void store_outputs(const LargeMArguments& a, const Place& place,
   }
 }
 
-template <int Groups, bool Wgmma, bool AllTypes>
-__global__ void __launch_bounds__(most_warpgroups(Groups, AllTypes) * kGroupWarps * kWarp, 1)
+// Gives the warps of the block's warpgroups that have any tile.
+OUTRIDER_DEVICE int busy_warps(const LargeMArguments& a, int groups) {
+  const Place first = find_place(a, groups, 0);
+  const Gemm& gemm = a.work.gemms[first.gemm];
+  return min(a.warps, round_up((gemm.weights.tiles - first.tile) * matrices_of(gemm), kGroupWarps));
+}
+
+template <int Groups>
+OUTRIDER_DEVICE void load_row_scales(const LargeMArguments& a, int first_row) {
+#pragma unroll
+  for (int row = lane_index(); row < Groups * kGroupRows; row += kWarp) row_scales()[row] = a.scales[first_row + row];
+}
+
+// With WGMMA, one more warpgroup follows those that multiply. Its first warp is the producer.
+template <int Groups, bool Wgmma, bool AllTypes, int Warpgroups = most_warpgroups(Groups, AllTypes)>
+__global__ void __launch_bounds__((Warpgroups + (Wgmma ? 1 : 0)) * kGroupWarps * kWarp, 1)
     large_m_kernel(const __grid_constant__ LargeMArguments a) {
+  constexpr bool kSumsInRegisters =
+      Wgmma && !AllTypes && (Groups == 4 || (Groups == 8 && Warpgroups <= kFewWarpgroups));
+  // Six warpgroups start with 80 registers each, and WGMMAs of 8 groups run side by side only with more.
+  constexpr bool kMovesRegisters = Wgmma && Groups == 8 && Warpgroups == 5;
   pdl_trigger();
   touch_arguments(a);
   const int warp = warp_index();
-#pragma unroll
-  for (int n = 0; n < Groups; ++n) part_sum<Groups>(a, warp, n, lane_index()) = {};
-  open_ring(a.shares[0].ring, warp);
-  open_row_ring(Wgmma);
+  // Without TMA every thread helps to copy the rows.
+  const int readers = Wgmma ? busy_warps(a, Groups) : a.warps;
+  if (warp < readers) open_ring(a.shares[0].ring, warp);
+  open_row_ring(Wgmma, readers);
   const Place first = find_place(a, Groups, warp);
-  with_type<AllTypes>(a.work.gemms[first.gemm].weights.type,
-                      [&](auto tag) { multiply_part<decltype(tag)::kType, Groups, Wgmma>(a, first, warp); });
+  if (Wgmma && warp >= readers) {
+    if constexpr (kMovesRegisters) give_up_registers<40>();
+    if (warp == a.warps && elect_lane()) produce_rows<Groups>(a, first);
+    if (warp == a.warps + 1) {
+      pdl_wait();
+      load_row_scales<Groups>(a, first.first_row);
+    }
+    __syncwarp();
+    return meet_block();
+  }
+  if constexpr (kMovesRegisters) take_registers<88>();
+#pragma unroll
+  for (int n = 0; n < Groups && !kSumsInRegisters; ++n) part_sum<Groups>(a, warp, n, lane_index()) = {};
+  with_type<AllTypes>(a.work.gemms[first.gemm].weights.type, [&](auto tag) {
+    multiply_part<decltype(tag)::kType, Groups, Wgmma, kSumsInRegisters>(a, first, warp);
+  });
   // The place is worked out again, since holding it would take registers from the main loop.
   const Place place = find_place(a, Groups, warp);
-  if (thread_index() < Groups * kGroupRows) row_scales()[thread_index()] = a.scales[place.first_row + thread_index()];
-  __syncthreads();
+  if (!Wgmma && warp == 0) load_row_scales<Groups>(a, place.first_row);
+  meet_block();
   if (place.tile >= a.work.gemms[place.gemm].weights.tiles) return;
   a.part_sums != nullptr ? store_part<Groups>(a, place, warp) : store_outputs<Groups>(a, place, warp);
 }
@@ -313,10 +369,11 @@ __global__ void __launch_bounds__(kAddingThreads) add_parts_kernel(const __grid_
 }
 
 template <bool AllTypes>
-auto kernel_for(const Card& card, int groups) {
+auto kernel_for(const Card& card, int groups, int warpgroups) {
   if (!card.has_wgmma) return large_m_kernel<4, false, AllTypes>;
   if constexpr (!AllTypes) {
     if (groups == 16) return large_m_kernel<16, true, false>;
+    if (groups == 8 && warpgroups <= kFewWarpgroups) return large_m_kernel<8, true, false, kFewWarpgroups>;
   }
   return groups == 4 ? large_m_kernel<4, true, AllTypes> : large_m_kernel<8, true, AllTypes>;
 }
@@ -337,9 +394,9 @@ void launch_large_m(Context& context, const LargeMPlan& plan) {
   const dim3 staging(a.row_blocks * a.block_rows, ceil_div(operand_stride(a.work.in.width) / 32, kStagingThreads) + 1);
   context.launch(stage_rows_kernel, {staging, kStagingThreads, 0, Footprint::Slight}, a);
   const int groups = a.block_rows / kGroupRows;
-  context.launch(
-      has_generic_type(a.work) ? kernel_for<true>(context.card, groups) : kernel_for<false>(context.card, groups),
-      {dim3(plan.blocks), plan.threads, plan.shared_bytes}, a);
+  context.launch(has_generic_type(a.work) ? kernel_for<true>(context.card, groups, a.warps / kGroupWarps)
+                                          : kernel_for<false>(context.card, groups, a.warps / kGroupWarps),
+                 {dim3(plan.blocks), plan.threads, plan.shared_bytes}, a);
   if (a.part_sums == nullptr) return;
   int widest = 0;
   for (const Gemm& gemm : a.work.all()) widest = std::max(widest, gemm.weights.rows);

@@ -19,6 +19,8 @@ constexpr bool has_large_m_kernel(int groups, bool warpgroups, bool generic) {
 }
 // The accumulators' registers limit a block to this many warpgroups.
 constexpr int most_warpgroups(int groups, bool generic) { return groups == 16 ? 3 : (generic ? 4 : 5); }
+// With no more than these, a warp has the registers to add up the slices of 8 groups.
+inline constexpr int kFewWarpgroups = 3;
 // One stage of the ring of input rows holds at most this many slabs of K.
 constexpr int stage_slabs(int groups, bool warpgroups) {
   return std::min((warpgroups ? 16 : 8) / groups, kLargestChunk / kSlab);
@@ -34,6 +36,7 @@ inline constexpr int kRowRingOffset = 2048;
 struct LargeMShare {
   int first_block = 0;
   SplitK order;
+  int chunk_slabs = 0;
   int first_column = 0;  // in a row of `part_sums`, where its [part, matrix, column] begin
   RingLayout ring;
 };
@@ -44,6 +47,7 @@ struct LargeMArguments {
   // The input rows as [row block][slab][row][64], in the swizzle that the MMAs read from shared memory.
   std::byte* staged;
   float* scales;  // each row's deferred RMSNorm factor
+  int warps;      // of a block, apart from the warpgroup that copies the rows by TMA
   int block_rows;
   int row_blocks;
   int row_ring_bytes;

@@ -121,6 +121,7 @@ LargeMPlan plan_large_m(const Card& card, const GemmGroup& work) {
   const int stage = shape.stage_bytes(card);
   LargeMArguments a{
       .work = work,
+      .warps = shape.warps(),
       .block_rows = shape.rows(),
       .row_blocks = ceil_div(work.rows, shape.rows()),
       .row_ring_bytes = std::min(kUsualRowStages, kLeastRowStages + spare_bytes(card, work, shape) / stage) * stage,
@@ -134,8 +135,11 @@ LargeMPlan plan_large_m(const Card& card, const GemmGroup& work) {
     const int chunk = gemm.weights.chunk_size;
     // Where few warps stream, each needs more in flight.
     const int chunks = warps < shape.warps() ? kMaxStages : kUsualChunks;
-    a.shares[i] = {blocks, orders[i], a.part_stride,
-                   fit_rings(card, rings_offset, warps, chunk, chunks * chunk, false)};
+    a.shares[i] = {.first_block = blocks,
+                   .order = orders[i],
+                   .chunk_slabs = chunk_columns(gemm.weights.type) / kSlab,
+                   .first_column = a.part_stride,
+                   .ring = fit_rings(card, rings_offset, warps, chunk, chunks * chunk, false)};
     blocks += blocks_of(gemm, orders[i], shape);
     a.part_stride += orders[i].parts * tiles_of(gemm) * kTileRows;
     bytes = std::max(bytes, rings_offset + warps * a.shares[i].ring.bytes);
@@ -143,7 +147,7 @@ LargeMPlan plan_large_m(const Card& card, const GemmGroup& work) {
   blocks *= a.row_blocks;
   // Asking for over half the shared memory keeps two blocks from sharing an SM while another has none.
   if (blocks <= card.sm_count) bytes = std::max(bytes, card.shared_bytes / 2 + (1 << 10));
-  return {a, blocks, shape.warps() * kWarp, bytes};
+  return {a, blocks, (shape.warps() + (card.has_wgmma ? kGroupWarps : 0)) * kWarp, bytes};
 }
 
 }  // namespace outrider::ops::cuda

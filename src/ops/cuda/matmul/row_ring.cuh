@@ -12,35 +12,55 @@ OUTRIDER_DEVICE Word filled_barrier(int stage) {
 }
 OUTRIDER_DEVICE Word emptied_barrier(int stage) { return filled_barrier(stage) + 8; }
 
+OUTRIDER_DEVICE int row_stages(int ring_bytes, int stage_bytes) {
+  return min(ring_bytes / stage_bytes, kMostRowStages);
+}
+
 // The whole block calls this.
-OUTRIDER_DEVICE void open_row_ring(bool tma) {
+OUTRIDER_DEVICE void open_row_ring(bool tma, int reading_warps) {
   if (thread_index() < kMostRowStages) {
     init_barrier(filled_barrier(thread_index()), tma ? 1 : thread_count());
-    init_barrier(emptied_barrier(thread_index()), warp_count());
+    init_barrier(emptied_barrier(thread_index()), reading_warps);
   }
   __syncthreads();
 }
 
-// Every warp makes the same calls. With `Tma` the first warp issues the copies; otherwise all threads use cp.async.
-template <int StageBytes, bool Tma>
+// One thread fills the ring by TMA. Its warp does nothing else, so that no reader has to wait for the other readers.
+class RowProducer {
+ public:
+  OUTRIDER_DEVICE RowProducer(int ring_bytes, int stage_bytes)
+      : stage_bytes_(stage_bytes), stages_(row_stages(ring_bytes, stage_bytes)) {}
+
+  OUTRIDER_DEVICE void push(const std::byte* from) {
+    if (laps_ > 0) wait_for_phase(emptied_barrier(stage_), (laps_ - 1) & 1);
+    expect_bytes(filled_barrier(stage_), stage_bytes_);
+    tma_load(dynamic_shared() + (kRowRingOffset + stage_ * stage_bytes_), from, stage_bytes_, filled_barrier(stage_));
+    if (++stage_ < stages_) return;
+    stage_ = 0;
+    ++laps_;
+  }
+
+ private:
+  int stage_bytes_;
+  int stages_;
+  int stage_ = 0;
+  int laps_ = 0;
+};
+
+// Every reading warp makes the same calls. Without a RowProducer, they also fill the ring together by cp.async.
+template <int StageBytes>
 class RowRing {
  public:
-  OUTRIDER_DEVICE explicit RowRing(int bytes) : stages_(min(bytes / StageBytes, kMostRowStages)) {}
+  OUTRIDER_DEVICE explicit RowRing(int bytes) : stages_(row_stages(bytes, StageBytes)) {}
 
   OUTRIDER_DEVICE int stages() const { return stages_; }
 
-  OUTRIDER_DEVICE void fill(int stage, const std::byte* from, int warp) const {
-    if constexpr (Tma) {
-      if (warp != 0 || !elect_lane()) return;
-      expect_bytes(filled_barrier(stage), StageBytes);
-      tma_load(memory(stage), from, StageBytes, filled_barrier(stage));
-    } else {
+  OUTRIDER_DEVICE static void fill(int stage, const std::byte* from) {
 #pragma unroll 2
-      for (int done = 16 * thread_index(); done < StageBytes; done += 16 * thread_count()) {
-        cp_async(memory(stage) + done, from + done);
-      }
-      cp_async_arrive(filled_barrier(stage));
+    for (int done = 16 * thread_index(); done < StageBytes; done += 16 * thread_count()) {
+      cp_async(memory(stage) + done, from + done);
     }
+    cp_async_arrive(filled_barrier(stage));
   }
 
   OUTRIDER_DEVICE const std::byte* take_next() {
@@ -57,10 +77,9 @@ class RowRing {
     if (has_previous() && lane_index() == 0) arrive(emptied_barrier(previous_ >> 1));
   }
 
-  OUTRIDER_DEVICE void refill_previous(const std::byte* from, int warp) const {
-    if (Tma && warp != 0) return;
+  OUTRIDER_DEVICE void refill_previous(const std::byte* from) const {
     wait_for_phase(emptied_barrier(previous_ >> 1), previous_ & 1);
-    fill(previous_ >> 1, from, warp);
+    fill(previous_ >> 1, from);
   }
 
  private:

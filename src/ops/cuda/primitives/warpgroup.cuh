@@ -23,6 +23,17 @@ OUTRIDER_DEVICE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Unfinished) : "memory");
 }
 
+// A whole warpgroup calls these two. The first waits for registers that other warpgroups of its block have given up.
+template <int Registers>
+OUTRIDER_DEVICE void take_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Registers));
+}
+
+template <int Registers>
+OUTRIDER_DEVICE void give_up_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Registers));
+}
+
 // clang-format off
 #define OUTRIDER_4(n) "+f"(s[n][0]), "+f"(s[n][1]), "+f"(s[n][2]), "+f"(s[n][3])
 #define OUTRIDER_16(n) OUTRIDER_4(n), OUTRIDER_4((n) + 1), OUTRIDER_4((n) + 2), OUTRIDER_4((n) + 3)
@@ -47,6 +58,10 @@ OUTRIDER_DEVICE void wgmma_fence() {}
 OUTRIDER_DEVICE void wgmma_commit() {}
 template <int Unfinished>
 OUTRIDER_DEVICE void wgmma_wait() {}
+template <int Registers>
+OUTRIDER_DEVICE void take_registers() {}
+template <int Registers>
+OUTRIDER_DEVICE void give_up_registers() {}
 OUTRIDER_DEVICE void wgmma(auto& /*s*/, const Fragment& /*a*/, std::uint64_t /*rows*/) { __trap(); }
 
 #endif

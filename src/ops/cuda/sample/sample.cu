@@ -124,6 +124,7 @@ __global__ void __launch_bounds__(kScoreWarps* kWarp) score_kernel(const __grid_
   const std::uint32_t* allowed = draw.allowed;
   const bool lists_leaders = draw.runners_up && temperature == 0;
   const bool plain = draw.priors == nullptr && allowed == nullptr;
+  const bool sums_logits = draw.top_logprobs >= 0 || (plain && temperature == 0);
   std::array<int, kPerLane> tokens;
 #pragma unroll
   for (int i = 0; i < kPerLane; ++i) tokens[i] = a.token(first + i * kWarp);
@@ -136,9 +137,11 @@ __global__ void __launch_bounds__(kScoreWarps* kWarp) score_kernel(const __grid_
         tokens[i] >= 0 ? a.op.logits[static_cast<std::size_t>(index) * a.op.stride + first + i * kWarp] : -INFINITY;
   }
   Part own;
+  if (sums_logits) {
 #pragma unroll
-  for (int i = 0; i < kPerLane; ++i) include(own.logits, values[i], first + i * kWarp);
-  own.logits = merge_lanes(own.logits);
+    for (int i = 0; i < kPerLane; ++i) include(own.logits, values[i], first + i * kWarp);
+    own.logits = merge_lanes(own.logits);
+  }
 #pragma unroll
   for (int i = 0; i < kPerLane; ++i) own.finite &= tokens[i] < 0 || isfinite(values[i]);
   own.finite = __all_sync(kAllLanes, own.finite) != 0;

@@ -76,8 +76,11 @@ OUTRIDER_DEVICE Word move_bits(Word word, int from, int to) {
   return from > to ? word >> (from - to) : word << (to - from);
 }
 
-OUTRIDER_DEVICE float byte_value(Word word, int index) {
-  return __uint_as_float(__byte_perm(word, 0x4b000000U, 0x7440 + index)) - 0x1p23F;
+// Gives factor * (byte - offset) by one FMA. Nothing is rounded, since the factor has only the digits of an FP16
+// number.
+OUTRIDER_DEVICE float scaled_byte(Word word, int index, float factor, float offset = 0) {
+  const float raised = __uint_as_float(__byte_perm(word, 0x47000000U, 0x7404 + 16 * index));  // by 2^15
+  return fmaf(raised, factor, factor * -(0x1p15F + offset));
 }
 
 }  // namespace codec_detail
@@ -196,8 +199,8 @@ struct Slab<Type> {
   // The scale and the negated minimum.
   OUTRIDER_DEVICE float2 scales(int block, int half) const {
     const float2 d = __half22float2(as_halves(headers[half].x));
-    return {d.x * codec_detail::byte_value(factors(half), 2 * block),
-            d.y * codec_detail::byte_value(factors(half), 2 * block + 1)};
+    return {codec_detail::scaled_byte(factors(half), 2 * block, d.x),
+            codec_detail::scaled_byte(factors(half), 2 * block + 1, d.y)};
   }
 };
 
@@ -242,8 +245,8 @@ struct Slab<WeightType::Q6_K> {
   OUTRIDER_DEVICE float2 scales(int block, int half) const {
     const float factor = half == 0 ? __low2float(d) : __high2float(d);
     const Word word = half == 0 ? factors.x : factors.y;
-    return {factor * (codec_detail::byte_value(word, 2 * block) - 128),
-            factor * (codec_detail::byte_value(word, 2 * block + 1) - 128)};
+    return {codec_detail::scaled_byte(word, 2 * block, factor, 128),
+            codec_detail::scaled_byte(word, 2 * block + 1, factor, 128)};
   }
 };
 
