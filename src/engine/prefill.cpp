@@ -11,8 +11,9 @@ namespace {
 constexpr std::size_t kBranchPointsAtEachEnd = 2;
 // While prompts are read, a stream's tokens are at most a prefill step and a round apart. On a slower device or model,
 // that gap grows to the time of a chunk that is long enough to be efficient.
-constexpr double kShortestGapSeconds = 0.054;
+constexpr double kShortestGapSeconds = 0.051;
 constexpr double kLongestGapSeconds = 0.25;
+constexpr double kLeastPrefillShare = 0.4;  // of that gap, however long a round is
 constexpr int kEfficientRows = 2048;
 constexpr double kAloneSeconds = 2;  // of a step while nobody decodes; it bounds a new or cancelled request's wait
 
@@ -37,7 +38,7 @@ Prefill::Prefill(Model& model, ops::Device& device, Residency& residency, Specul
 double Prefill::budget(std::optional<double> round_seconds) const {
   if (!round_seconds) return kAloneSeconds;
   const double gap = std::clamp(costs_.chunk_seconds(0, kEfficientRows), kShortestGapSeconds, kLongestGapSeconds);
-  return std::max(gap - *round_seconds, gap / 2) - costs_.fixed_seconds();
+  return std::max(gap - *round_seconds, gap * kLeastPrefillShare) - costs_.fixed_seconds();
 }
 
 bool Prefill::overflows(std::span<Sequence* const> prompts, double round_seconds) const {
