@@ -67,7 +67,7 @@ void check_plans(const Card& card, int rows, int columns, std::span<const Stored
     const Tiles tiles(Matrix{.type = matrix.type, .rows = matrix.rows, .columns = columns});
     work.gemms.at(work.count++) = {matrix.epilogue, tiles, matrix.epilogue == Epilogue::Gated ? tiles : Tiles()};
   }
-  const SmallMArguments small = plan_small_m(card, work, {}).arguments;
+  const SmallMArguments small = plan_small_m(card, work).arguments;
   const LargeMPlan large = plan_large_m(card, work);
   EXPECT_LE(small.ring.offset + kStreamWarps * small.ring.bytes, card.shared_bytes);
   EXPECT_LE(large.shared_bytes, card.shared_bytes);

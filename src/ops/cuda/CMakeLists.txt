@@ -19,6 +19,7 @@ outrider_room(ops_cuda
     offload/cache_plan.cu offload/expert_cache.cpp offload/expert_fetch.cu
     runtime/built_features.cu runtime/context.cpp runtime/graph.cpp runtime/step_copies.cu
     runtime/tensor_map.cpp
+    runtime/lookahead.cpp
     sample/sample.cu
     vision/linear.cu vision/patch_attention.cu vision/patch_rows.cu
     weights/repack.cu weights/uploader.cpp

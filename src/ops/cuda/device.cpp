@@ -231,15 +231,15 @@ class CudaDevice final : public Device, public Offload, public Transfers {
     experts_.begin_step(context_);
     // The fetch stays out of the graph, so that one graph serves every place in the queue.
     fetch_step(context_, queued.data.get(), device_step());
-    if (program == kUnrecorded || context_.is_prefill()) {
-      operators();
-    } else {
-      const std::pair key(program, context_.size);
-      auto graph = graphs_.find(key);
-      if (graph == graphs_.end()) graph = graphs_.emplace(key, capture_graph(context_, operators)).first;
-      check(cudaGraphLaunch(graph->second.get(), stream_.get()));
-    }
+    const std::pair key(program, context_.size);
+    const auto graph = graphs_.find(key);
+    graph == graphs_.end() ? operators() : check(cudaGraphLaunch(graph->second.get(), stream_.get()));
     check(cudaEventRecord(queued.done.get(), stream_.get()));
+    // A capture takes about as long as a large step, so the first step of each size runs meanwhile, without a graph.
+    if (graph == graphs_.end() && program != kUnrecorded && !context_.is_prefill()) {
+      context_.separate();
+      graphs_.emplace(key, capture_graph(context_, operators));
+    }
     return steps_++;
   }
 

@@ -38,10 +38,13 @@ constexpr int chunk_bytes(WeightType type) {
   return kTileRows * static_cast<int>(row_bytes(type, chunk_columns(type)));
 }
 
+// Tensor cores take FP16, so F32 weights are rounded once, as they load, and not at every use.
+constexpr WeightType tile_type(WeightType type) { return type == WeightType::F32 ? WeightType::F16 : type; }
+
 // A matrix, or a stack of experts' matrices, as kernels see it.
 struct Tiles {
   std::byte* data = nullptr;
-  WeightType type = WeightType::F32;
+  WeightType type = WeightType::F16;
   int rows = 0;
   int tiles = 0;
   int chunks = 0;  // of a tile
@@ -50,11 +53,11 @@ struct Tiles {
   Tiles() = default;
   explicit Tiles(const Matrix& matrix)
       : data(matrix.data),
-        type(matrix.type),
+        type(tile_type(matrix.type)),
         rows(matrix.rows),
         tiles(ceil_div(matrix.rows, kTileRows)),
-        chunks(ceil_div(matrix.columns, chunk_columns(matrix.type))),
-        chunk_size(chunk_bytes(matrix.type)) {}
+        chunks(ceil_div(matrix.columns, chunk_columns(type))),
+        chunk_size(chunk_bytes(type)) {}
 
   [[nodiscard]] constexpr int tile_bytes() const { return chunks * chunk_size; }
   [[nodiscard]] constexpr std::byte* tile(int index, int matrix = 0) const {

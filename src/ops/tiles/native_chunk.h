@@ -10,7 +10,7 @@
 namespace outrider::ops {
 
 // Each type's chunk begins with runs of 16 bytes for each lane. In F16 and BF16 they go by [block][half] and hold 8
-// values, in F32 by [block][half][2] and hold 4. In Q8_0 they go by [slab][block] and hold [half] 8 quants plus 128.
+// values. In Q8_0 they go by [slab][block] and hold [half] 8 quants plus 128.
 // In the K types they go by [slab] and hold [block][half] the low nibbles of 8 quants.
 constexpr auto* lane_bytes(auto* chunk, int run, int lane) { return chunk + (run * kWarp + lane) * 16; }
 

@@ -3,12 +3,12 @@
 #include <algorithm>
 
 #include "ops/cuda/experts/tree.cuh"
+#include "ops/cuda/primitives/range_prefetch.cuh"
 
 namespace outrider::ops::cuda {
 namespace {
 
 static_assert(kStreamWarps == 4 * kExpertSplits);
-constexpr int kPieceBytes = 2048;  // in each request of a paced prefetch
 constexpr int kRoles = 2 * kExpertSplits;
 // The partial sums of one row of a group are [matrix][split][column], with padding against bank conflicts.
 constexpr int kPlaceFloats = kRoles * kInputBlock + 8;
@@ -31,26 +31,11 @@ OUTRIDER_DEVICE void store_hidden(const ExpertArguments& a, const float* partial
   }
 }
 
-OUTRIDER_DEVICE void prefetch_next(const L2Prefetch& l2_prefetch) {
-  const MainWeights& next = l2_prefetch.next;
-  Word due = cycle_count();
-#pragma unroll 1
-  for (int tile = block_index(); tile < next[0].tiles + next[1].tiles; tile += static_cast<int>(gridDim.x)) {
-    const std::byte* from = tile < next[0].tiles ? next[0].tile(tile) : next[1].tile(tile - next[0].tiles);
-#pragma unroll 1
-    for (int done = 0; done < l2_prefetch.next_bytes;
-         done += kPieceBytes, due += kPieceBytes / 1024 * l2_prefetch.pace) {
-      sleep_until(due);
-      prefetch(from + done, kPieceBytes);
-    }
-  }
-}
-
 OUTRIDER_DEVICE void prefetch_likely(const ExpertArguments& a, int warp) {
   const Tiles& weights = warp % 2 == 0 ? a.gate : a.up;
 #pragma unroll 1
-  for (int tile = warp / 2 * static_cast<int>(gridDim.x) + block_index();
-       tile < a.l2_prefetch.likely_experts * weights.tiles; tile += static_cast<int>(gridDim.x) * warp_count() / 2) {
+  for (int tile = warp / 2 * static_cast<int>(gridDim.x) + block_index(); tile < a.likely_experts * weights.tiles;
+       tile += static_cast<int>(gridDim.x) * warp_count() / 2) {
     prefetch(weights.tile(tile), weights.tile_bytes());
   }
 }
@@ -81,8 +66,7 @@ __global__ void __launch_bounds__(kStreamWarps* kWarp / (HalfOccupancy ? 1 : 2),
   Entry entry(slice_of(weights.type));
   entry.item = not_hoisted(entry.item);
   entry.chunk = not_hoisted(entry.chunk);
-  if (HalfOccupancy && warp == kStreamWarps - 1 && a.l2_prefetch.next_bytes > 0) prefetch_next(a.l2_prefetch);
-  if (!HalfOccupancy) prefetch_likely(a, warp);
+  HalfOccupancy ? prefetch_range(a.next_ranges, warp) : prefetch_likely(a, warp);
   pdl_wait();
   pdl_trigger();  // not sooner, since the down kernel reads the router's results before it waits
   const int groups = group_rows<HalfOccupancy>(a, routing, rows, false);
@@ -133,19 +117,10 @@ __global__ void __launch_bounds__(kStreamWarps* kWarp / (HalfOccupancy ? 1 : 2),
   }
 }
 
-L2Prefetch plan_l2_prefetch(const Context& context, const ExpertArguments& a) {
-  const Card& card = context.card;
-  L2Prefetch plan{.next = context.lookahead.next_weights(), .pace = card.cycles_per_kilobyte};
-  if (const int tiles = plan.next[0].tiles + plan.next[1].tiles; tiles > 0 && card.has_pdl) {
-    int bytes = card.l2_bytes / 5 / tiles;
-    for (const Tiles& weights : plan.next) bytes = std::min(bytes, weights.tiles > 0 ? weights.tile_bytes() : bytes);
-    plan.next_bytes = bytes / kPieceBytes * kPieceBytes;
-  }
-  if (context.size.rows * a.routing.active >= a.routing.experts) {
-    const int expert_bytes = a.gate.tiles * (a.gate.tile_bytes() + a.up.tile_bytes());
-    plan.likely_experts = std::min(a.routing.experts, card.l2_bytes / 2 / expert_bytes);
-  }
-  return plan;
+int likely_experts(const Context& context, const ExpertArguments& a) {
+  if (context.size.rows * a.routing.active < a.routing.experts) return 0;
+  const int expert_bytes = a.gate.tiles * (a.gate.tile_bytes() + a.up.tile_bytes());
+  return std::min(a.routing.experts, context.card.l2_bytes / 2 / expert_bytes);
 }
 
 }  // namespace
@@ -167,7 +142,8 @@ void launch_gate_up(Context& context, ExpertArguments a, int half_occupancy_rows
   const Grid grid = lay_out(context.card, a, dim3(std::max(parts, context.card.sm_count * (half_occupancy ? 1 : 2))),
                             half_occupancy ? kStreamWarps : kRoles, a.routing.weights + partial_bytes, half_occupancy,
                             half_occupancy ? chunk_size : 2 * chunk_size, 2);
-  a.l2_prefetch = plan_l2_prefetch(context, a);
+  if (half_occupancy) a.next_ranges = context.lookahead.take_prefetch(context.card);
+  a.likely_experts = likely_experts(context, a);
   if (generic) return context.launch(gate_up_kernel<false, false, true>, grid, a);
   if (half_occupancy && context.size.rows == 1) return context.launch(gate_up_kernel<true, true>, grid, a);
   context.launch(half_occupancy ? gate_up_kernel<true, false> : gate_up_kernel<false, false>, grid, a);

@@ -21,14 +21,6 @@ struct ExpertInput {
   QuantSlab* quants;
 };
 
-// DRAM is idle during routing, so the gate/up kernel prefetches later weights into L2.
-struct L2Prefetch {
-  MainWeights next;    // half-occupancy: the next layer's first matrices
-  int next_bytes;      // from the start of each tile
-  int pace;            // cycles for each KB
-  int likely_experts;  // full-occupancy: many rows choose most experts, and so many of the first are prefetched
-};
-
 struct ExpertArguments {
   const StepData* step;
   Routing::Layout routing;
@@ -46,7 +38,9 @@ struct ExpertArguments {
   int places;              // the most rows of a group, at least 2
   int lists_offset;
   RingLayout ring;
-  L2Prefetch l2_prefetch;
+  // DRAM is idle during routing, so the gate/up kernel prefetches later weights into L2.
+  RangePrefetch next_ranges;  // half-occupancy: the next layer's first matrices
+  int likely_experts;         // full-occupancy: many rows choose most experts, and so many of the first are prefetched
 };
 
 template <bool HalfOccupancy>

@@ -8,20 +8,40 @@
 namespace outrider::ops::cuda {
 namespace {
 
-NextWeights next_weights(Context& context, const GemmGroup& work) {
-  const auto& own = work.gemms;
-  context.lookahead.note_launch({own[0].weights, work.count > 1 ? own[1].weights : own[0].up});
-  const MainWeights next = context.lookahead.next_weights();
+std::array<Tiles, 2> main_matrices(const GemmGroup& work) {
+  return {work.gemms[0].weights, work.count > 1 ? work.gemms[1].weights : work.gemms[0].up};
+}
+
+MainWeights main_weights(const SmallMPlan& plan) {
+  const SmallMArguments& a = plan.arguments;
+  MainWeights own{main_matrices(a.work)};
+  if (a.row_blocks > 1) return own;
+  for (int i = 0; i < std::min(a.work.count, 2); ++i) {
+    own.blocks[i] = (i + 1 < a.work.count ? a.shares[i + 1].first_block : a.gemm_blocks) - a.shares[i].first_block;
+  }
+  const int chunk = own.matrices[0].chunk_size;
+  if (plan.half_occupancy) own.early_bytes = kStreamWarps * (a.ring.bytes / chunk * chunk);
+  return own;
+}
+
+NextWeights next_weights(const Context& context, int blocks) {
+  const std::array next = context.lookahead.next_weights().matrices;
   const int bytes = context.card.l2_bytes / 6 / std::max(1, next[0].tiles + next[1].tiles);
-  return {next, bytes >= next[0].chunk_size ? bytes / 16 * 16 : 0};
+  return {next, bytes >= next[0].chunk_size ? bytes / 16 * 16 : 0, std::min(blocks, context.card.sm_count)};
 }
 
 }  // namespace
 
 void launch_gemms(Context& context, const GemmGroup& work) {
-  const NextWeights next = next_weights(context, work);
-  if (suits_large_m(context.card, work)) return launch_large_m(context, plan_large_m(context.card, work));
-  launch_small_m(context, plan_small_m(context.card, work, next));
+  if (suits_large_m(context.card, work)) {
+    context.lookahead.note_launch({main_matrices(work)});
+    return launch_large_m(context, plan_large_m(context.card, work));
+  }
+  SmallMPlan plan = plan_small_m(context.card, work);
+  context.lookahead.note_launch(main_weights(plan));
+  plan.arguments.next = next_weights(context, plan.arguments.gemm_blocks);
+  if (plan.half_occupancy) plan.arguments.next_ranges = context.lookahead.take_prefetch(context.card);
+  launch_small_m(context, plan);
 }
 
 void project_tree(Context& context, const Project& op, int rows) {

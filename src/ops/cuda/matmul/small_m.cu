@@ -9,6 +9,7 @@
 #include "ops/cuda/matmul/fp16_mma.cuh"
 #include "ops/cuda/matmul/gemm.cuh"
 #include "ops/cuda/primitives/chunk_stream.cuh"
+#include "ops/cuda/primitives/range_prefetch.cuh"
 
 namespace outrider::ops::cuda {
 namespace {
@@ -261,6 +262,7 @@ __global__ void __launch_bounds__(kThreads, HalfOccupancy ? 2 : 1)
 #pragma unroll
       for (int n = 0; n < Groups; ++n) at<float4>(dynamic_shared() + place + n * kGroupRows * kTileRows * 4) = {};
     }
+    if constexpr (HalfOccupancy) prefetch_range(a.next_ranges, warp);
     pdl_wait();
     if (writes_residual(gemm)) request_first_inputs(a, range);
     find_scales(a, range, warp);

@@ -17,7 +17,7 @@ inline constexpr int kPartialsOffset = kRangeOffset + 32;
 
 // A full-occupancy launch prefetches these into L2 as it ends, since the next kernel cannot start beside it.
 struct NextWeights {
-  MainWeights matrices;
+  std::array<Tiles, 2> matrices;
   int bytes = 0;   // from the start of each tile
   int blocks = 0;  // how many of the launch's last blocks share the work
 };
@@ -45,6 +45,7 @@ struct SmallMArguments {
   float inverse_width;
   int row_bits;  // log2 of the most rows that a block has
   NextWeights next;
+  RangePrefetch next_ranges;  // for the half-occupancy variant
 };
 
 struct SmallMPlan {
@@ -53,7 +54,7 @@ struct SmallMPlan {
   bool half_occupancy;
 };
 
-SmallMPlan plan_small_m(const Card& card, const GemmGroup& work, const NextWeights& next);
+SmallMPlan plan_small_m(const Card& card, const GemmGroup& work);
 void launch_small_m(Context& context, const SmallMPlan& plan);
 
 }  // namespace outrider::ops::cuda

@@ -96,7 +96,7 @@ int share_tiles(std::span<const Gemm> gemms, int free_blocks, int partial_room, 
 
 }  // namespace
 
-SmallMPlan plan_small_m(const Card& card, const GemmGroup& work, const NextWeights& next) {
+SmallMPlan plan_small_m(const Card& card, const GemmGroup& work) {
   const std::span gemms = work.all();
   const int block_rows = choose_block_rows(card, gemms, work.rows);
   const bool half_occupancy = block_rows <= kGroupRows && !has_generic_type(work) && suits_half_occupancy(card, gemms);
@@ -104,8 +104,7 @@ SmallMPlan plan_small_m(const Card& card, const GemmGroup& work, const NextWeigh
                     .row_blocks = ceil_div(work.rows, block_rows),
                     .block_rows = block_rows,
                     .inverse_width = 1.0F / static_cast<float>(work.in.width),
-                    .row_bits = std::countr_zero(static_cast<unsigned>(std::min(block_rows, work.rows))),
-                    .next = next};
+                    .row_bits = std::countr_zero(static_cast<unsigned>(std::min(block_rows, work.rows)))};
   const int quantising_blocks = work.quantise.quants != nullptr ? work.rows : 0;
   const int free_blocks = card.sm_count - std::min(quantising_blocks, kGroupRows);
   int largest_chunk = 0;
@@ -115,7 +114,6 @@ SmallMPlan plan_small_m(const Card& card, const GemmGroup& work, const NextWeigh
   a.inputs_offset =
       kPartialsOffset + share_tiles(gemms, free_blocks, room_for_sums(card, half_occupancy, largest_chunk), a);
   a.lists_offset = a.inputs_offset + (writes_residual(gemms[0]) ? kInputsBytes : 0);
-  a.next.blocks = std::min(a.gemm_blocks, card.sm_count);
 
   a.ring = fit_rings(card, round_up(a.lists_offset + kStreamWarps * a.list_length * 4, 128), kStreamWarps,
                      largest_chunk, kRingBytes, half_occupancy);

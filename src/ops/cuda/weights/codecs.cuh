@@ -110,22 +110,6 @@ struct Slab<Type> {
 };
 
 template <>
-struct Slab<WeightType::F32> {
-  std::array<Pairs, 4> values;
-
-  OUTRIDER_DEVICE Slab(const std::byte* chunk, int /*slab*/, int lane) {
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const float4 v = at<float4>(lane_bytes(chunk, i, lane));
-      values[i / 2][i % 2 * 2] = pack_halves(v.x, v.y);
-      values[i / 2][i % 2 * 2 + 1] = pack_halves(v.z, v.w);
-    }
-  }
-
-  OUTRIDER_DEVICE Pairs weights(int block, int half) const { return values[2 * block + half]; }
-};
-
-template <>
 struct Slab<WeightType::Q8_0> {
   std::array<uint4, 2> bytes;
   std::array<half2, 2> factors;
@@ -355,8 +339,6 @@ __host__ __device__ __forceinline__ void with_generic_type(generic::List<Format.
 template <bool AllTypes, class Use>
 __host__ __device__ __forceinline__ void with_type(WeightType type, Use&& use) {
   switch (type) {
-    case WeightType::F32:
-      return use(TypeTag<WeightType::F32>{});
     case WeightType::F16:
       return use(TypeTag<WeightType::F16>{});
     case WeightType::BF16:

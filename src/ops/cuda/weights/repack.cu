@@ -57,14 +57,15 @@ __device__ uint4 regrouped_header(const Source& row) {
 
 template <WeightType Type>
 __device__ void fill_floats(std::byte* chunk, const Source& row, int half) {
-  constexpr int kParts = Type == WeightType::F32 ? 2 : 1;
+  const auto pair = [&](int column) {
+    if constexpr (Type != WeightType::F32) return row.word(2 * column);
+    return pack_halves(__uint_as_float(row.word(4 * column)), __uint_as_float(row.word(4 * column + 4)));
+  };
   const int lane = lane_index();
   for (int block = 0; block < 2; ++block) {
-    for (int part = 0; part < kParts; ++part) {
-      const int from = ((4 * block + lane % 4) * kParts + part) * 16;
-      at<uint4>(lane_bytes(chunk, (2 * block + half) * kParts + part, lane)) = {
-          row.word(from), row.word(from + 4), row.word(from + 8), row.word(from + 12)};
-    }
+    const int first = 32 * block + lane % 4 * 8;
+    at<uint4>(lane_bytes(chunk, 2 * block + half, lane)) = {pair(first), pair(first + 2), pair(first + 4),
+                                                            pair(first + 6)};
   }
 }
 
@@ -110,10 +111,11 @@ __device__ void fill_nibbles(std::byte* chunk, const std::array<Source, 2>& rows
 
 template <WeightType Type>
 __global__ void repack_kernel(RepackArguments a) {
+  constexpr int kRowBytes = chunk_bytes(Type) / kTileRows;  // in the file
   const int tile = block_index();
   const int chunk = static_cast<int>(blockIdx.y) * kWarps + warp_index();
   if (chunk >= a.to.chunks) return;
-  const int offset = chunk * (a.to.chunk_size / kTileRows);
+  const int offset = chunk * kRowBytes;
   const auto source = [&](int half) {
     const int row = tile * kTileRows + lane_index() / 4 + 8 * half;
     return Source{a.from + static_cast<std::size_t>(row) * a.row_size + offset, row < a.rows ? a.row_size - offset : 0};
@@ -137,6 +139,7 @@ void repack(Context& context, const Matrix& to, int first_tile, const std::byte*
                                   static_cast<int>(row_bytes(to.type, to.columns))};
   const Grid grid{dim3(ceil_div(rows, kTileRows), ceil_div(arguments.to.chunks, kWarps)), kWarps * kWarp};
   context.separate();
+  if (to.type == WeightType::F32) return context.launch(repack_kernel<WeightType::F32>, grid, arguments);
   with_type<true>(to.type, [&](auto tag) { context.launch(repack_kernel<decltype(tag)::kType>, grid, arguments); });
 }
 
