@@ -8,6 +8,7 @@ endif()
 
 option(OUTRIDER_CUDA "Build the CUDA device" ${nvcc_found})
 option(OUTRIDER_TESTS "Build the tests" ON)
+option(OUTRIDER_PRECOMPILE "Precompile the standard headers" ON)
 set(OUTRIDER_SANITIZE "" CACHE STRING "Sanitizers for all C++ code, such as address,undefined or thread")
 # 80 and 120 also keep their PTX, for the cards that are not listed.
 set(OUTRIDER_CUDA_ARCHITECTURES "80;86-real;89-real;90a-real;120" CACHE STRING "GPU architectures to build kernels for")
@@ -25,6 +26,10 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 find_program(CCACHE ccache)
 if(CCACHE)
   set(CMAKE_CXX_COMPILER_LAUNCHER ${CCACHE})
+  if(OUTRIDER_PRECOMPILE)
+    # Without this, ccache stores nothing that was compiled with a precompiled header.
+    list(PREPEND CMAKE_CXX_COMPILER_LAUNCHER env CCACHE_SLOPPINESS=pch_defines,time_macros)
+  endif()
   set(CMAKE_CUDA_COMPILER_LAUNCHER ${CCACHE})
 endif()
 

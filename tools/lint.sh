@@ -24,7 +24,12 @@ check ruff check --quiet < <(matching '\.py$')
 check -n 1 mypy --no-error-summary < <(matching '\.py$' | grep -vE '(^|/)(test_[^/]*|conftest)\.py$')
 check shellcheck --external-sources < <(matching '\.sh$|^\.ci/run$')
 
-check -P "$(nproc)" -n 1 clang-tidy-22 --quiet -p build --extra-arg=-Wno-unknown-warning-option < <(matching '\.cpp$')
+# clang cannot read GCC's precompiled headers. Without them it also finds a missing include.
+commands=$(mktemp -d)
+trap 'rm -r "$commands"' EXIT
+sed -E 's/ -include [^ ]*cmake_pch\.hxx//' build/compile_commands.json >"$commands/compile_commands.json"
+check -P "$(nproc)" -n 1 clang-tidy-22 --quiet -p "$commands" --extra-arg=-Wno-unknown-warning-option \
+  < <(matching '\.cpp$')
 
 # clang cannot read nvcc's command lines, so CUDA files get flags of their own.
 if nvcc=$(command -v nvcc); then
