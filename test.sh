@@ -10,14 +10,7 @@ if [[ $* != "" && $* != --require-gpu ]]; then
   exit 2
 fi
 
-install_build_packages
-install_packages dpkg-dev file libgmock-dev libgtest-dev librapidcheck-dev python3-venv
-if ! cmp --silent tests/requirements.txt .venv/requirements.txt; then
-  python3 -m venv .venv
-  .venv/bin/pip install --quiet --disable-pip-version-check --requirement tests/requirements.txt
-  cp tests/requirements.txt .venv
-fi
-build -DOUTRIDER_TESTS=ON "-DOUTRIDER_TEST_ARGUMENTS=$*"
+build_tests "$*"
 
 status=0
 ctest --test-dir build --output-on-failure --no-tests=error --timeout 600 || status=1

@@ -62,3 +62,15 @@ build() {
   configure build "${flags[@]}" "$@"
   cmake --build "$root/build" --parallel "$(nproc)"
 }
+
+# build_tests ARGUMENTS installs what the tests need and builds them, from the root. ctest gives each the ARGUMENTS.
+build_tests() {
+  install_build_packages
+  install_packages dpkg-dev file libgmock-dev libgtest-dev librapidcheck-dev python3-venv
+  if ! cmp --silent tests/requirements.txt .venv/requirements.txt; then
+    python3 -m venv .venv
+    .venv/bin/pip install --quiet --disable-pip-version-check --requirement tests/requirements.txt
+    cp tests/requirements.txt .venv
+  fi
+  build -DOUTRIDER_TESTS=ON "-DOUTRIDER_TEST_ARGUMENTS=$1"
+}
