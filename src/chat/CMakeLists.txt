@@ -14,4 +14,4 @@ outrider_room(chat
     prompt/images.cpp prompt/thinking.cpp
     reply/argument_writer.cpp reply/call_tags.cpp reply/call_writer.cpp reply/constrained_call.cpp reply/free_call.cpp
     reply/literal.cpp reply/splitter.cpp reply/stop_matcher.cpp reply/value_bounds.cpp reply/value_end.cpp
-  LINKS outrider_images outrider_model outrider_text)
+  LINKS outrider_checkpoint outrider_images outrider_text)

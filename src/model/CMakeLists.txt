@@ -2,12 +2,17 @@ file(READ checkpoint/qwen35.jinja qwen35_template)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS checkpoint/qwen35.jinja)
 configure_file(checkpoint/templates.h.in generated/model/checkpoint/templates.h @ONLY)
 
-outrider_room(model
+# This is a library of its own so that the sanitizers' build of the chat parsers needs no device.
+outrider_room(checkpoint
   SOURCES
-    decoder.cpp forward.cpp loader.cpp model.cpp state_layout.cpp weights.cpp
     checkpoint/checkpoint.cpp checkpoint/config.cpp checkpoint/dflash.cpp
     checkpoint/llama.cpp checkpoint/model_files.cpp checkpoint/qwen35.cpp checkpoint/rope.cpp checkpoint/settings.cpp
     checkpoint/tensor_table.cpp
+  LINKS outrider_formats)
+target_include_directories(outrider_checkpoint PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/generated)
+
+outrider_room(model
+  SOURCES
+    decoder.cpp forward.cpp loader.cpp model.cpp state_layout.cpp weights.cpp
     draft/block_model.cpp draft/draft_head.cpp draft/shortlist.cpp draft/weights.cpp
-  LINKS outrider_formats outrider_ops)
-target_include_directories(outrider_model PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/generated)
+  LINKS outrider_checkpoint outrider_ops)
