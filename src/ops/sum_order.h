@@ -26,7 +26,6 @@ inline constexpr int kCpuDeltaVectors = 8;
 // The rest of this file is about the GPU.
 inline constexpr int kAttentionSplits = 64;      // in a tree step, page p goes to split p % kAttentionSplits
 inline constexpr int kAttentionTileKeys = 32;    // the online softmax takes in this many keys at once
-inline constexpr int kDeltaChunkRows = 16;       // in each chunk of the delta rule's prefill
 inline constexpr int kDeltaKeyLanes = 8;         // they share the keys of a state's column in a tree step
 inline constexpr int kDrawThreads = 1024;        // they sum a draw's softmax, with one for each part of the logits
 inline constexpr int kLogitPart = 256;           // a warp sums the softmax over this many logits

@@ -131,10 +131,10 @@ OUTRIDER_DEVICE void run_block(const WgmmaGemm& p) {
   }
   __syncthreads();
   if (warp < Shape.warps()) {
-    if constexpr (Shape.warpgroups > 1) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+    if constexpr (Shape.warpgroups > 1) take_registers<kRegisters>();
     multiply_jobs<Type, Shape, Widths...>(p, warp);
   } else {
-    if constexpr (Shape.warpgroups > 1) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kLoaderRegisters));
+    if constexpr (Shape.warpgroups > 1) give_up_registers<kLoaderRegisters>();
     const int loader = warp - Shape.warps();
     if (loader == kGatherWarps) return load_weights<Shape>(p);
     if (loader >= row_warps) return;
