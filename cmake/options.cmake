@@ -20,6 +20,7 @@ set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)  # so that the library links into a shared object
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 
@@ -35,6 +36,8 @@ endif()
 
 # The compiler must not fuse a multiply and an add on its own: the order of roundings is part of each operator.
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers;-ffp-contract=off>")
+# Otherwise position-independent code could inline no function that another file may call.
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-fno-semantic-interposition>")
 if(OUTRIDER_SANITIZE)
   foreach(option -fsanitize=${OUTRIDER_SANITIZE} -fno-sanitize-recover=all -O1 -g1)
     add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${option}>")
