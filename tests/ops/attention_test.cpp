@@ -328,6 +328,16 @@ TEST_P(AttentionTest, SharedPrefixes) {
       {{1100, 4}, {1024, 5, 16}, {1300, 3, 17}, {900, 2}, {1100, 9, 13}, {800, 1, 12}, {200, 2, 3}, {600, 4, 2}});
 }
 
+// Each of a GPU's blocks gets several tasks, of few rows and of many.
+TEST_P(AttentionTest, MixedTrees) {
+  std::vector<Tree> trees{{1500, 2}};
+  for (int i = 1; i < (bench().on_gpu() ? 30 : 3); ++i) {
+    const int start = 300 + bench().random.below(1200);
+    trees.push_back({start, 1 + 5 * i % 16, static_cast<std::uint16_t>(i % 2 * start / kPageTokens / 2)});
+  }
+  check_trees(bench(), kVariants[3], trees);
+}
+
 TEST_P(AttentionTest, FullStep) {
   std::vector<Tree> trees(kMaxStepSequences);
   for (int i = 0; i < kMaxStepSequences; ++i) trees[i] = {bench().random.below(200), i % 6 == 0 && i > 0 ? 7 : 1};

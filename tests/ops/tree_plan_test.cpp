@@ -41,9 +41,9 @@ class Batch {
   int check() {
     const auto data = std::make_unique<StepData>();
     describe_step(step_, *data);
-    std::vector<std::vector<int>> visits;  // of each row, to each of its pages
+    std::vector<std::vector<int>> visits(step_.rows.size());  // of each row, to each of its pages
     for (std::size_t row = 0; row < step_.rows.size(); ++row) {
-      visits.emplace_back(data->rows[row].position / kPageTokens + 1);
+      visits[row].resize(data->rows[row].position / kPageTokens + 1);
     }
     int read = 0;
     for (const SplitTask task : std::span(data->plan.tasks).first(data->plan.task_count)) {

@@ -1,4 +1,4 @@
-// The tensor map through which TMA loads one head's keys or values of a page, as FP16 [4 slabs][64 tokens][64].
+// The tensor map through which TMA loads 32 tokens of one head's keys or values, as FP16 [4][4 slabs][8 tokens][64].
 #pragma once
 
 #include <cuda.h>
@@ -7,9 +7,8 @@
 
 namespace outrider::ops::cuda {
 
-// A CUDA graph holds the map by value and must serve any KV cache, so the map covers the whole address space. Its last
-// two coordinates are an address less kMapBase: the low 32 bits in units of kMapUnit, and the high bits.
-inline constexpr int kMapUnit = 128;
+// A CUDA graph holds the map by value and must serve any KV cache, so the map covers the whole address space. An
+// address less kMapBase is cut in three: coordinate 0 has its low 12 bits, in values, 3 the next 20, and 4 the rest.
 inline constexpr std::uint64_t kMapBase = std::uint64_t{1} << 32;
 
 const CUtensorMap& cache_map();

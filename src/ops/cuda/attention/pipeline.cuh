@@ -5,121 +5,13 @@
 // A query's bits depend only on its own scores: a fully masked page changes none of them.
 #pragma once
 
-#include "ops/cuda/attention/attention.cuh"
-#include "ops/cuda/attention/pipeline_instructions.cuh"
-#include "ops/cuda/attention/tree_plan.h"
+#include "ops/cuda/attention/pipeline_task.cuh"
 #include "ops/cuda/primitives/arithmetic.cuh"
 
 namespace outrider::ops::cuda::pipeline {
 
-inline constexpr int kMaxSlots = 6;
-inline constexpr int kQueuedTasks = 4;
-inline constexpr float kNoScore = -1e30F;
-
-struct Arguments {
-  CUtensorMap map;
-  AttentionArguments attention;
-  half* values;     // [query][split][256], each divided by its denominator, in the order of prefill_column()
-  float2* weights;  // [query][split]: the softmax's reference score (base 2) and its denominator
-  int queries;      // the rows of the launch times the heads
-  int ratio;        // query heads for each KV head
-  int query_bytes;  // shared memory has the queries, the slots and Control
-  int slots;
-  int items;  // in prefill
-  Word* tickets;
-
-  OUTRIDER_DEVICE half* split_values(int result) const { return values + static_cast<std::size_t>(result) * kHeadSize; }
-};
-
-// Query q of a group is head q % ratio of its row q / ratio.
-struct Task {
-  RowGroup group;  // prefill has no use for `rows` and `path`
-  int pages;       // 0 ends the block's work
-  int first_page;
-  int split;
-  int kv_head;
-  int first_row;  // in prefill
-  int first_query;
-  int end_query;
-  int first_masked_key;
-};
-
-struct Control {
-  std::array<std::uint64_t, kMaxSlots> loaded;
-  std::array<std::uint64_t, kMaxSlots> used;
-  std::array<std::uint64_t, kQueuedTasks> found;
-  std::array<std::uint64_t, kQueuedTasks> done;
-  std::array<Task, kQueuedTasks> tasks;
-};
-
-constexpr int shared_bytes(const Arguments& a) {
-  return a.query_bytes + a.slots * kSlotBytes + static_cast<int>(sizeof(Control));
-}
-
-// Gives the index of a task's query among all of the step's.
-template <bool Tree>
-OUTRIDER_DEVICE int index_of(const Arguments& a, const Task& task, int query) {
-  const int row = Tree ? task.group.rows[query / a.ratio] : task.first_row + query / a.ratio;
-  return row * a.attention.op.shape.heads + task.kv_head * a.ratio + query % a.ratio;
-}
-
-// Brings a task's queries, and the keys and values of its own rows, from where prepare_attention() left them.
-template <bool Tree>
-struct PreparedInputs {
-  static constexpr bool kCached = true;
-
-  OUTRIDER_DEVICE void begin(const Arguments& /*a*/, int /*warp*/) {}
-
-  // Each warp loads its own 16 queries. Those that the task lacks stay as they are, and nothing reads their results.
-  OUTRIDER_DEVICE void request(const Arguments& a, const Task& task, int warp) {
-    const int lane = lane_not_hoisted();
-    const int first = task.first_query + 16 * warp;
-    const int count = task.pages > 0 ? min(16, task.end_query - first) : 0;
-    const int own = lane < count ? index_of<Tree>(a, task, first + lane) : 0;
-    pdl_wait();
-#pragma unroll 4
-    for (int i = 0; i < count; ++i) {
-      const half* from = a.attention.queries + __shfl_sync(kAllLanes, own, i) * kHeadSize + 8 * lane;
-      cp_async(dynamic_shared() + query_offset(16 * warp + i, lane), from);
-    }
-    cp_async_commit();
-  }
-
-  OUTRIDER_DEVICE void finish(const Arguments& /*a*/, const Task& /*task*/, int /*warp*/) { cp_async_wait<0>(); }
-
-  // A branch's keys and values are cached in the order of the tree's rows. This puts them at their positions in the
-  // slot, and says whether it had to.
-  OUTRIDER_DEVICE bool place_path(const Arguments& a, const Task& task, int page, std::byte* slot, int part, int warp) {
-    const RowGroup& rows = task.group;
-    if (!rows.moved) return false;
-    const int lane = lane_not_hoisted();
-    const int head = part * a.attention.op.shape.kv_heads + task.kv_head;
-#pragma unroll 1
-    for (int position = rows.start + warp; position < rows.first_position + rows.row_count; position += 4) {
-      const int index = rows.start + rows.path[position - rows.start];
-      if (index == position || position / kPageTokens != page) continue;
-      const std::byte* from = a.attention.cached(rows.pages[index / kPageTokens], head);
-      cp_async(slot + token_offset(position % kPageTokens, lane), from + (index % kPageTokens * kWarp + lane) * 16);
-    }
-    cp_async_commit();
-    cp_async_wait<0>();
-    return true;
-  }
-};
-
-// A place in a ring, and the parity of the times that it has gone round.
-struct Cursor {
-  int index = 0;
-  Word parity = 0;
-
-  OUTRIDER_DEVICE Cursor advance(int size) {
-    const Cursor before = *this;
-    if (++index == size) *this = {0, parity ^ 1};
-    return before;
-  }
-};
-
-// What the loading warp and the warpgroups have in common. The Schedule says how a kind of step is cut into tasks.
+// What the loading warp and the warpgroups have in common. The Schedule says how a kind of step is cut into tasks, and
+// whether two blocks of a cluster share each load.
 template <class Schedule>
 struct Role {
   const Arguments& a;
@@ -137,6 +29,9 @@ struct Role {
     constexpr PageRuns kRuns = Schedule::kRuns;
     return page_of_runs(kRuns, task.first_page, nth);
   }
+  OUTRIDER_DEVICE static bool is_written(const Task& task, int page) {
+    return (page + 1) * kPageTokens > task.group.start;
+  }
 };
 
 template <class Schedule>
@@ -150,12 +45,33 @@ struct Loader : Role<Schedule> {
       const Cursor place = this->next_task.advance(kQueuedTasks);
       Task& task = this->control().tasks[place.index];
       wait_for_phase(shared_address(&this->control().done[place.index]), place.parity ^ 1);
-      schedule.find_next(a, task);
+      schedule.find_next(a, this->control(), place);
       __syncwarp();
       const int pages = task.pages;
       if (lane_index() == 0) arrive(shared_address(&this->control().found[place.index]));
-      if (pages == 0) return;
+      if (pages == 0) break;
       for (int first = 0; first < pages; first += kWarp) load_pages(task, first, min(kWarp, pages - first));
+    }
+    // The block must outlive the other block's arrivals at its barriers.
+    for (int i = 0; Schedule::kPaired && i < a.slots; ++i) take_slot();
+  }
+
+  OUTRIDER_DEVICE Cursor take_slot() {
+    const Cursor c = this->next_slot.advance(a.slots);
+    wait_for_phase(this->used(c), c.parity ^ 1);
+    return c;
+  }
+
+  // The blocks of a pair each load one half for both.
+  OUTRIDER_DEVICE void load_slot(const std::byte* from, bool once) {
+    const Cursor c = take_slot();
+    if (!elect_lane()) return;
+    expect_bytes(this->loaded(c), kSlotBytes);
+#pragma unroll
+    for (int i = 0; i < (Schedule::kPaired ? 1 : 2); ++i) {
+      const int offset = (Schedule::kPaired ? block_index() % 2 : i) * (kSlotBytes / 2);
+      load_half_slot<Schedule::kPaired>(shared_address(this->slot(c)) + offset, a.map, from + offset, this->loaded(c),
+                                        once);
     }
   }
 
@@ -167,18 +83,12 @@ struct Loader : Role<Schedule> {
     const bool once = Schedule::kTree && !task.group.shared;
 #pragma unroll 1
     for (int i = 0; i < count; ++i) {
-      if constexpr (Schedule::kTree) {
-        // Only the pages that this step writes must wait for the kernel before.
-        if (Schedule::Inputs::kCached && (this->page_of(task, first + i) + 1) * kPageTokens > task.group.start)
-          pdl_wait();
-      }
+      // In a tree step only the pages that the step writes must wait for the kernel before.
+      if (Schedule::kTree && Schedule::Inputs::kCached && this->is_written(task, this->page_of(task, first + i)))
+        pdl_wait();
       const std::byte* from = keys_of(i);
 #pragma unroll 1
-      for (int part = 0; part < 2; ++part, from += to_values) {
-        const Cursor c = this->next_slot.advance(a.slots);
-        wait_for_phase(this->used(c), c.parity ^ 1);
-        if (elect_lane()) load_slot(shared_address(this->slot(c)), a.map, from, this->loaded(c), once);
-      }
+      for (int part = 0; part < 2; ++part, from += to_values) load_slot(from, once);
     }
   }
 };
@@ -187,10 +97,15 @@ struct Loader : Role<Schedule> {
 template <class Schedule>
 struct Attender : Role<Schedule> {
   using Role<Schedule>::a;
-  static constexpr int kHeldSteps = Schedule::kHeldSteps;
+  // Prefill holds half of each query in registers, which spares the shared memory's bandwidth.
+  static constexpr int kHeldSteps = Schedule::kTree ? 0 : 8;
+  // A tree step's small tasks go to the two warpgroups alternately, so that one starts or ends while the other attends.
+  static constexpr bool kAlternates = Schedule::kTree && Schedule::kGroups == 2;
 
   int warp = warp_index() - 4;
-  typename Schedule::Inputs inputs{};
+  bool alone = false;    // the other warpgroup has no part in this task
+  bool skipped = false;  // and this one had none in the task before
+  Schedule::Inputs inputs{};
   Values values;
   Scores scores{};
   std::array<Fragment, kPageTokens / 16> weights{};
@@ -204,10 +119,22 @@ struct Attender : Role<Schedule> {
     return task.first_query + 16 * warp + lane_not_hoisted() / 4 + 8 * q;
   }
 
-  OUTRIDER_DEVICE Task& take_task() {
-    const Cursor place = this->next_task.advance(kQueuedTasks);
-    wait_for_phase(shared_address(&this->control().found[place.index]), place.parity);
-    return this->control().tasks[place.index];
+  OUTRIDER_DEVICE const Task& take_task() {
+    for (skipped = false;; skipped = true) {
+      const Cursor place = this->next_task.advance(kQueuedTasks);
+      wait_for_phase(shared_address(&this->control().found[place.index]), place.parity);
+      const Task& task = this->control().tasks[place.index];
+      alone = kAlternates && task.pages > 0 && task.end_query <= kGroupQueries;
+      if (!alone || task.first_query + group() * kGroupQueries == 0) return task;
+      const int slots = this->next_slot.index + 2 * task.pages;
+      this->next_slot = {slots % a.slots, this->next_slot.parity ^ (slots / a.slots & 1)};
+      free_task(task);
+    }
+  }
+
+  OUTRIDER_DEVICE void free_task(const Task& task) {
+    __syncwarp();
+    if (elect_lane()) arrive(shared_address(&this->control().done[&task - this->control().tasks.data()]));
   }
 
   OUTRIDER_DEVICE Cursor take_slot() {
@@ -217,7 +144,11 @@ struct Attender : Role<Schedule> {
   }
 
   OUTRIDER_DEVICE void free_slot(Cursor c) {
-    if (elect_lane()) arrive(this->used(c));
+    if constexpr (Schedule::kPaired) {
+      if (lane_index() < 2) arrive_in_cluster(in_block(this->used(c), lane_index()));
+    } else if (lane_index() < (alone ? 2 : 1)) {
+      arrive(this->used(c));
+    }
   }
 
   OUTRIDER_DEVICE void start(const Task& task) {
@@ -230,21 +161,24 @@ struct Attender : Role<Schedule> {
     const int lane = lane_not_hoisted();
 #pragma unroll
     for (int step = 0; step < kHeldSteps; ++step) {
-      held[step] = ldmatrix(dynamic_shared() + query_offset(16 * warp + lane % 16, 2 * step + lane / 16));
+      held[step] = ldmatrix(dynamic_shared() + piece_offset(16 * warp + lane % 16, 2 * step + lane / 16));
     }
   }
 
   // `part` is 0 for keys and 1 for values.
   OUTRIDER_DEVICE void complete_page(const Task& task, int page, Cursor c, int part) {
-    if (!Schedule::kTree || (page + 1) * kPageTokens <= task.group.start) return;
+    if (!this->is_written(task, page)) return;
     if (!inputs.place_path(a, task, page, this->slot(c), part, warp % 4)) return;
     fence_async_proxy();
     meet_group();
   }
 
   OUTRIDER_DEVICE void issue_scores(Cursor keys) {
-    const Word queries = shared_address(dynamic_shared()) + group() * (kGroupQueries / 8) * kEightQueriesBytes;
+    const Word queries = shared_address(dynamic_shared()) + group() * kGroupQueries * kRowBytes;
     const Word from = shared_address(this->slot(keys));
+    // The first step overwrites the scores, so the compiler need not keep the last page's.
+#pragma unroll
+    for (int i = 0; i < kPageTokens / 2; ++i) asm volatile("" : "=f"(scores[i / 4][i % 4]));
     wgmma_fence();
 #pragma unroll
     for (int step = 0; step < kHeadSize / 16; ++step) {
@@ -323,15 +257,14 @@ struct Attender : Role<Schedule> {
     for (int k = 0; k < kPageTokens / 16; ++k) weights[k] = to_fragment(scores[2 * k], scores[2 * k + 1]);
   }
 
-  // Each slot is freed as soon as can be, which suits a step that waits for memory.
+  // A tree step waits for memory, so it frees each slot as early as it can.
   OUTRIDER_DEVICE void attend_in_turn(const Task& task) {
-    const bool has_queries = !Schedule::kTree || 16 * warp < task.end_query;
+    const bool has_queries = task.first_query + 16 * warp < task.end_query;
 #pragma unroll 1
     for (int nth = 0, pages = task.pages; nth < pages; ++nth) {
       const int page = this->page_of(task, nth);
       const Cursor keys = take_slot();
       complete_page(task, page, keys, 0);
-      forget(scores);
       issue_scores(keys);
       wgmma_wait<0>();
       pin(scores);
@@ -344,6 +277,7 @@ struct Attender : Role<Schedule> {
       pin(scores);
       pack_weights();
       const Cursor c = take_slot();
+      if (alone && nth + 1 == pages) let_other_go();
       complete_page(task, page, c, 1);
       issue_values(c);
       wait_for_values();
@@ -351,25 +285,20 @@ struct Attender : Role<Schedule> {
     }
   }
 
-  OUTRIDER_DEVICE static void forget(Scores& s) {
-#pragma unroll
-    for (int i = 0; i < kPageTokens / 2; ++i) asm volatile("" : "=f"(s[i / 4][i % 4]));
+  OUTRIDER_DEVICE void wait_for_other() { meet(3 + group(), 2 * kGroupThreads); }
+  OUTRIDER_DEVICE void let_other_go() { signal(4 - group(), 2 * kGroupThreads); }
+
+  // The warpgroups take turns at the tensor cores, so that one multiplies during the other's softmax.
+  OUTRIDER_DEVICE void take_turn(auto&& issue) {
+    wait_for_other();
+    issue();
+    let_other_go();
   }
 
-  OUTRIDER_DEVICE void take_turn() {
-    if constexpr (Schedule::kTakesTurns) meet(3 + group(), 2 * kGroupThreads);
-  }
-  OUTRIDER_DEVICE void end_turn() {
-    if constexpr (Schedule::kTakesTurns) signal(4 - group(), 2 * kGroupThreads);
-  }
-
-  // The tensor cores add one page's values while the warps turn the next page's scores into weights.
+  // In prefill the tensor cores add one page's values while the warps turn the next page's scores into weights.
   OUTRIDER_DEVICE void attend_overlapped(const Task& task) {
     const Cursor first = take_slot();
-    forget(scores);
-    take_turn();
-    issue_scores(first);
-    end_turn();
+    take_turn([&] { issue_scores(first); });
     wgmma_wait<0>();
     pin(scores);
     free_slot(first);
@@ -379,11 +308,10 @@ struct Attender : Role<Schedule> {
     for (int nth = 1, pages = task.pages; nth < pages; ++nth) {
       const Cursor before = take_slot();
       const Cursor keys = take_slot();
-      forget(scores);
-      take_turn();
-      issue_scores(keys);
-      issue_values(before);
-      end_turn();
+      take_turn([&] {
+        issue_scores(keys);
+        issue_values(before);
+      });
       wgmma_wait<1>();
       pin(scores);
       free_slot(keys);
@@ -407,82 +335,73 @@ struct Attender : Role<Schedule> {
       const float sum = lane_sum<4>(total[q]);
       const float factor = sum > 0 ? __frcp_rn(sum) : 0;
       if (own_query(task, q) >= task.end_query) continue;
-      const int index = index_of<Schedule::kTree>(a, task, own_query(task, q)) * Schedule::kSplits + task.split;
+      const int index = index_of<Schedule::kTree>(a, task, own_query(task, q));
       const int t = lane_not_hoisted() % 4;
-      if (t == 0) a.weights[index] = {reference[q], sum};
-      half* to = a.split_values(index) + 8 * t;
+      if (t == 0) a.weights[index * Schedule::kSplits + task.split] = {reference[q], sum};
+      half* to = a.split_values(task.split, index) + 8 * t;
 #pragma unroll
       for (int n = 0; n < kHeadSize / 8; n += 4) {
         const auto pair = [&](int i) { return pack_halves(values[i][2 * q] * factor, values[i][2 * q + 1] * factor); };
         at<uint4>(to + 8 * n) = {pair(n), pair(n + 1), pair(n + 2), pair(n + 3)};
       }
     }
+    free_task(task);
   }
 
   OUTRIDER_DEVICE void run() {
-    if (group() == 1) end_turn();
+    if (!Schedule::kTree && group() == 1) let_other_go();
     inputs.begin(a, warp);
     const Task* task = &take_task();
     inputs.request(a, *task, warp);
     if constexpr (!Schedule::kTree) pdl_trigger();
     while (task->pages > 0) {
       start(*task);
-      if (Schedule::kTree && Schedule::kGroups > 1 && group() * kGroupQueries >= task->end_query) {
-        for (int i = 0; i < 2 * task->pages; ++i) free_slot(take_slot());
-      } else if constexpr (Schedule::kOverlaps) {
-        attend_overlapped(*task);
-      } else {
-        attend_in_turn(*task);
-      }
-      const Task* following = &take_task();
-      inputs.request(a, *following, warp);
-      store(*task);
-      __syncwarp();
-      if (elect_lane()) arrive(shared_address(&this->control().done[task - this->control().tasks.data()]));
-      task = following;
+      // A slot's parity tells nothing until the skipped task's loads have ended.
+      if (skipped) wait_for_other();
+      Schedule::kTree ? attend_in_turn(*task) : attend_overlapped(*task);
+      // The next task's queries load during the stores, but in a tree step that task may be long in coming.
+      const Task& ended = *task;
+      if constexpr (Schedule::kTree) store(ended);
+      task = &take_task();
+      inputs.request(a, *task, warp);
+      if constexpr (!Schedule::kTree) store(ended);
     }
     pdl_wait();
   }
 };
 
-// With one warpgroup the block leaves registers for the merge kernel to wait beside it.
+// The registers with which each thread starts. The loader's warpgroup gives most of its own to the others.
 template <class Schedule>
-__global__ void __maxnreg__(Schedule::kGroups == 1 ? 128 : 168) split_kernel(const __grid_constant__ Arguments a) {
+inline constexpr int kLaunchRegisters = Schedule::kGroups == 1 ? 144 : 168;
+
+template <class Schedule>
+OUTRIDER_DEVICE void run_block([[maybe_unused]] const Arguments& a) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  constexpr int kWarps = 4 * Schedule::kGroups;
+  constexpr int kLoaderRegisters = Schedule::kTree ? 40 : 24;
+  constexpr int kSpareRegisters = (kLaunchRegisters<Schedule> - kLoaderRegisters) / Schedule::kGroups;
   if constexpr (Schedule::kTree) pdl_trigger();
   touch_arguments(a);
   Control& control = Role<Schedule>{a}.control();
   if (const int i = thread_index(); i < kMaxSlots) {
     init_barrier(shared_address(&control.loaded[i]), 1);
-    init_barrier(shared_address(&control.used[i]), 4 * Schedule::kGroups);
-  } else if (i < kMaxSlots + kQueuedTasks) {
-    init_barrier(shared_address(&control.found[i - kMaxSlots]), 1);
-    init_barrier(shared_address(&control.done[i - kMaxSlots]), 4 * Schedule::kGroups);
-  } else if (i == kWarp) {
+    init_barrier(shared_address(&control.used[i]), Schedule::kPaired ? 2 * kWarps : kWarps);
+  } else if (const int j = i - kWarp; j >= 0 && j < kQueuedTasks) {
+    init_barrier(shared_address(&control.found[j]), 1);
+    init_barrier(shared_address(&control.done[j]), kWarps);
+    if constexpr (Schedule::kPaired) init_barrier(shared_address(&control.told[j]), 1);
+  } else if (i == 2 * kWarp) {
     asm volatile("prefetch.tensormap [%0];" ::"l"(&a.map));
   }
-  __syncthreads();
+  Schedule::kPaired ? meet_cluster() : __syncthreads();
   if (warp_index() < 4) {
-    give_up_registers<Schedule::kTree ? 40 : 24>();
+    give_up_registers<kLoaderRegisters>();
     if (warp_index() == 0) Loader<Schedule>{{a}}.run();
   } else {
-    take_registers<Schedule::kGroups == 1 ? 216 : Schedule::kTree ? 232 : 240>();
+    take_registers<kLaunchRegisters<Schedule> + kSpareRegisters>();
     Attender<Schedule>{{a}}.run();
   }
 #endif
-}
-
-// Fills in what does not depend on the launch's shape.
-inline Arguments arguments_for(Context& context, const AttentionArguments& attention, int splits) {
-  const AttentionShape& shape = attention.op.shape;
-  const int queries = context.size.rows * shape.heads;
-  const std::size_t results = static_cast<std::size_t>(queries) * splits;
-  return {.map = cache_map(),
-          .attention = attention,
-          .values = context.scratch<half>(Scratch::SplitValues, results * kHeadSize),
-          .weights = context.scratch<float2>(Scratch::SplitWeights, results),
-          .queries = queries,
-          .ratio = shape.heads / shape.kv_heads};
 }
 
 }  // namespace outrider::ops::cuda::pipeline

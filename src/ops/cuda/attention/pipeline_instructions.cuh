@@ -1,5 +1,5 @@
-// The Hopper instructions of pipeline.cuh. Queries, keys and values lie in slabs of 64 dimensions, whose rows of 128
-// bytes have the 128-byte swizzle. Other cards compile these to nothing, and never launch them.
+// The Hopper instructions of pipeline.cuh. Queries, keys and values lie in shared memory as [any][4 slabs][8 rows][64],
+// with the 128-byte swizzle. Other cards compile the instructions to traps, and never launch them.
 #pragma once
 
 #include "ops/cuda/attention/cache_map.h"
@@ -16,35 +16,31 @@ namespace outrider::ops::cuda::pipeline {
 inline constexpr int kHeadSize = 256;
 inline constexpr int kGroupThreads = 4 * kWarp;
 inline constexpr int kGroupQueries = 64;
-inline constexpr int kSlabBytes = kPageTokens * 128;  // a slot is [4 slabs][64 tokens]
-inline constexpr int kSlotBytes = 4 * kSlabBytes;
-inline constexpr int kEightQueriesBytes = 4 * 8 * 128;  // queries are [any][4 slabs][8 queries]
+inline constexpr int kRowBytes = kHeadSize * sizeof(half);
+inline constexpr int kSlabBytes = 8 * 128;
+inline constexpr int kSlotBytes = kPageTokens * kRowBytes;
 
 using Scores = std::array<Sums, kPageTokens / 8>;
 using Values = std::array<Sums, kHeadSize / 8>;
 
 // Piece p of a head is its dimensions from 8p on.
-OUTRIDER_DEVICE int token_offset(int token, int piece) {
-  return piece / 8 * kSlabBytes + token * 128 + ((piece ^ token) & 7) * 16;
+OUTRIDER_DEVICE int piece_offset(int row, int piece) {
+  return row / 8 * 8 * kRowBytes + piece / 8 * kSlabBytes + row % 8 * 128 + ((piece ^ row) & 7) * 16;
 }
 
-OUTRIDER_DEVICE int query_offset(int query, int piece) {
-  return query / 8 * kEightQueriesBytes + piece / 8 * 1024 + query % 8 * 128 + ((piece ^ query) & 7) * 16;
+OUTRIDER_DEVICE std::uint64_t describe(Word address, int offset) {
+  constexpr std::uint64_t kLayout = std::uint64_t{1} << 62 | std::uint64_t{8 * kRowBytes / 16} << 32;
+  return kLayout | (((address & 0x3ffff) >> 4) + (offset / 16 + (kSlabBytes / 16 << 16)));
 }
 
-OUTRIDER_DEVICE std::uint64_t describe(Word address, int offset, int eight_rows_bytes) {
-  const std::uint64_t layout = std::uint64_t{1} << 62 | std::uint64_t(eight_rows_bytes / 16) << 32;
-  return layout | (((address & 0x3ffff) >> 4) + (offset / 16 + (kSlabBytes / 16 << 16)));
-}
-
-OUTRIDER_DEVICE std::uint64_t describe_keys(Word slot, int step) {
-  return describe(slot, step / 4 * kSlabBytes + step % 4 * 32, 1024);
+OUTRIDER_DEVICE std::uint64_t describe_columns(Word address, int step) {
+  return describe(address, step / 4 * kSlabBytes + step % 4 * 32);
 }
 
 // Step s takes 16 dimensions from 16s on, and step 0 overwrites the scores. The queries are in shared memory.
 OUTRIDER_DEVICE void add_scores([[maybe_unused]] Scores& s, Word queries, Word slot, int step) {
-  [[maybe_unused]] const std::uint64_t a = describe(queries, step / 4 * 1024 + step % 4 * 32, kEightQueriesBytes);
-  [[maybe_unused]] const std::uint64_t b = describe_keys(slot, step);
+  [[maybe_unused]] const std::uint64_t a = describe_columns(queries, step);
+  [[maybe_unused]] const std::uint64_t b = describe_columns(slot, step);
   OUTRIDER_HOPPER_ASM(
       "{ .reg .pred p;\nsetp.ne.b32 p, %34, 0;\n"
       "wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 {" OUTRIDER_TO_31
@@ -54,7 +50,7 @@ OUTRIDER_DEVICE void add_scores([[maybe_unused]] Scores& s, Word queries, Word s
 
 // Likewise, with the queries in registers.
 OUTRIDER_DEVICE void add_scores([[maybe_unused]] Scores& s, [[maybe_unused]] const Fragment& a, Word slot, int step) {
-  [[maybe_unused]] const std::uint64_t b = describe_keys(slot, step);
+  [[maybe_unused]] const std::uint64_t b = describe_columns(slot, step);
   OUTRIDER_HOPPER_ASM(
       "{ .reg .pred p;\nsetp.ne.b32 p, %37, 0;\n"
       "wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 {" OUTRIDER_TO_31
@@ -66,7 +62,7 @@ OUTRIDER_DEVICE void add_scores([[maybe_unused]] Scores& s, [[maybe_unused]] con
 // assembler refuses a wider instruction in a kernel that starts with few registers.
 template <int Half>
 OUTRIDER_DEVICE void add_values(Values& values, [[maybe_unused]] const Fragment& a, Word slot, int step) {
-  [[maybe_unused]] const std::uint64_t b = describe(slot, 2 * Half * kSlabBytes + step * 16 * 128, 1024);
+  [[maybe_unused]] const std::uint64_t b = describe(slot, 2 * Half * kSlabBytes + step * 16 * kRowBytes);
   [[maybe_unused]] Sums* s = &values[16 * Half];
   OUTRIDER_HOPPER_ASM("wgmma.mma_async.sync.aligned.m64n128k16.f32.f16.f16 {" OUTRIDER_TO_63
                       "}, {%64,%65,%66,%67}, %68, 1, 1, 1, 1;" : OUTRIDER_16(0),
@@ -74,19 +70,52 @@ OUTRIDER_DEVICE void add_values(Values& values, [[maybe_unused]] const Fragment&
                       "l"(b) : "memory");
 }
 
-// Loads a head of a page into a slot. With `once`, its bytes are the first to leave L2.
-OUTRIDER_DEVICE void load_slot([[maybe_unused]] Word slot, [[maybe_unused]] const CUtensorMap& map,
-                               const std::byte* from, Word barrier, bool once) {
+// Loads half a slot. With `once`, its bytes are the first to leave L2. With `Pair`, they go to both blocks of a
+// cluster.
+template <bool Pair>
+OUTRIDER_DEVICE void load_half_slot([[maybe_unused]] Word to, [[maybe_unused]] const CUtensorMap& map,
+                                    const std::byte* from, [[maybe_unused]] Word barrier, bool once) {
   constexpr std::uint64_t kEvictNormal = 0x1000000000000000;
   constexpr std::uint64_t kEvictFirst = 0x12f0000000000000;
   [[maybe_unused]] const std::uint64_t policy = once ? kEvictFirst : kEvictNormal;
-  [[maybe_unused]] const std::uint64_t place = reinterpret_cast<std::uintptr_t>(from) - kMapBase;
-  expect_bytes(barrier, kSlotBytes);
+  const std::uint64_t place = reinterpret_cast<std::uintptr_t>(from) - kMapBase;
+  [[maybe_unused]] const Word low = static_cast<Word>(place) % 4096 / sizeof(half);
+  [[maybe_unused]] const Word middle = static_cast<Word>(place) / 4096;
+  [[maybe_unused]] const auto high = static_cast<Word>(place >> 32);
+  // clang-format off
+  if constexpr (Pair) {  // NOLINT(bugprone-branch-clone): they are alike only on other cards
+    OUTRIDER_HOPPER_ASM(
+        "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
+        "[%0], [%1, {%2, %3, %3, %4, %5}], [%6], %7;"
+        :: "r"(to), "l"(&map), "r"(low), "r"(0), "r"(middle), "r"(high), "r"(barrier), "h"(std::uint16_t{3}) : "memory");
+  } else {
+    OUTRIDER_HOPPER_ASM(
+        "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+        "[%0], [%1, {%2, %3, %3, %4, %5}], [%6], %7;"
+        :: "r"(to), "l"(&map), "r"(low), "r"(0), "r"(middle), "r"(high), "r"(barrier), "l"(policy) : "memory");
+  }
+  // clang-format on
+}
+
+// The shared address that is `address` in one block of the cluster.
+OUTRIDER_DEVICE Word in_block(Word address, [[maybe_unused]] int rank) {
+  OUTRIDER_HOPPER_ASM("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
+  return address;
+}
+
+OUTRIDER_DEVICE void arrive_in_cluster([[maybe_unused]] Word barrier) {
+  OUTRIDER_HOPPER_ASM("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+// Stores a word in another block, whose barrier counts it as four bytes that have arrived.
+OUTRIDER_DEVICE void send_word([[maybe_unused]] Word to, [[maybe_unused]] int word, [[maybe_unused]] Word barrier) {
+  OUTRIDER_HOPPER_ASM("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];" ::"r"(to),
+                      "r"(word), "r"(barrier) : "memory");
+}
+
+OUTRIDER_DEVICE void meet_cluster() {
   OUTRIDER_HOPPER_ASM(
-      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
-      "[%0], [%1, {%2, %2, %2, %3, %4}], [%5], %6;" ::"r"(slot),
-      "l"(&map), "r"(0), "r"(static_cast<Word>(place) / kMapUnit), "r"(static_cast<Word>(place >> 32)), "r"(barrier),
-      "l"(policy) : "memory");
+      "fence.mbarrier_init.release.cluster;\nbarrier.cluster.arrive;\nbarrier.cluster.wait;" :: : "memory");
 }
 
 // Named barriers, of which 0 is the block's.
