@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+import sys
 import tarfile
 from pathlib import Path
 
@@ -54,6 +55,44 @@ def test_systemd_accepts_the_unit(prefix, tmp_path):
     unit = tmp_path / "outrider.service"
     unit.write_text(text.replace("ExecStart=outrider ", f"ExecStart={tmp_path}/outrider "))
     assert "outrider" not in run("systemd-analyze", "verify", unit).stderr
+
+
+PLUGIN_PROJECT = """
+cmake_minimum_required(VERSION 3.18)
+project(plugin LANGUAGES CXX)
+find_package(outrider REQUIRED)
+add_library(plugin SHARED plugin.cpp)
+target_link_libraries(plugin PRIVATE outrider::outrider)
+"""
+PLUGIN = """
+#include <outrider/outrider.h>
+
+#include <iostream>
+
+extern "C" void ask(const char* model, const char* question) {
+  outrider::LlmOptions options;
+  options.context_tokens = 1024;
+  outrider::ChatRequest request;
+  request.messages.push_back({outrider::ChatMessage::Role::User, question});
+  request.temperature = 0;
+  const outrider::Llm llm(model, options);
+  outrider::ChatStream reply = llm.submit(request);
+  while (const auto piece = reply.next()) {
+    if (!piece->is_reasoning) std::cout << piece->text << std::flush;
+  }
+}
+"""
+
+
+def test_it_links_into_a_shared_object_that_python_can_load(prefix, answer, pocket_gguf, tmp_path):
+    (tmp_path / "CMakeLists.txt").write_text(PLUGIN_PROJECT)
+    (tmp_path / "plugin.cpp").write_text(PLUGIN)
+    run("cmake", "-G", "Ninja", "-S", tmp_path, "-B", tmp_path / "build", f"-DCMAKE_PREFIX_PATH={prefix}")
+    run("cmake", "--build", tmp_path / "build")
+    script = "import ctypes, sys; ctypes.CDLL(sys.argv[1]).ask(*map(str.encode, sys.argv[2:]))"
+    plugin = tmp_path / "build/libplugin.so"
+    asked = run(sys.executable, "-c", script, plugin, pocket_gguf, QUESTION, CUDA_VISIBLE_DEVICES="")
+    assert asked.stdout.strip() == answer.stdout.strip()
 
 
 def files_below(folder):
