@@ -37,9 +37,12 @@ const std::map<std::string, Hashes> kStored = {
     {"AVX-512 k_quants", {0x6e49ac428745fe5e, 0x3bca1b6193b84670}},
     {"AVX-512 generic_codecs", {0x0c7767f71f0c20e2, 0xbe82738430967894}},
     {"AVX-512 pocket", {0xe1567f4997676178, 0xaf70eb9a18780bc9}},
-    {"compute capability 9.0 k_quants", {0x53cb9fa8993526e4, 0xa3ebae40abe3a99b}},
-    {"compute capability 9.0 generic_codecs", {0xe9fc5d4ada885624, 0xf435f52285c915e8}},
-    {"compute capability 9.0 pocket", {0x568639d5d4f2d0cc, 0xce8a6a6a9e415551}},
+    {"compute capability 9.0 k_quants", {0x77482695235993de, 0xd62a80574099847c}},
+    {"compute capability 9.0 generic_codecs", {0x5df54a4fdb3dc5c1, 0x517537fd63a057be}},
+    {"compute capability 9.0 pocket", {0xf259277a55c75e2e, 0x7f678ca32814f937}},
+    {"compute capability 9.0 portable k_quants", {0x07b06b4014afbb14, 0x039f246d7e87949a}},
+    {"compute capability 9.0 portable generic_codecs", {0x5df54a4fdb3dc5c1, 0x517537fd63a057be}},
+    {"compute capability 9.0 portable pocket", {0x30b0ccccc9e44b58, 0x89328ee0f79e6c29}},
 };
 
 // At a width of 1,280 the matrices have from 2 to 16 slices, and several have parts (see ops/sum_order.h). The context
@@ -113,27 +116,27 @@ TEST_P(StoredBits, WithAvx512) { check_cpu("AVX-512", ops::InstructionSet::Avx51
 TEST_P(StoredBits, WithAvx512Vnni) { check_cpu("AVX-512", ops::InstructionSet::Avx512Vnni, 5); }
 
 TEST_P(StoredBits, OnAGpuOfAnySize) {
-  std::unique_ptr<ops::Device> device = open_gpu_or_skip();
-  if (!device) return;
-  const Hashes hashes = hashes_of(GetParam(), std::move(device));
+  if (!open_gpu_or_skip()) return;
   const std::string description = ops::describe_cuda();
   const std::size_t start = description.find("compute capability");
   const std::string kind = description.substr(start, description.find(',', start) - start);
-  const std::string key = kind + " " + GetParam();
-  if (kStored.contains(key) || kind == "compute capability 9.0") {
-    expect_stored(key, hashes);
-  } else {
-    fmt::print("no bits are stored for this kind of card, so it is only compared with itself. They are\n    {}\n",
-               line_for(key, hashes));
-  }
-  for (const int sm_count : {28, 82, 132, 170}) {
-    // The large-M kernel is chosen by the SM count too, so it is also forced, with Hopper's instructions and without.
-    for (const ops::CudaOptions options : {ops::CudaOptions{.sm_count = sm_count},
-                                           {.always_large_m = true, .sm_count = sm_count},
-                                           {.portable = true, .always_large_m = true, .sm_count = sm_count}}) {
-      EXPECT_EQ(line_for(key, hashes_of(GetParam(), ops::open_cuda(options))), line_for(key, hashes))
-          << sm_count << " SMs" << (options.always_large_m ? ", large-M" : "")
-          << (options.portable ? ", portable" : "");
+  // Hopper's own attention splits the keys differently, so without it the card counts as another kind.
+  for (const bool portable : {false, true}) {
+    const Hashes hashes = hashes_of(GetParam(), ops::open_cuda({.portable = portable}));
+    const std::string key = kind + (portable ? " portable " : " ") + GetParam();
+    if (kStored.contains(key) || kind == "compute capability 9.0") {
+      expect_stored(key, hashes);
+    } else {
+      fmt::print("no bits are stored for this kind of card, so it is only compared with itself. They are\n    {}\n",
+                 line_for(key, hashes));
+    }
+    for (const int sm_count : {28, 82, 132, 170}) {
+      // The large-M kernel is chosen by the SM count too, so it is also forced.
+      for (const bool large_m : {false, true}) {
+        const ops::CudaOptions options{.portable = portable, .always_large_m = large_m, .sm_count = sm_count};
+        EXPECT_EQ(line_for(key, hashes_of(GetParam(), ops::open_cuda(options))), line_for(key, hashes))
+            << sm_count << " SMs" << (large_m ? ", large-M" : "");
+      }
     }
   }
 }
