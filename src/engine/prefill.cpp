@@ -11,7 +11,7 @@ namespace {
 constexpr std::size_t kBranchPointsAtEachEnd = 2;
 // While prompts are read, a stream's tokens are at most a prefill step and a round apart. On a slower device or model,
 // that gap grows to the time of a chunk that is long enough to be efficient.
-constexpr double kShortestGapSeconds = 0.051;
+constexpr double kShortestGapSeconds = 0.054;
 constexpr double kLongestGapSeconds = 0.25;
 constexpr double kLeastPrefillShare = 0.4;  // of that gap, however long a round is
 constexpr int kEfficientRows = 2048;
@@ -34,10 +34,14 @@ Prefill::Prefill(Model& model, ops::Device& device, Residency& residency, Specul
   if (model.options().offload) pace_.least_rows = 1024;
 }
 
+double Prefill::gap_seconds() const {
+  return std::clamp(costs_.chunk_seconds(0, kEfficientRows), kShortestGapSeconds, kLongestGapSeconds);
+}
+
 // Gives the seconds that a step may spend on its chunks.
 double Prefill::budget(std::optional<double> round_seconds) const {
   if (!round_seconds) return kAloneSeconds;
-  const double gap = std::clamp(costs_.chunk_seconds(0, kEfficientRows), kShortestGapSeconds, kLongestGapSeconds);
+  const double gap = gap_seconds();
   return std::max(gap - *round_seconds, gap * kLeastPrefillShare) - costs_.fixed_seconds();
 }
 

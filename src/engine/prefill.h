@@ -23,6 +23,8 @@ class Prefill {
 
   // Whether the prompts are more than one step can take between rounds of that length.
   [[nodiscard]] bool overflows(std::span<Sequence* const> prompts, double round_seconds) const;
+  // What a step and the round after it should take together.
+  [[nodiscard]] double gap_seconds() const;
   // What a step costs however few rows it has.
   [[nodiscard]] double fixed_seconds() const { return costs_.fixed_seconds(); }
   // Runs one step, with as much of the prompts as fits, in their order. A prompt's last chunk gives its first token.

@@ -95,10 +95,13 @@ void Round::commit(Member& member, const ops::StepSequence& part, std::span<cons
   }
 }
 
-void Round::run(std::span<Sequence* const> sequences, const std::function<void()>& meanwhile) {
+void Round::run(std::span<Sequence* const> sequences, std::optional<double> most_seconds,
+                const std::function<void()>& meanwhile) {
   Stopwatch watch;
-  speculator_.plan(sequences);
-  stats_.draft_seconds += watch.lap();
+  if (most_seconds) *most_seconds -= draft_seconds_;
+  speculator_.plan(sequences, most_seconds);
+  draft_seconds_ = watch.lap();
+  stats_.draft_seconds += draft_seconds_;
 
   builder_.start(ops::StepKind::Tree);
   members_.clear();

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <functional>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -18,7 +19,9 @@ class Round {
       : model_(model), device_(device), speculator_(speculator), masks_(masks), stats_(stats) {}
 
   // Each sequence has pages up to its reach. `meanwhile` is called once the step is under way.
-  void run(std::span<Sequence* const> sequences, const std::function<void()>& meanwhile);
+  // Drafts are cut short where the round would take longer than `most_seconds`.
+  void run(std::span<Sequence* const> sequences, std::optional<double> most_seconds,
+           const std::function<void()>& meanwhile);
 
  private:
   // A request in the step. Its first row is the text's last token, and the drafts follow in their order.
@@ -45,6 +48,7 @@ class Round {
   StepBuilder builder_;
   std::vector<AcceptedPath> branched_;
   std::vector<Member> members_;
+  double draft_seconds_ = 0;  // of the last round
 };
 
 }  // namespace outrider

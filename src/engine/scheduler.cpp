@@ -3,7 +3,7 @@
 #include <spdlog/spdlog.h>
 
 #include <algorithm>
-#include <cmath>
+#include <numeric>
 #include <utility>
 
 namespace outrider {
@@ -12,7 +12,8 @@ namespace {
 // While prompts wait, every round is one that a fuller batch would soon share. So between two prefill steps, streams
 // get one round, or this share of the step's time if that is more.
 constexpr double kDecodingShare = 0.05;
-constexpr double kRoundForgetting = 0.25;
+// A round may overrun the gap by so much, or each short one would leave less room for the next.
+constexpr double kGapSlack = 1.05;
 constexpr int kOldestPromptEvery = 8;      // prefill steps, so that short prompts cannot starve a long one
 constexpr double kLongestGathering = 0.2;  // seconds from one prefill step to the next
 
@@ -143,7 +144,7 @@ void Scheduler::make_room() {
   }
 }
 
-void Scheduler::decode() {
+void Scheduler::decode(bool stalled) {
   try {
     make_room();
     decoding_.clear();
@@ -153,10 +154,12 @@ void Scheduler::decode() {
     if (decoding_.empty()) return;
     // An asynchronous device works while the last round's tokens are handed on.
     const Stopwatch watch;
-    round_.run(decoding_, [this] {
+    // After a step that could not keep within the gap, a short round would only lose tokens.
+    const double left = prefill_.gap_seconds() * kGapSlack - prefill_seconds_;
+    round_.run(decoding_, stalled && left > 0 ? std::optional(left) : std::nullopt, [this] {
       if (asynchronous_) deliver();
     });
-    round_seconds_ = std::max(watch.seconds(), std::lerp(round_seconds_, watch.seconds(), kRoundForgetting));
+    round_seconds_ = std::midpoint(round_seconds_, watch.seconds());
   } catch (const std::exception& error) {
     spdlog::error("a round failed: {}", error.what());
     for (const auto& sequence : running_) {
@@ -212,7 +215,7 @@ void Scheduler::advance() {
   const bool stalled = prefill();
   retire();
   if (!asynchronous_) deliver();
-  decode();
+  decode(stalled);
   retire();
   poll_copies();
   if (!asynchronous_ || stalled || running_.empty()) deliver();

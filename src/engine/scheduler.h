@@ -40,7 +40,7 @@ class Scheduler {
   [[nodiscard]] bool prefill_is_due(int decoding) const;
   bool prefill();
   void make_room();
-  void decode();
+  void decode(bool stalled);
   void check_device();
   void retire();
   void deliver();
@@ -62,7 +62,7 @@ class Scheduler {
   std::optional<std::string> failure_;
   int prefill_steps_ = 0;
   double prefill_seconds_ = 0;  // of the last step
-  double round_seconds_ = 0;    // of the longest recent round
+  double round_seconds_ = 0;    // of recent rounds
   Stopwatch since_prefill_;
 };
 

@@ -159,14 +159,16 @@ spec::DraftRunner::Measured Speculator::finish(int drafter) {
   return {rows, device_.graphs() == graphs_before_step_ ? std::optional(seconds) : std::nullopt};
 }
 
-void Speculator::plan(std::span<Sequence* const> sequences) {
+void Speculator::plan(std::span<Sequence* const> sequences, std::optional<double> most_verify_seconds) {
   sequences_ = sequences;
   requests_.clear();
   for (Sequence* sequence : sequences) prepare(*sequence);
   const double hideable_seconds = device_.traits().asynchronous ? std::exchange(opening_seconds_, 0) : 0;
   planning_seconds_ = &opening_seconds_;
   planning_watch_.lap();
-  planner_.draft(requests_, *this, shape(static_cast<int>(sequences.size())), hideable_seconds);
+  spec::DraftShape wanted = shape(static_cast<int>(sequences.size()));
+  wanted.most_seconds = most_verify_seconds;
+  planner_.draft(requests_, *this, wanted, hideable_seconds);
   *planning_seconds_ += planning_watch_.lap();
   planner_.choose();
 

@@ -37,7 +37,7 @@ class Speculator final : private spec::DraftRunner {
   }
 
   // A round calls these in the order that spec::Planner describes. The first leaves each sequence its drafts.
-  void plan(std::span<Sequence* const> sequences);
+  void plan(std::span<Sequence* const> sequences, std::optional<double> most_verify_seconds);
   void learn();
   // `verified` is the part of the sequence's drafts that was run, and its text has grown by `emitted`.
   void observe_tokens(Sequence& sequence, const spec::Tree& verified, std::span<const TokenId> emitted);

@@ -74,6 +74,20 @@ auto even_and_odd(double even, double odd) {
   return [=](int request, int /*round*/) { return request % 2 == 0 ? even : odd; };
 }
 
+TEST(Planner, KeepsVerificationWithinATimeLimit) {
+  for (const std::optional<double> limit : {std::optional<double>(), {2.0}, {0.1}}) {
+    int most_rows = 0;
+    const auto seconds = [&](int rows, int round) {
+      if (round >= 200) most_rows = std::max(most_rows, rows);
+      return 1 + 0.025 * rows;
+    };
+    planned_goodput({.verify_seconds = seconds, .requests = always(16), .shape = {.most_seconds = limit}}, 200, 300);
+    // Two seconds buy 40 rows, and no limit can take away a request's own row.
+    EXPECT_GE(most_rows, limit ? (limit > 1 ? 34 : 16) : 56);
+    EXPECT_LE(most_rows, limit ? (limit > 1 ? 44 : 16) : 256);
+  }
+}
+
 TEST(Planner, FindsTheBestPlanWhenRowsAreNearlyFree) {
   EXPECT_GE(share_of_best({.verify_seconds = linear(0.005)}), 0.97);
   EXPECT_GE(share_of_best({.verify_seconds = linear(0.002), .requests = always(8), .acceptance = {0.85, 0.55}}), 0.97);

@@ -120,9 +120,15 @@ void Planner::begin(std::span<const RoundRequest> requests, DraftRunner& runner,
 void Planner::set_costs() {
   const int requests = request_count();
   int most_rows = 0;
-  for (const DraftState* request : requests_) most_rows += 1 + request->max_nodes;
-  const std::span<double> table = std::span(cost_table_).first(std::min(most_rows, max_rows_) + 1);
+  int least_rows = 0;
+  for (const DraftState* request : requests_) {
+    most_rows += 1 + request->max_nodes;
+    least_rows += request->always ? 2 : 1;
+  }
+  std::span<double> table = std::span(cost_table_).first(std::min(most_rows, max_rows_) + 1);
   verify_costs_.tabulate({requests, requests, round_.context}, table);
+  while (round_.shape.most_seconds && std::ssize(table) > least_rows + 1 && table.back() > *round_.shape.most_seconds)
+    table = table.first(table.size() - 1);
   token_rate_ = recent_.expected(requests) * requests / table[requests];
   for (double& cost : table.subspan(requests)) cost *= token_rate_;
   round_.verify_costs = table.subspan(requests);

@@ -21,6 +21,8 @@ namespace outrider::spec {
 struct DraftShape {
   std::optional<int> depth;  // alone, it asks for a chain
   std::optional<int> nodes;  // of the likeliest tree; 0 only forbids branches
+  // Drafts that the planner chooses may not make verification take longer.
+  std::optional<double> most_seconds;
 
   [[nodiscard]] bool fixed() const { return depth || nodes > 0; }
 };
