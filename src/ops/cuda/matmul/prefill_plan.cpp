@@ -109,7 +109,7 @@ CUtensorMap map_rows(const Operand& in, int rows, int box_rows) {
   const std::array sizes{static_cast<cuuint64_t>(in.width), static_cast<cuuint64_t>(rows)};
   const std::array strides{cuuint64_t{2} * operand_stride(in.width)};
   const std::array<cuuint32_t, 2> box{kSlab, static_cast<cuuint32_t>(box_rows)};
-  return map_halves(in.data, sizes, strides, box);
+  return map_halves(in.data, sizes, strides, box, CU_TENSOR_MAP_L2_PROMOTION_L2_256B);
 }
 
 }  // namespace

@@ -106,7 +106,9 @@ SmallMPlan plan_small_m(const Card& card, const GemmGroup& work) {
                     .inverse_width = 1.0F / static_cast<float>(work.in.width),
                     .row_bits = std::countr_zero(static_cast<unsigned>(std::min(block_rows, work.rows)))};
   const int quantising_blocks = work.quantise.quants != nullptr ? work.rows : 0;
-  const int free_blocks = card.sm_count - std::min(quantising_blocks, kGroupRows);
+  // Quantising blocks run one after another on the SMs that the GEMMs leave them, and must not end last.
+  const int quantising_sms = std::clamp(quantising_blocks / 2, kGroupRows, std::max(kGroupRows, card.sm_count / 4));
+  const int free_blocks = card.sm_count - std::min(quantising_blocks, quantising_sms);
   int largest_chunk = 0;
   for (const Gemm& gemm : gemms) {
     largest_chunk = std::max({largest_chunk, gemm.weights.chunk_size, gemm.up.chunk_size});

@@ -9,6 +9,6 @@ namespace outrider::ops::cuda {
 
 // The innermost dimension comes first. Strides are in bytes, and start at the second dimension.
 CUtensorMap map_halves(void* data, std::span<const cuuint64_t> sizes, std::span<const cuuint64_t> strides,
-                       std::span<const cuuint32_t> box);
+                       std::span<const cuuint32_t> box, CUtensorMapL2promotion promotion);
 
 }  // namespace outrider::ops::cuda
