@@ -11,10 +11,12 @@ import dataclasses
 import datetime
 import hashlib
 import json
+import os
 import re
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -64,6 +66,7 @@ GROUPS = {
     "jobs-off": rows("35b off", *tables.JOBS) + rows("27b off", tables.LONG_JOB),
     "jobs-ladder": rows("35b ladder", *tables.JOBS) + rows("27b ladder", tables.LONG_JOB),
     "images": rows("35b images", "screenshot"),
+    "resume": rows("35b resume", "100000"),
     "small-cache": rows("35b small-cache", "agents:8"),
     "offload": rows("35b 10GiB off", "prefill 4096", "code 1") + rows("35b 10GiB", "code 1", "prose 1"),
     "types": rows("35b-q8 off", "after 32768") + rows("27b-nvfp4 off", "code 1"),
@@ -150,6 +153,24 @@ def time_screenshot(args: argparse.Namespace, arguments: list[str]) -> Figure:
     return {name: value for line in lines for name, value in json.loads(line).items()}
 
 
+def time_resume(args: argparse.Namespace, arguments: list[str], length: int) -> Figure:
+    """The seconds of a prompt and 16 tokens of reply, when it is new and after a restart."""
+    figure, texts = {}, set()
+    with tempfile.TemporaryDirectory() as folder:
+        for name in ("anew_seconds", "resumed_seconds"):
+            os.sync()
+            for file in filter(Path.is_file, Path(folder).rglob("*")):
+                with file.open("rb") as block:
+                    os.posix_fadvise(block.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            with serving(args.outrider, [*arguments, "--cache-dir", folder], args.log) as port:
+                start = time.monotonic()
+                texts.add(load.complete(port, load.prompt(-length, length, 0), 16)[0])
+                figure[name] = round(time.monotonic() - start, 2)
+    if len(texts) > 1:
+        raise RuntimeError("the resumed conversation gave another text")
+    return figure
+
+
 def measure_server(args: argparse.Namespace, server: str, cases: list[str]) -> Iterator[tuple[str, Figure]]:
     shrink = REHEARSAL_SHRINK if args.rehearse else 1
     arguments = server_arguments(args, server)
@@ -160,6 +181,9 @@ def measure_server(args: argparse.Namespace, server: str, cases: list[str]) -> I
         speeds = compare_arms.compare(args.outrider, arguments, pairs, 64 if args.rehearse else 256)
         for case, arms in zip(cases, speeds.values(), strict=True):
             yield case, {"tok_s": round(arms["auto"], 1), "ratio": round(compare_arms.ratio(arms), 2)}
+        return
+    if "resume" in server:
+        yield cases[0], time_resume(args, arguments, int(cases[0]) // shrink)
         return
     if "images" in server:
         if not args.rehearse:  # the tiny vocabularies have no tokens for images

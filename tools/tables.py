@@ -156,6 +156,12 @@ def images(known: Figures) -> Table:
     return [["case", "on", "ms"], *rows]
 
 
+def resume(known: Figures) -> Table:
+    figure = known["35b resume/100000"]
+    labels = {"anew_seconds": "read anew", "resumed_seconds": "resumed from the disk"}
+    return [["prompt", "on", "seconds"], *([label, card(figure), number(figure[key])] for key, label in labels.items())]
+
+
 TABLES: dict[str, Callable[[Figures], Table]] = {
     "headlines": lambda known: speeds(known, HEADLINES, columns=4),
     "jobs": jobs,
@@ -163,6 +169,7 @@ TABLES: dict[str, Callable[[Figures], Table]] = {
     "decoding": lambda known: speeds(known, DECODING),
     "depths": depths,
     "images": images,
+    "resume": resume,
     "offload": lambda known: speeds(known, OFFLOAD),
     "types": lambda known: speeds(known, TYPES),
     "cpu": lambda known: speeds(known, CPU),

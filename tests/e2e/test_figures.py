@@ -23,9 +23,12 @@ def test_every_figure_can_be_measured_and_is_shown():
     measurable = {name for group in measure.GROUPS.values() for name in group}
     assert set(figures.read()) | set(tables.PEER_FIGURES) <= measurable
     values = {"tok_s": 1, "first_token_ms": 1, "gap_ms": 1, "ratio": 1, "card": "any", "commit": "any"}
+    values |= {"anew_seconds": 1, "resumed_seconds": 1}
     known = dict.fromkeys(measurable, values)
     for name in measurable:
-        changed = tables.stale_files(known | {name: values | {"tok_s": 987654, "image_adds": 987654}})
+        changed = tables.stale_files(
+            known | {name: values | dict.fromkeys(["tok_s", "image_adds", "resumed_seconds"], 987654)}
+        )
         assert any("987,654" in text for text in changed.values()), name
 
 
