@@ -42,6 +42,7 @@ def send(page, text):
 def ask(page, scripted, question, reply):
     scripted.say(reply)
     send(page, question)
+    expect(page.locator(".user").last).to_have_text(question)
     expect(page.get_by_role("button", name="Retry")).to_be_visible()
 
 

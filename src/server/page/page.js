@@ -216,12 +216,19 @@ function ask(index, question) {
     const content = [question.content, typed.content].filter(Boolean).join("\n\n");
     compose(edited ? question : { content, images: [...question.images, ...typed.images] });
   };
-  running.done = streamReply(chat.turns.slice(0, -1), reply, signal, onGrowth).catch(onFailure).then(() => {
+  const finish = () => {
     clearTimeout(redraw);
     running = null;
     showChat();
-    return save();
-  });
+  };
+  running.done = streamReply(chat.turns.slice(0, -1), reply, signal, onGrowth).then(
+    () => save().then(finish),  // a reply that looks finished must survive a reload
+    (error) => {
+      onFailure(error);
+      finish();
+      return save();
+    },
+  );
 }
 
 async function stop() {
