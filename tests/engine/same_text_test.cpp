@@ -180,8 +180,9 @@ TEST_P(SameText, WhenACrowdOutgrowsTheCache) {
   Engine engine(kPocket, tight);
   std::vector<Request> requests(kCount);
   for (int i = 0; i < kCount; ++i) {
-    requests[i] = penalised(cases()[9].prompt, 100, i % kKinds);
-    requests[i].prompt.resize(40, requests[i].prompt.front());
+    requests[i] = penalised(cases()[9].prompt, 132, i % kKinds);
+    // So short, all prompts are read within a few steps even on a busy machine, and before any reply ends.
+    requests[i].prompt.resize(8, requests[i].prompt.front());
   }
   engine.set_speculation({kOff});
   const std::vector<Reply> plain = generate_together(engine, {requests.begin(), requests.begin() + kKinds});

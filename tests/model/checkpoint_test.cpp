@@ -107,7 +107,8 @@ TEST_F(CheckpointTest, MeasuresThePublishedSizesWithoutLoadingThem) {
                                                             26, 144}}) {
     SCOPED_TRACE(published.model.name);
     const std::size_t file_bytes = write_hollow(published.model);
-    const ModelSizes sizes = Model::sizes(Checkpoint(folder_.path()), *device);
+    const ModelSizes sizes =
+        Model::sizes(Checkpoint(folder_.path()), *device, {.max_tree_rows = 256, .max_draws = 256});
     EXPECT_GT(sizes.loaded, file_bytes);
     EXPECT_LT(sizes.loaded, file_bytes + (1536UL << 20));
     EXPECT_EQ(sizes.page, published.cache_kib_per_token * 1024 * ops::kPageTokens);
