@@ -1,5 +1,6 @@
 # outrider_precompile(TARGET HOLDER [HEADERS files...] [LINKS libraries...]) gives TARGET the precompiled header of HOLDER,
 # which the first call defines. GCC takes it only if both have the libraries' macros and the same kind of addressing.
+# A source with a higher level of optimisation must set SKIP_PRECOMPILE_HEADERS, or GCC 12 may crash on it.
 function(outrider_precompile target holder)
   if(NOT OUTRIDER_PRECOMPILE)
     return()

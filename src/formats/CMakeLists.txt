@@ -3,6 +3,7 @@ outrider_room(formats
           safetensors.cpp scaled_rows.cpp scaled_tensor.cpp shard_index.cpp
   LINKS nlohmann_json::nlohmann_json)
 # The codecs' loops are written for the vectoriser.
-set_source_files_properties(codecs.cpp scaled_rows.cpp PROPERTIES COMPILE_OPTIONS "-O3;-fno-trapping-math")
+set_source_files_properties(codecs.cpp scaled_rows.cpp PROPERTIES COMPILE_OPTIONS "-O3;-fno-trapping-math"
+  SKIP_PRECOMPILE_HEADERS ON)
 
 add_subdirectory(hub)

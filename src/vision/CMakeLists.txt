@@ -12,4 +12,5 @@ outrider_room(vision
   SOURCES tower.cpp tower_files.cpp tower_weights.cpp
   LINKS outrider_images outrider_model)
 # Their loops are written for the vectoriser.
-set_source_files_properties(resize.cpp tower_files.cpp PROPERTIES COMPILE_OPTIONS "-O3;-fno-trapping-math")
+set_source_files_properties(resize.cpp tower_files.cpp PROPERTIES COMPILE_OPTIONS "-O3;-fno-trapping-math"
+  SKIP_PRECOMPILE_HEADERS ON)
