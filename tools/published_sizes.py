@@ -27,9 +27,9 @@ from typing import Any
 import qwen_vocabulary
 import torch
 import transformers
-from compare_arms import serving
 from load import LOCAL
 from make_model import SHAPE_FIELDS, SHAPES, Shape
+from serving import serving
 
 PUBLISHED = ["397b-a17b", "27b", "122b-a10b", "35b-a3b", "9b", "4b", "2b", "0.8b"]  # the slowest first
 TIED_HEAD = {"0.8b", "2b", "4b", "tiny-dense"}
@@ -42,7 +42,7 @@ MEAN_ERROR, WORST_ERROR = 0.02, 0.05
 REPLY_TOKENS = 32
 # Several servers share the device, so none may size itself by what is free.
 SERVER_FLAGS = (
-    "--port 0 --spec mtp --draft-tokens 3 --threads 2 "
+    "--spec mtp --draft-tokens 3 --threads 2 "
     "--ctx 4096 --cache-tokens 8192 --max-requests 4 --prefix-device-mb 0 --prefix-host-mb 0"
 )
 SCRIPTS = "Größe, 大きさ, 크기, размер, आकार, 尺寸 🙂\n\n```py\ndef f(x):\n\treturn x**2  # 3.14159\n```"
@@ -155,12 +155,9 @@ def chat(port: int, text: str, sampling: dict[str, object]) -> Any:
 
 
 def ask(model: Path, args: argparse.Namespace) -> list[Any]:
-    command = [args.outrider, "serve", str(model), "--device", args.device, *SERVER_FLAGS.split()]
-    try:
-        with serving(command) as port, ThreadPoolExecutor() as pool:
-            return list(pool.map(lambda request: chat(port, *request), REQUESTS))
-    except SystemExit as said:
-        raise RuntimeError(f"the server did not start:\n{said}") from None
+    arguments = [str(model), "--device", args.device, *SERVER_FLAGS.split()]
+    with serving(Path(args.outrider), arguments) as port, ThreadPoolExecutor() as pool:
+        return list(pool.map(lambda request: chat(port, *request), REQUESTS))
 
 
 @dataclass

@@ -12,21 +12,18 @@ import base64
 import http.client
 import itertools
 import json
-import re
 import statistics
 import struct
-import subprocess
 import tempfile
 import time
 import zlib
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import make_tower
 import numpy as np
+from serving import serving
 
 WIDTH, HEIGHT = 1920, 1080
 Message = dict[str, Any]
@@ -48,22 +45,6 @@ def screenshot(seed: int) -> str:
     ]
     file = b"".join(struct.pack(">I", len(c) - 4) + c + struct.pack(">I", zlib.crc32(c)) for c in chunks)
     return "data:image/png;base64," + base64.b64encode(b"\x89PNG\r\n\x1a\n" + file).decode()
-
-
-@contextmanager
-def serving(command: list[str]) -> Iterator[str]:
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server, ThreadPoolExecutor(1) as reader:
-        assert server.stderr
-        said = ""
-        try:
-            while not (found := re.search(r"listening on http://(\S+)", said)):
-                said += (line := server.stderr.readline())
-                if not line:
-                    raise SystemExit(said)
-            reader.submit(server.stderr.read)
-            yield found[1]
-        finally:
-            server.terminate()
 
 
 def post(address: str, messages: list[Message], **fields: Any) -> tuple[float, http.client.HTTPResponse]:
@@ -140,7 +121,8 @@ def main() -> None:
     images = [screenshot(seed) for seed in range(args.repeat + 2)]
     with tempfile.TemporaryDirectory() as scratch:
         make_tower.write(tower, args.width, mmproj := Path(scratch) / "mmproj.gguf")
-        with serving([args.outrider, "serve", args.model, "--mmproj", str(mmproj), "--port", "0", *args.flags]) as at:
+        with serving(Path(args.outrider), [args.model, "--mmproj", str(mmproj), *args.flags]) as port:
+            at = f"127.0.0.1:{port}"
             runs = [
                 two_turns(at, first_turn(seed, None)) + two_turns(at, first_turn(seed, image))
                 for seed, image in enumerate(images[1:])
