@@ -24,7 +24,7 @@ class RecentImages {
   explicit RecentImages(std::size_t max_held_bytes) : max_held_bytes_(max_held_bytes) {}
 
   void hold(std::size_t bytes) {
-    if ((held_bytes_ += bytes) <= max_held_bytes_) return;
+    if (held_bytes_.fetch_add(bytes) + bytes <= max_held_bytes_) return;
     release(bytes);
     throw TooManyImages(fmt::format("the images of other requests fill the limit of {} MiB", max_held_bytes_ >> 20));
   }
