@@ -1,4 +1,5 @@
 // Requests with images: against what tests/data/images/make_fixtures.py stored, and against themselves.
+#include <fmt/format.h>
 #include <gmock/gmock.h>
 
 #include <algorithm>
@@ -113,7 +114,7 @@ class Images : public OnDevice {
     // devices, and each device's own two are tested below.
     if (GetParam() != DeviceChoice::Cpu) return;
     for (const std::string fault : {"block_gelu", "merger_gelu"}) {
-      expect_no_part_of(error, stored(name + ".rows." + fault), fault);
+      expect_no_part_of(error, stored(fmt::format("{}.rows.{}", name, fault)), fault);
     }
   }
 
