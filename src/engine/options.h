@@ -32,6 +32,7 @@ struct SpeculationOptions {
 
 struct EngineOptions {
   DeviceChoice device = DeviceChoice::Auto;
+  std::optional<int> gpu_index;       // CUDA's number for the card; without it, the one with most free memory
   int threads = 0;                    // 0 takes the physical cores, or fewer where memory is the limit
   std::optional<int> context_tokens;  // of one request; without it, the model's own or what fits
   std::optional<int> max_requests;    // running at once; fewer if their states do not fit

@@ -32,10 +32,23 @@ class OutOfMemory : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+// No more host memory can be pinned. Less may still be, and unpinned memory may be plentiful: WSL2 pins only a part.
+class CannotPin : public OutOfMemory {
+ public:
+  using OutOfMemory::OutOfMemory;
+};
+
+// A kernel failed, and the device can do no more work in this process.
+class DeviceLost : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
 struct MemoryInfo {
   std::size_t free = 0;
   std::size_t total = 0;
   std::size_t context = 0;  // what a GPU's driver took for this process when the device was opened
+  std::size_t display = 0;  // how much of `free` a plan should leave for a display to grow into
 };
 
 // What callers may plan by. They never ask which kind of device it is.
@@ -67,12 +80,15 @@ class Device {
   [[nodiscard]] virtual std::string name() const = 0;
   [[nodiscard]] virtual DeviceTraits traits() const = 0;
   [[nodiscard]] virtual MemoryInfo memory() const = 0;
+  // The most rows of a tree step with these experts, as a bucket of padded_rows(). Only shapes and types are read.
+  [[nodiscard]] virtual int max_tree_rows(const Experts& /*op*/) const { return traits().max_tree_rows; }
   // Null on a device whose memory is the host's.
   virtual Offload* offload() { return nullptr; }
 
   // Zeroed and aligned to 256 bytes. Throws OutOfMemory.
   virtual Buffer allocate(std::size_t bytes) = 0;
-  // Page-locked host memory, not zeroed, which the device can read and write. Throws OutOfMemory.
+  // Page-locked host memory, not zeroed, which the device can read and write at the same address. Throws CannotPin,
+  // and then holds nothing more than before.
   virtual Buffer allocate_host(std::size_t bytes) = 0;
   // `from` may be reused at once.
   virtual void upload(std::byte* to, std::span<const std::byte> from) = 0;

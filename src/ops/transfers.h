@@ -18,7 +18,7 @@ class Transfers {
   // Null for a device whose memory is the host's and whose work has ended when a call returns.
   static Transfers* of(Device& device) { return dynamic_cast<Transfers*>(&device); }
 
-  // Page-locked host memory for transfer(). Unlike that of allocate_host(), every driver can give it.
+  // Host memory for transfer(). It is page-locked while the driver allows, and never throws CannotPin.
   virtual Buffer allocate_staging(std::size_t bytes) = 0;
   // The device's thread calls this. Any thread may call the result, which waits for the work that was given before.
   virtual std::function<void()> fence() = 0;

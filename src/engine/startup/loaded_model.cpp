@@ -151,10 +151,10 @@ ModelOptions asked_model_options(const EngineOptions& options, const ModelConfig
 }  // namespace
 
 std::unique_ptr<ops::Device> open_device(const EngineOptions& options, std::vector<std::string>& notes) {
-  if (options.device == DeviceChoice::Cuda) return ops::open_cuda();
+  if (options.device == DeviceChoice::Cuda) return ops::open_cuda({.index = options.gpu_index});
   if (options.device == DeviceChoice::Auto) {
     try {
-      return ops::open_cuda();
+      return ops::open_cuda({.index = options.gpu_index});
     } catch (const std::runtime_error& error) {
       notes.push_back(fmt::format("running on the CPU: {}", error.what()));
     }

@@ -18,7 +18,7 @@ outrider_room(ops_cuda
     matmul/prefill_gemm.cpp matmul/prefill_mma.cu matmul/prefill_plan.cpp matmul/prefill_wgmma.cu
     offload/cache_plan.cu offload/expert_cache.cpp offload/expert_fetch.cu
     runtime/built_features.cu runtime/context.cpp runtime/graph.cpp runtime/step_copies.cu
-    runtime/lookahead.cpp runtime/tensor_map.cpp
+    runtime/handles.cpp runtime/lookahead.cpp runtime/memory.cpp runtime/tensor_map.cpp
     sample/sample.cu
     vision/linear.cu vision/patch_attention.cu vision/patch_rows.cu
     weights/repack.cu weights/uploader.cpp

@@ -21,6 +21,7 @@
 #include "ops/cuda/runtime/context.h"
 #include "ops/cuda/runtime/graph.h"
 #include "ops/cuda/runtime/handles.h"
+#include "ops/cuda/runtime/memory.h"
 #include "ops/cuda/vision/vision.h"
 #include "ops/cuda/weights/uploader.h"
 #include "ops/transfers.h"
@@ -91,7 +92,7 @@ struct QueuedStep {
 class CudaDevice final : public Device, public Offload, public Transfers {
  public:
   CudaDevice(const cudaDeviceProp& properties, const BuiltFeatures& built, const CudaOptions& options)
-      : index_(options.index), name_(properties.name) {
+      : index_(options.index.value_or(0)), name_(properties.name) {
     cudaStream_t stream = nullptr;
     check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
     stream_.reset(stream);
@@ -100,7 +101,7 @@ class CudaDevice final : public Device, public Offload, public Transfers {
         .sm_count = options.sm_count > 0 ? options.sm_count : properties.multiProcessorCount,
         .l2_bytes = properties.l2CacheSize,
         .shared_bytes = options.portable ? kSmallestSharedBytes : static_cast<int>(properties.sharedMemPerBlockOptin),
-        .cycles_per_kilobyte = calm_pace(properties, options.index),
+        .cycles_per_kilobyte = calm_pace(properties, index_),
         .has_pdl = !options.portable && built.capability_9,
         .has_wgmma = !options.portable && built.warpgroups,
         .has_tma = !options.portable && built.capability_9,
@@ -135,7 +136,7 @@ class CudaDevice final : public Device, public Offload, public Transfers {
 
   Buffer allocate_host(std::size_t bytes) override {
     select();
-    return allocate_locked(bytes);
+    return allocate_mapped(bytes);
   }
 
   void add_experts(const Matrix& router, const FeedForward& routed) override { experts_.add(router, routed); }
@@ -170,7 +171,7 @@ class CudaDevice final : public Device, public Offload, public Transfers {
 
   Buffer allocate_staging(std::size_t bytes) override {
     select();
-    return {allocate_pinned<std::byte>(bytes).release(), [](std::byte* owned) { cudaFreeHost(owned); }};
+    return allocate_for_copies(bytes);
   }
 
   std::function<void()> fence() override {
@@ -319,7 +320,7 @@ class CudaDevice final : public Device, public Offload, public Transfers {
 }  // namespace cuda
 
 std::unique_ptr<Device> open_cuda(const CudaOptions& options) {
-  const cudaDeviceProp properties = cuda::select_card(options.index);
+  const cudaDeviceProp properties = cuda::select_card(options.index.value_or(0));
   if (properties.major < 8) {
     throw std::runtime_error(
         fmt::format("the {} is too old; compute capability 8.0 is the least", std::string(properties.name)));
@@ -330,11 +331,13 @@ std::unique_ptr<Device> open_cuda(const CudaOptions& options) {
         "this build has no kernels for the {}; build it with -DOUTRIDER_CUDA_ARCHITECTURES={}{}{}",
         std::string(properties.name), properties.major, properties.minor, properties.major == 9 ? "a" : ""));
   }
+  cuda::set_memory_rules(
+      {.registers_in_place = properties.canUseHostPointerForRegisteredMem != 0, .pinned_limit = options.pinned_limit});
   return std::make_unique<cuda::CudaDevice>(properties, *built, options);
 }
 
 std::string describe_cuda(const CudaOptions& options) {
-  const cudaDeviceProp properties = cuda::select_card(options.index);
+  const cudaDeviceProp properties = cuda::select_card(options.index.value_or(0));
   int version = 0;
   cuda::check(cudaDriverGetVersion(&version));
   std::string driver;

@@ -1,7 +1,9 @@
 // Opens a GPU. This header needs no CUDA, and a build without CUDA has it too.
 #pragma once
 
+#include <cstddef>
 #include <memory>
+#include <optional>
 #include <stdexcept>
 #include <string>
 
@@ -10,11 +12,12 @@
 namespace outrider::ops {
 
 struct CudaOptions {
-  int index = 0;
-  bool portable = false;  // leaves PDL, TMA and WGMMA unused, and plans for the smallest cards' shared memory
+  std::optional<int> index;  // without it, the card that had most free memory when the process first asked
+  bool portable = false;     // leaves PDL, TMA and WGMMA unused, and plans for the smallest cards' shared memory
   // Every dense GEMM of over 16 rows takes the large-M kernel, so that small tests reach it.
   bool always_large_m = false;
   int sm_count = 0;  // plans launches as if the card had this many SMs, unless 0; tests show that it changes no bit
+  std::optional<std::size_t> pinned_limit;  // the most host memory that the process may pin
 };
 
 // The machine has no NVIDIA driver at all, or the build has no CUDA.

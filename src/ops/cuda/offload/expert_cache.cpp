@@ -1,22 +1,13 @@
 #include "ops/cuda/offload/expert_cache.h"
 
-#include <fmt/format.h>
-#include <sys/mman.h>
-
 #include <algorithm>
 #include <atomic>
 #include <bit>
-#include <cstdlib>
-#include <stdexcept>
 
-#include "formats/load_threads.h"
 #include "ops/offload/job_runner.h"
 
 namespace outrider::ops::cuda {
 namespace {
-
-constexpr std::size_t kPage = 4 << 10;
-constexpr std::size_t kHugePage = 2 << 20;
 
 std::size_t expert_bytes(const Matrix& stack) {
   const Tiles tiles(stack);
@@ -33,36 +24,7 @@ Event make_event() {
   return Event(event);
 }
 
-void touch_pages(std::byte* memory, std::size_t bytes) {
-  on_load_threads(bytes / kHugePage, [&](std::size_t huge_page) {
-    for (std::size_t at = 0; at < kHugePage; at += kPage) memory[huge_page * kHugePage + at] = {};
-  });
-}
-
 }  // namespace
-
-// cudaMallocHost() would clear and lock small pages on one thread.
-Buffer allocate_locked(std::size_t bytes) {
-  bytes = (bytes / kHugePage + 1) * kHugePage;
-  const auto refusal = [&] { return OutOfMemory(fmt::format("cannot lock {} MiB of host memory", bytes >> 20)); };
-  Buffer buffer(static_cast<std::byte*>(std::aligned_alloc(kHugePage, bytes)),
-                [](std::byte* owned) { std::free(owned); });
-  if (!buffer) throw refusal();
-  madvise(buffer.get(), bytes, MADV_HUGEPAGE);
-  touch_pages(buffer.get(), bytes);
-  if (cudaHostRegister(buffer.get(), bytes, cudaHostRegisterMapped) != cudaSuccess) {
-    cudaGetLastError();
-    throw refusal();
-  }
-  buffer.get_deleter() = [](std::byte* owned) {
-    cudaHostUnregister(owned);
-    std::free(owned);
-  };
-  void* on_device = nullptr;
-  check(cudaHostGetDevicePointer(&on_device, buffer.get(), 0));
-  if (on_device != buffer.get()) throw std::runtime_error("this GPU's driver cannot read weights from host memory");
-  return buffer;
-}
 
 ExpertCache::ExpertCache() = default;
 
@@ -106,7 +68,7 @@ void ExpertCache::set_up_prefetch(Card& card) {
     side_stream_.reset(stream);
     std::ranges::generate(arrived_, make_event);
     std::ranges::generate(used_, make_event);
-    card.reserved_sms = std::clamp(card.sm_count / 24, 1, 3);
+    card.reserved_sms = card.serial_streams ? 0 : std::clamp(card.sm_count / 24, 1, 3);
     card.sm_count -= card.reserved_sms;
   }
   check(cudaStreamSynchronize(side_stream_.get()));
@@ -121,7 +83,7 @@ void ExpertCache::set_up_prefetch(Card& card) {
 
 void ExpertCache::begin_step(const Context& context) {
   if (runner_) runner_->expect_cpu_jobs(!context.is_prefill());
-  if (!side_stream_ || context.is_prefill() || context.size.rows > kMostPredictedRows) return;
+  if (context.card.reserved_sms == 0 || context.is_prefill() || context.size.rows > kMostPredictedRows) return;
   const cudaError_t status = cudaStreamQuery(side_stream_.get());
   if (status == cudaErrorNotReady) return;
   check(status);

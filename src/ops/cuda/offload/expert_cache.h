@@ -87,7 +87,4 @@ class ExpertCache {
   std::unique_ptr<JobRunner> runner_;
 };
 
-// See Offload::allocate_host().
-Buffer allocate_locked(std::size_t bytes);
-
 }  // namespace outrider::ops::cuda

@@ -13,6 +13,8 @@ struct Card {
   bool has_wgmma = false;
   bool has_tma = false;
   bool always_large_m = false;  // see CudaOptions
+  bool half_occupancy = true;   // kernels may take their half-occupancy variants
+  bool serial_streams = false;  // streams may take turns, so a kernel that waits for work would hold up the steps
 
   // This is a little under half of an SM's shared memory; Context::spread() says why.
   [[nodiscard]] int half_shared_bytes() const { return (shared_bytes - (3 << 10)) / 2; }

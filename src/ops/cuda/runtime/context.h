@@ -28,9 +28,16 @@ struct Grid {
   Footprint footprint = Footprint::Any;
 };
 
+// What primitives/host_wait.cuh needs.
+struct HostWait {
+  static constexpr std::uint64_t kNanoseconds = 1'500'000'000;  // Windows allows a kernel two seconds
+  std::uint32_t* gave_up = nullptr;                             // on the host; null on a card without a watchdog
+};
+
 class Context : public ScratchMemory {
  public:
   Card card;
+  HostWait host_wait;
   Lookahead lookahead;
   cudaStream_t stream = nullptr;
   StepSize size;

@@ -13,11 +13,11 @@
 
 namespace outrider::ops::cuda {
 
+// Throws OutOfMemory, DeviceLost or another std::runtime_error.
+[[noreturn]] void fail(cudaError_t status);
+
 inline void check(cudaError_t status) {
-  if (status == cudaSuccess) return;
-  cudaGetLastError();
-  if (status == cudaErrorMemoryAllocation) throw OutOfMemory("the GPU is out of memory");
-  throw std::runtime_error(std::string("CUDA: ") + cudaGetErrorString(status));
+  if (status != cudaSuccess) fail(status);
 }
 
 template <auto Destroy>
@@ -33,7 +33,7 @@ using Event = Owned<cudaEvent_t, cudaEventDestroy>;
 using CapturedGraph = Owned<cudaGraph_t, cudaGraphDestroy>;
 using GraphExec = Owned<cudaGraphExec_t, cudaGraphExecDestroy>;
 
-// Host memory that kernels can address.
+// A little host memory that kernels can address. runtime/memory.h has the large allocations.
 template <class T>
 using Pinned = Owned<T*, cudaFreeHost>;
 
@@ -45,13 +45,6 @@ Pinned<T> allocate_pinned(std::size_t count) {
 }
 
 // This is safe during the capture of a CUDA graph, since it leaves the capturing stream alone.
-inline Buffer allocate_zeroed(std::size_t bytes) {
-  void* memory = nullptr;
-  check(cudaMalloc(&memory, bytes));
-  Buffer buffer(static_cast<std::byte*>(memory), [](std::byte* owned) { cudaFree(owned); });
-  check(cudaMemsetAsync(memory, 0, bytes, cudaStreamPerThread));
-  check(cudaStreamSynchronize(cudaStreamPerThread));
-  return buffer;
-}
+Buffer allocate_zeroed(std::size_t bytes);
 
 }  // namespace outrider::ops::cuda
