@@ -12,7 +12,8 @@ inline constexpr int kConvolutionWidth = 4;
 struct DeltaShape {
   int key_heads = 0;
   int value_heads = 0;
-  bool tiled_heads = false;  // value head j uses key head j % key_heads (GGUF), not j / (value_heads / key_heads)
+  bool tiled_heads = false;   // value head j uses key head j % key_heads (GGUF), not j / (value_heads / key_heads)
+  bool sigmoid_gate = false;  // the output is multiplied by sigmoid(z), not by SiLU(z)
 };
 
 // Of one layer and sequence, in the device's own layout; multiples of 256.

@@ -21,6 +21,7 @@
 namespace outrider::ops {
 
 class Drafting;
+class Streams;
 class Vision;
 struct KeepPaths;
 
@@ -133,6 +134,9 @@ class Device {
   virtual void apply(const Sample& op) = 0;
   // The operators of ops/drafting.h. Null if the device has none.
   virtual Drafting* drafting() { return nullptr; }
+
+  // The operators of ops/streams.h. Null if the device has none.
+  virtual Streams* streams() { return nullptr; }
 
   // The operators of ops/vision.h. Null if the device has none.
   virtual Vision* vision() { return nullptr; }

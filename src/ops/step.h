@@ -19,6 +19,7 @@ inline constexpr int kMaxPrefillSequences = 64;  // few enough to be passed as a
 inline constexpr int kMaxStepSnapshots = 64;
 inline constexpr int kMaxPrefillRows = 4096;
 inline constexpr int kPageTokens = 64;  // in a page of the KV cache
+inline constexpr int kPrecedingTokens = 4;
 
 enum class StepKind : std::uint8_t {
   // Decoding. A row's bits depend only on the tokens of its own path, never on the other rows of the step.
@@ -57,6 +58,8 @@ struct BasicSequence {
   // them once for both. Leaving it at 0 changes only the speed.
   std::uint16_t shared_pages = 0;
   std::int16_t shared_with = 0;
+  // The tokens before `start`, the nearest first, for an n-gram layer. Those before position 0 are ignored.
+  std::array<std::int32_t, kPrecedingTokens> preceding{};
 };
 
 // Asks a prefill step for a copy of a sequence's recurrent state, as it is after some of the sequence's rows.

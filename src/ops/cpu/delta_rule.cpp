@@ -185,10 +185,11 @@ class DeltaRun {
         }
       }
     }
+    const auto gate = shape.sigmoid_gate ? context_.kernels.sigmoid_gate : context_.kernels.silu_gate;
     for (int row = 0; row < sequence.row_count; ++row) {
       const float* z = ConstRows{projected_[sequence.first_row + row], kDeltaHeadSize}[convolved_heads(shape) + head];
       context_.kernels.rms_norm(out[row], op_.norm, op_.epsilon, kDeltaHeadSize, out[row]);
-      context_.kernels.silu_gate(z, out[row], kDeltaHeadSize, out[row]);
+      gate(z, out[row], kDeltaHeadSize, out[row]);
     }
   }
 

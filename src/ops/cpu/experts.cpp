@@ -93,7 +93,7 @@ Results lay_out(const Experts& op, std::size_t rows, Scratch<float>& scratch) {
 
 void run_rows(Context& context, const Experts& op, ExpertScratch& scratch, int first_row, int rows) {
   const Results results = lay_out(op, rows, scratch.values);
-  const float* x = rows_of(op.residual.normed)[first_row];
+  const float* x = rows_of(op.input())[first_row];
 
   Inputs in = prepare_inputs(context, x, rows, std::array{op.router, op.shared_gate, op.shared.gate, op.shared.up},
                              InputBits::Sixteen, scratch.shared_blocks);
@@ -145,13 +145,14 @@ void run_rows(Context& context, const Experts& op, ExpertScratch& scratch, int f
 
   const int width = results.routed.width;
   context.for_each(rows, op.active * width, [&](int row) {
-    float* residual = rows_of(op.residual)[first_row + row];
+    float* sum = (op.out != nullptr ? Rows{op.out, width} : rows_of(op.residual))[first_row + row];
+    if (op.out != nullptr) std::fill_n(sum, width, 0.0F);
     for (int k = 0; k < op.active; ++k) {
       const Choice& choice = routing.choices[row * op.active + k];
-      context.kernels.add_scaled(results.routed[choice.place], choice.share, width, residual);
+      context.kernels.add_scaled(results.routed[choice.place], choice.share, width, sum);
     }
-    context.kernels.add_scaled(results.shared[row], 1 / (1 + std::exp(-*results.shared_gate[row])), width, residual);
-    context.refresh_norm(op.residual, first_row + row);
+    context.kernels.add_scaled(results.shared[row], 1 / (1 + std::exp(-*results.shared_gate[row])), width, sum);
+    if (op.out == nullptr) context.refresh_norm(op.residual, first_row + row);
   });
 }
 

@@ -151,11 +151,13 @@ OUTRIDER_DEVICE float quick_exp2(float x) {
   return x;
 }
 
-OUTRIDER_DEVICE float quick_silu(float x) {
+OUTRIDER_DEVICE float quick_sigmoid(float x) {
   float share = 1 + quick_exp2(x * -std::numbers::log2e_v<float>);
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(share));
-  return x * share;
+  return share;
 }
+
+OUTRIDER_DEVICE float quick_silu(float x) { return x * quick_sigmoid(x); }
 
 // The lanes of a warp have four columns each of a few rows. This gives the r-th group of neighbouring lanes the dot
 // product of row r. Each round of shuffles halves the rows that a lane keeps.

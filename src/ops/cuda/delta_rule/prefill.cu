@@ -59,13 +59,14 @@ __global__ void __launch_bounds__(kThreads, 3) norm_kernel(const __grid_constant
     outputs[i] = {low.x, low.y, high.x, high.y};
   }
   const float factors = rsqrtf(fmaf(row_dots(outputs, outputs), 1.0F / kSize, a.op.epsilon));
+  const auto gate = [&](float z) { return (a.op.shape.sigmoid_gate ? 1 : z) * quick_sigmoid(z); };
   half* out = reinterpret_cast<half*>(a.op.out.data) + head * kSize + prefill_column(2 * lane);
 #pragma unroll
   for (int i = 0; i < kWarpRows; ++i) {
     const float4 o = scaled(outputs[i], __shfl_sync(kAllLanes, factors, i * kWarp / kWarpRows));
     const float4 z = gates[i];
-    const Word low = pack_halves(o.x * low_norm.x * quick_silu(z.x), o.y * low_norm.y * quick_silu(z.y));
-    const Word high = pack_halves(o.z * high_norm.x * quick_silu(z.z), o.w * high_norm.y * quick_silu(z.w));
+    const Word low = pack_halves(o.x * low_norm.x * gate(z.x), o.y * low_norm.y * gate(z.y));
+    const Word high = pack_halves(o.z * high_norm.x * gate(z.z), o.w * high_norm.y * gate(z.w));
     if (first_row + i > place.last) continue;
     half* row = out + (place.span.first_row + place.first_row + first_row + i) * operand_stride(a.op.out.width);
     at<Word>(row) = low;

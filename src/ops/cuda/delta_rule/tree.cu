@@ -266,7 +266,8 @@ OUTRIDER_DEVICE void run_head(const DeltaArguments& a, const Head& head, const H
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     const int at_column = i * kWarp + lane;
-    out[at_column] = to_half(outputs[warp][at_column] * factor * norm[at_column] * silu(gates[i]));
+    const float gate = (op.shape.sigmoid_gate ? 1 : gates[i]) * sigmoid(gates[i]);
+    out[at_column] = to_half(outputs[warp][at_column] * factor * norm[at_column] * gate);
   }
 }
 

@@ -79,7 +79,7 @@ __global__ void __launch_bounds__(kStreamWarps* kWarp, HalfOccupancy ? 2 : 1)
   const int warp = warp_index();
   open_ring(a.ring, warp);
   auto* norms = reinterpret_cast<float*>(dynamic_shared() + a.routing.end);
-  if (thread_index() < kTileRows / 4)
+  if (thread_index() < kTileRows / 4 && a.out == nullptr)
     cp_async(&norms[4 * thread_index()], a.residual.norm + tile * kTileRows + 4 * thread_index());
   float* results = !HalfOccupancy && a.spilled_results != nullptr
                        ? a.spilled_results + tile * (routing.choice(rows, 0) + rows) * kTileRows
@@ -119,7 +119,7 @@ __global__ void __launch_bounds__(kStreamWarps* kWarp, HalfOccupancy ? 2 : 1)
     // The old residual is parked after the results.
     const int late_thread = (kStreamWarps * kWarp - 1 - kWarp - thread_index()) & (kStreamWarps * kWarp - 1);
 #pragma unroll 1
-    for (int i = 4 * late_thread; i < rows * kTileRows; i += 4 * kStreamWarps * kWarp) {
+    for (int i = 4 * late_thread; i < rows * kTileRows && a.out == nullptr; i += 4 * kStreamWarps * kWarp) {
       at<float4>(&results[routing.choice(rows, 0) * kTileRows + i]) =
           at<float4>(&a.residual.values[i / kTileRows * a.down.rows + tile * kTileRows + i % kTileRows]);
     }
@@ -150,6 +150,10 @@ __global__ void __launch_bounds__(kStreamWarps* kWarp, HalfOccupancy ? 2 : 1)
 #pragma unroll 9
     for (int choice = routing.choice(row, 0); choice < routing.choice(row + 1, 0); ++choice) {
       sum = fmaf(routing.weights()[choice], results[choice * kTileRows + column], sum);
+    }
+    if (a.out != nullptr) {
+      if (i < rows * kTileRows) a.out[row * a.down.rows + tile * kTileRows + column] = sum;
+      continue;
     }
     const float old = results[(routing.choice(rows, 0) + row) * kTileRows + column];
     store_residual(a.residual, row, tile * kTileRows + column, old + sum, norms[column], i < rows * kTileRows);

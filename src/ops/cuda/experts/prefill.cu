@@ -32,7 +32,9 @@ struct Assignments {
   int* sources;
   RowRun* runs;
   const half* results;
+  int width;
   Residual residual;
+  float* out;  // see Experts::out
 };
 
 __global__ void choose_kernel(const __grid_constant__ Assignments a) {
@@ -90,22 +92,24 @@ __global__ void __launch_bounds__(kMaxExperts) sort_kernel(const __grid_constant
 __global__ void __launch_bounds__(kSumThreads) sum_kernel(const __grid_constant__ Assignments a) {
   const Residual& residual = a.residual;
   const int row = block_index();
-  const int width = residual.normed.width;
-  if (row == 0 && thread_index() < kWarp) prefetch(reinterpret_cast<const std::byte*>(residual.norm), 4 * width);
+  const int width = a.width;
+  const bool adds = a.out == nullptr;
+  if (adds && row == 0 && thread_index() < kWarp)
+    prefetch(reinterpret_cast<const std::byte*>(residual.norm), 4 * width);
   pdl_wait();
   pdl_trigger();
   if (row == 0) {
     for (int i = thread_index(); i < kCounters; i += kSumThreads) a.counts[i] = 0;
   }
   const Choice* choices = a.choices + row * (a.active + 1);
-  float* values = residual.values + row * width;
+  float* values = (adds ? residual.values : a.out) + row * width;
   auto* kept = reinterpret_cast<float2*>(dynamic_shared());
   float squares = 0;
   for (int piece = thread_index(); piece < width / 8; piece += kSumThreads) {
     std::array<float2, 4> x;
     std::array<float2, 4> sums{};
 #pragma unroll
-    for (int i = 0; i < 4; ++i) x[i] = at<float2>(values + prefill_column(8 * piece + 2 * i));
+    for (int i = 0; i < 4; ++i) x[i] = adds ? at<float2>(values + prefill_column(8 * piece + 2 * i)) : float2{};
     for (int first = 0; first <= a.active; first += kSumBatch) {
       std::array<uint4, kSumBatch> results;
       std::array<float, kSumBatch> weights;
@@ -132,6 +136,7 @@ __global__ void __launch_bounds__(kSumThreads) sum_kernel(const __grid_constant_
       at<float2>(values + prefill_column(8 * piece + 2 * i)) = kept[i * width / 8 + piece] = x[i];
     }
   }
+  if (!adds) return;
   const float factor = inverse_rms(block_sum(squares), width, residual.normed.epsilon);
   for (int piece = thread_index(); piece < width / 8; piece += kSumThreads) {
     Pairs pairs;
@@ -164,7 +169,9 @@ Assignments reserve_assignments(Context& context, const Experts& op) {
           .choices = reinterpret_cast<Choice*>(memory + kCounters),
           .sources = sources,
           .runs = reinterpret_cast<RowRun*>(sources + places),
-          .residual = op.residual};
+          .width = op.router.columns,
+          .residual = op.residual,
+          .out = op.out};
 }
 
 PrefillGemm gate_and_up(const Operand& in, const Tiles& gate, const Tiles& up, const Operand& out) {
@@ -185,7 +192,7 @@ PrefillGemm down(const Operand& in, const Tiles& weights, half* out) {
 // The shared expert's gate and up run beside the router, and its down beside the routed gate and up.
 void experts_prefill(Context& context, const Experts& op, ExpertCache& cache) {
   Assignments a = reserve_assignments(context, op);
-  const Operand& in = op.residual.normed;
+  const Operand& in = op.input();
   const std::size_t rows = a.rows;
   const std::size_t places = rows * op.active;
   const int stride = logit_stride(a.experts);

@@ -55,7 +55,7 @@ void experts_tree(Context& context, const Experts& op, ExpertCache& cache) {
   const int experts = op.router.rows;
   const int choices = rows * (op.active + 1);
   const int hidden = op.routed.gate.rows;
-  const Operand& in = op.residual.normed;
+  const Operand& in = op.input();
   const int stride = logit_stride(experts);
   auto* logits = context.scratch<float>(Scratch::RouterLogits, static_cast<std::size_t>(rows) * stride);
   const Operand shared_hidden = context.scratch_operand(Scratch::SharedHidden, rows, op.shared.gate.rows);
@@ -96,7 +96,8 @@ void experts_tree(Context& context, const Experts& op, ExpertCache& cache) {
                                   .hidden = {context.scratch_operand(Scratch::Hidden, choices, hidden),
                                              scratch_quants(context, Scratch::HiddenQuants, choices, hidden)},
                                   .shared_hidden = shared_hidden,
-                                  .residual = op.residual};
+                                  .residual = op.residual,
+                                  .out = op.out};
   launch_gate_up(context, arguments, op.crossovers.gate_up_rows);
   launch_down(context, arguments, op.crossovers.down_rows);
 }

@@ -34,6 +34,7 @@ struct ExpertArguments {
   ExpertInput hidden;  // a row for each choice
   Operand shared_hidden;
   Residual residual;
+  float* out;              // see Experts::out
   float* spilled_results;  // null if they fit in shared memory
   int places;              // the most rows of a group, at least 2
   int lists_offset;

@@ -36,7 +36,7 @@ constexpr SplitK split_k(const Gemm& gemm, int columns) {
 
 // Extra blocks of the router's launch quantise the normed residual to 8 bits for the routed experts, saving a launch.
 struct QuantiseJob {
-  const float* norm = nullptr;
+  const float* norm = nullptr;  // null if the operand is no norm's result, and is quantised as it is
   QuantSlab* quants = nullptr;
   float* deferred_scales = nullptr;  // each row's RMSNorm factor, which the FP16 operand still lacks
 };

@@ -16,11 +16,31 @@ namespace {
 
 constexpr int kThreads = kStreamWarps * kWarp;
 
+__device__ void quantise_operand(const GemmGroup& work, int row) {
+  constexpr int kBatch = 5;
+  const int width = work.in.width;
+  const half* values = operand_row(work.in, row);
+  pdl_wait();
+  if (thread_index() == 0) work.quantise.deferred_scales[row] = 1;
+#pragma unroll 1
+  for (int first = thread_index(); first < width; first += kBatch * kThreads) {
+    std::array<float, kBatch> loaded;
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) loaded[i] = __half2float(values[min(first + i * kThreads, width - 1)]);
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      const int column = first + i * kThreads;
+      if (column < width) store_quants(work.quantise.quants + row * quant_stride(width), column, loaded[i]);
+    }
+  }
+}
+
 __device__ void quantise_row(const GemmGroup& work, int row) {
   constexpr int kBatch = 4;
   const int width = work.in.width;
   const QuantiseJob& job = work.quantise;
   if (job.quants == nullptr || row >= work.rows) return pdl_wait();
+  if (job.norm == nullptr) return quantise_operand(work, row);
   if (thread_index() < kWarp) prefetch(reinterpret_cast<const std::byte*>(job.norm), width * 4);
   pdl_wait();
 #pragma unroll 1

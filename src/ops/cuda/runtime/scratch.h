@@ -17,6 +17,7 @@ enum class Scratch : std::uint8_t {
   HeadInput, Scores, ScoreParts, ScoreLeaders, Candidates,
   Queries, SplitValues, SplitWeights, DeltaChunks, StagedRows, RowScales,
   RouterLogits, Chosen, Assignments, InputQuants, InputScales, HiddenQuants, Hidden, SharedHidden, ExpertResults,
+  StreamHalves, StreamFloats, StreamScales, StreamHidden,
   AttentionTickets,
 };
 // clang-format on
