@@ -388,11 +388,12 @@ struct Tq10 : OneScale<WeightType::TQ1_0, 52> {
 
 // The types with external scales. Files have no blocks of these, so scaled_rows.cpp assembles them.
 
-// An FP32 factor, 16 E4M3 scales without signs, then a word for each octet, in the order that split() reads.
+// An FP32 factor, 8 E4M3 scales without signs, then a word for each octet, in the order that split() reads. All blocks
+// of a matrix have the same factor.
 struct Nvfp4 : Basics<WeightType::NVFP4, 0>, DoubledE2m1 {
   static constexpr int kParts = 2;
   static constexpr int kScales = 4;
-  static constexpr int kBody = 20;
+  static constexpr int kBody = 12;
   OUTRIDER_UNPACK static auto codes(const auto& r, int block, int octet) {
     return split(r.word(kBody + 16 * block + 4 * octet));
   }

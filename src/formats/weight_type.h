@@ -66,7 +66,7 @@ constexpr BlockSize block_size(WeightType type) {
     case TQ2_0:             return {256, 66};
     case Q1_0:              return {128, 18};
     case Q2_0:              return {64, 18};
-    case NVFP4:             return {256, 148};
+    case NVFP4:             return {128, 76};
     case INT4_G32:          return {32, 19};
     case INT4_G128:         return {128, 67};
     case FP8:               return {128, 132};

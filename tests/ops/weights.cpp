@@ -38,7 +38,7 @@ const std::map<WeightType, std::pair<int, double>> kLoneFactors = {
 
 // `columns` of the block are within the row.
 void make_valid(Random& random, WeightType type, double size, std::byte* block, int columns) {
-  size *= random.between(0.3, 1.6);
+  if (type != NVFP4) size *= random.between(0.3, 1.6);
   const int bytes = block_size(type).bytes;
   if (const auto lone = kLoneFactors.find(type); lone != kLoneFactors.end()) {
     put_half(block + lone->second.first, (type == Q6_K || random.below(2) == 0 ? size : -size) / lone->second.second);
@@ -67,9 +67,9 @@ void make_valid(Random& random, WeightType type, double size, std::byte* block, 
     *block = power_of_two(size / 3);
   } else if (type == NVFP4) {
     put_float(block, size / 500);
-    for (int i = 0; i < 16; ++i)
+    for (int i = 0; i < 8; ++i)
       block[4 + i] = static_cast<std::byte>(i == 5 ? random.below(127) : 96 + random.below(31));
-    std::fill(block + 20 + columns / 2, block + bytes, std::byte{0});
+    std::fill(block + 12 + columns / 2, block + bytes, std::byte{0});
   } else {
     std::byte* codes = block + bytes - block_size(type).values;
     std::replace_if(codes, block + bytes, [](std::byte code) { return code << 1 == std::byte{0xfe}; }, std::byte{0});
@@ -126,7 +126,9 @@ Weights random_weights(Random& random, WeightType type, int rows, int columns, i
   const BlockSize block = block_size(type);
   for (std::size_t i = 0, column = 0; i < bytes.size(); i += block.bytes) {
     const int count = std::min<int>(block.values, columns - column);
-    make_valid(random, type, size, &bytes[i], count);
+    // NVFP4 has one factor for each matrix.
+    const std::size_t matrix = i / (bytes.size() / weights.count);
+    make_valid(random, type, type == NVFP4 ? size * (1 + 0.1 * (matrix % 5)) : size, &bytes[i], count);
     column = (column + count) % columns;
   }
   return weights;

@@ -5,6 +5,7 @@
 //   8 bits  [slab][block][lane][half] 8 bytes in the same order
 // The rest of each stored block (its head) follows as the file has it, with the tile's rows interleaved:
 // [unit][g][half]. So a lane loads 16 aligned bytes of the body, and one aligned pair of units for its two rows.
+// NVFP4's first unit, its factor, is there only once (spared_bytes()).
 //
 // `Machine` has the four operations that the GPU and the host's tests do differently:
 //   pick_bytes(low, high, selector)  PTX's prmt: each of four nibbles, all below 8, picks a byte of the two words
@@ -45,7 +46,7 @@ struct alignas(2 * sizeof(Unit)) UnitPair {
 };
 
 // Reads the head of row g, or of row g + 8 if `lower`, for generic_blocks.h.
-template <class Machine>
+template <class Machine, int Spared = 0>
 struct ChunkReader : Machine {
   using Word = std::uint32_t;
   const std::byte* start;
@@ -54,7 +55,8 @@ struct ChunkReader : Machine {
 
   template <class Unit>
   [[nodiscard]] OUTRIDER_UNPACK Word read(int at) const {
-    const UnitPair<Unit> both = reinterpret_cast<const UnitPair<Unit>*>(start + at * kTileRows)[g];
+    if (Spared > 0 && at == 0) return *reinterpret_cast<const Unit*>(start);
+    const UnitPair<Unit> both = reinterpret_cast<const UnitPair<Unit>*>(start + (at * kTileRows - Spared))[g];
     return lower != 0 ? both.halves[1] : both.halves[0];
   }
   [[nodiscard]] OUTRIDER_UNPACK Word word(int at) const { return read<std::uint32_t>(at); }
@@ -185,6 +187,7 @@ class GenericShare {
   };
 
   static constexpr int kStoredBytes = block_size(Format::kType).bytes;
+  static constexpr int kSpared = spared_bytes(Format::kType);
   static constexpr int kLoads = Format::kBody == kStoredBytes ? 0 : kIsE4m3 ? 2 : 1;
 
   OUTRIDER_UNPACK static Word pick_bytes(Word low, Word high, Word which) {
@@ -206,7 +209,9 @@ class GenericShare {
     constexpr Units kUnits = Format::kUnits;
     for (int at = 0; at < Format::kBody;) {
       const int size = kUnits.size_at(at);
-      for (int i = 0; i < size; ++i) head[at * kTileRows + place * size + i] = static_cast<std::byte>(row[at + i]);
+      const bool once = kSpared > 0 && at == 0;
+      std::byte* to = once ? head : head + (at * kTileRows - kSpared + place * size);
+      for (int i = 0; i < size && (!once || place == 0); ++i) to[i] = static_cast<std::byte>(row[at + i]);
       at += size;
     }
   }
@@ -215,7 +220,7 @@ class GenericShare {
     return (2 * slab_ + block) & (kBlocksOf<Format> - 1);
   }
 
-  [[nodiscard]] OUTRIDER_UNPACK ChunkReader<Machine> reader(int block, int half) const {
+  [[nodiscard]] OUTRIDER_UNPACK ChunkReader<Machine, kSpared> reader(int block, int half) const {
     return {{}, chunk_ + head_offset(static_cast<unsigned>(2 * slab_ + block) / kBlocksOf<Format>), lane_ >> 2, half};
   }
 

@@ -7,6 +7,7 @@
 // native_chunk.h or generic_chunk.h gives. Chunks are aligned to 16 bytes, and padded with zeros at a matrix's edges.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 
 #include "formats/weight_type.h"
@@ -29,17 +30,25 @@ constexpr int round_up(int value, int unit) { return ceil_div(value, unit) * uni
 constexpr int quant_column(int byte) { return byte / 2 + byte % 2 * 4; }
 constexpr int quant_byte(int column) { return column % 4 * 2 + column / 4; }
 
+// A chunk is no wider than it must be, so that experts of 640 columns need no padding.
 constexpr int chunk_columns(WeightType type) {
-  if (type < WeightType::Q8_0) return kSlab;
-  return type == WeightType::Q8_0 || !is_quantised(type) ? 2 * kSlab : kLargestChunk;
+  return type < WeightType::Q8_0 ? kSlab : std::max(2 * kSlab, block_size(type).values);
 }
 
+// NVFP4's factor is the same in every row, so a chunk holds it once, padded to 16 bytes.
+constexpr int spared_bytes(WeightType type) { return type == WeightType::NVFP4 ? kTileRows * 4 - 16 : 0; }
+
 constexpr int chunk_bytes(WeightType type) {
-  return kTileRows * static_cast<int>(row_bytes(type, chunk_columns(type)));
+  return kTileRows * static_cast<int>(row_bytes(type, chunk_columns(type))) - spared_bytes(type);
 }
 
 // Tensor cores take FP16, so F32 weights are rounded once, as they load, and not at every use.
 constexpr WeightType tile_type(WeightType type) { return type == WeightType::F32 ? WeightType::F16 : type; }
+
+// Of the generic types, decoding's half-occupancy kernels have one for dense matrices and one for routed experts.
+inline constexpr WeightType kQuickDenseType = WeightType::MXFP8;
+inline constexpr WeightType kQuickExpertType = WeightType::NVFP4;
+constexpr bool needs_all_types(WeightType type, WeightType quick) { return is_generic(type) && type != quick; }
 
 // A matrix, or a stack of experts' matrices, as kernels see it.
 struct Tiles {

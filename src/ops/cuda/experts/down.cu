@@ -90,7 +90,7 @@ __global__ void __launch_bounds__(kStreamWarps* kWarp, HalfOccupancy ? 2 : 1)
   const int groups = group_rows<HalfOccupancy>(a, routing, rows, true);
 
   // The shared expert needs nothing from the gate/up kernel. The last warps take it, as the likeliest to be idle.
-  with_type<AllTypes>(a.shared_down.type, [&](auto tag) {
+  with_type<AllTypes, kQuickDenseType>(a.shared_down.type, [&](auto tag) {
     const int first_row = (kStreamWarps - 1 - warp) * kGroupRows;
     const int count = ceil_div(rows - first_row, kStreamWarps * kGroupRows);
     if (count <= 0) return;
@@ -109,7 +109,7 @@ __global__ void __launch_bounds__(kStreamWarps* kWarp, HalfOccupancy ? 2 : 1)
         });
     reopen_ring(a.ring, warp);
   });
-  with_type<AllTypes>(a.down.type, [&](auto tag) {
+  with_type<AllTypes, kQuickExpertType>(a.down.type, [&](auto tag) {
     const int count = ceil_div(groups - warp, kStreamWarps);
     const Slice slice{a.down.chunks};
     auto stream =
@@ -166,7 +166,8 @@ void launch_down(Context& context, ExpertArguments a, int half_occupancy_rows) {
   const int choices = context.size.rows * (a.routing.active + 1);
   constexpr int kTileBytes = kTileRows * sizeof(float);
   const int length = std::max(ceil_div(a.routing.max_groups, kStreamWarps) * a.down.chunks, 2 * a.shared_down.chunks);
-  const bool generic = is_generic(a.down.type) || is_generic(a.shared_down.type);
+  const bool generic =
+      needs_all_types(a.down.type, kQuickExpertType) || needs_all_types(a.shared_down.type, kQuickDenseType);
   const bool half_occupancy = !generic && context.size.rows <= half_occupancy_rows && length <= kListedChunks;
   const int chunk_size = std::max(a.down.chunk_size, a.shared_down.chunk_size);
   int result_bytes = (choices + context.size.rows) * kTileBytes;
@@ -176,8 +177,9 @@ void launch_down(Context& context, ExpertArguments a, int half_occupancy_rows) {
     a.spilled_results = reinterpret_cast<float*>(context.scratch<std::byte>(Scratch::ExpertResults, bytes));
     result_bytes = 0;
   }
-  const Grid grid = lay_out(context.card, a, context.full_grid(a.down.tiles), kStreamWarps,
-                            a.routing.end + kTileBytes + result_bytes, half_occupancy, chunk_size, 2);
+  const Grid grid =
+      lay_out(context.card, a, context.full_grid(a.down.tiles), kStreamWarps, a.routing.end + kTileBytes + result_bytes,
+              half_occupancy, chunk_size, ring_stages(chunk_size));
   if (generic) return context.launch(down_kernel<false, false, true>, grid, a);
   if (half_occupancy && context.size.rows == 1) return context.launch(down_kernel<true, true>, grid, a);
   context.launch(half_occupancy ? down_kernel<true, false> : down_kernel<false, false>, grid, a);

@@ -76,7 +76,7 @@ __global__ void __launch_bounds__(kStreamWarps* kWarp / (HalfOccupancy ? 1 : 2),
   }
   const int count = ceil_div(groups - first_group, stride);
   const auto group_of = [&](int item) { return first_group + item * stride; };
-  with_type<AllTypes>(weights.type, [&](auto tag) {
+  with_type<AllTypes, kQuickExpertType>(weights.type, [&](auto tag) {
     constexpr WeightType kType = decltype(tag)::kType;
     const Slice slice = slice_of(kType);
     auto stream = start_stream<kHeight>(
@@ -133,7 +133,7 @@ void launch_gate_up(Context& context, ExpertArguments a, int half_occupancy_rows
   const int length = ceil_div(a.input.halves.width, kExpertSplits * kExpertSplitColumns) * kExpertSplitColumns /
                      std::min(chunk_columns(a.gate.type), chunk_columns(a.up.type));
   a.places = std::clamp(context.size.rows, 2, kGroupRows);
-  const bool generic = is_generic(a.gate.type) || is_generic(a.up.type);
+  const bool generic = needs_all_types(a.gate.type, kQuickExpertType) || needs_all_types(a.up.type, kQuickExpertType);
   const bool half_occupancy = !generic && context.size.rows <= half_occupancy_rows && items * length <= kListedChunks &&
                               items * a.places * kPlaceBytes <= context.card.shared_bytes / 3;
   if (!half_occupancy) a.places = kGroupRows;
@@ -141,7 +141,7 @@ void launch_gate_up(Context& context, ExpertArguments a, int half_occupancy_rows
   const int partial_bytes = (half_occupancy ? items : 2) * a.places * kPlaceBytes;
   const Grid grid = lay_out(context.card, a, dim3(std::max(parts, context.card.sm_count * (half_occupancy ? 1 : 2))),
                             half_occupancy ? kStreamWarps : kRoles, a.routing.weights + partial_bytes, half_occupancy,
-                            half_occupancy ? chunk_size : 2 * chunk_size, 2);
+                            half_occupancy ? chunk_size : 2 * chunk_size, ring_stages(chunk_size));
   if (half_occupancy) a.next_ranges = context.lookahead.take_prefetch(context.card);
   a.likely_experts = likely_experts(context, a);
   if (generic) return context.launch(gate_up_kernel<false, false, true>, grid, a);

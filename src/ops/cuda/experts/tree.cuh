@@ -157,7 +157,7 @@ OUTRIDER_DEVICE void multiply_items(Stream& stream, Slice slice, int count, cons
         next = load(row, last ? slice.first() : slice.after(chunk));
       }
       const std::byte* weights = stream.wait();
-      if constexpr (Quantised && is_generic(kType)) {
+      if constexpr (Quantised && needs_all_types(kType, kQuickExpertType)) {
         multiply_quantised<true>(sums, weights, inputs);  // these types are too many to compile twice
       } else if constexpr (Quantised) {
         is_crowded(item) ? multiply_quantised<true>(sums, weights, inputs)
@@ -177,6 +177,9 @@ OUTRIDER_DEVICE void multiply_items(Stream& stream, Slice slice, int count, cons
     finish(item, sums);
   }
 }
+
+// Short chunks take more stages, to keep as many bytes in flight.
+constexpr int ring_stages(int chunk_size) { return chunk_size < chunk_bytes(WeightType::F16) ? 4 : 2; }
 
 // Puts the chunk lists, if any, and the rings after the first `used` bytes of shared memory.
 inline Grid lay_out(const Card& card, ExpertArguments& a, dim3 blocks, int warps, int used, bool half_occupancy,

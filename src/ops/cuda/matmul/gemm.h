@@ -54,8 +54,9 @@ struct GemmGroup {
 
 // Generic codecs run in kernel instances of their own, none of which is half-occupancy.
 inline bool has_generic_type(const GemmGroup& work) {
-  return std::ranges::any_of(work.gemms,
-                             [](const Gemm& p) { return is_generic(p.weights.type) || is_generic(p.up.type); });
+  return std::ranges::any_of(work.gemms, [](const Gemm& p) {
+    return needs_all_types(p.weights.type, kQuickDenseType) || needs_all_types(p.up.type, kQuickDenseType);
+  });
 }
 
 void launch_gemms(Context& context, const GemmGroup& work);

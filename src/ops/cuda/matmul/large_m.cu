@@ -155,7 +155,7 @@ template <WeightType Type, int Groups, bool Wgmma, bool SumsInRegisters>
 OUTRIDER_DEVICE void multiply_part(const LargeMArguments& a, const Place& place, int warp) {
   using Codec = CodecOf<Type>::Is;
   constexpr int kSlabs = chunk_columns(Type) / kSlab;
-  constexpr int kUnrolled = is_generic(Type) ? 1 : kSlabs;  // generic types are too many to unroll
+  constexpr int kUnrolled = needs_all_types(Type, kQuickDenseType) ? 1 : kSlabs;  // they are too many to unroll
   constexpr int kStageSlabs = std::min(kSlabs, stage_slabs(Groups, Wgmma));
   constexpr int kChunkStages = kSlabs / kStageSlabs;
   constexpr int kStageBytes = kStageSlabs * Groups * kGroupRows * kSlab * sizeof(half);
@@ -313,7 +313,7 @@ __global__ void __launch_bounds__((Warpgroups + (Wgmma ? 1 : 0)) * kGroupWarps *
   if constexpr (kMovesRegisters) take_registers<88>();
 #pragma unroll
   for (int n = 0; n < Groups && !kSumsInRegisters; ++n) part_sum<Groups>(a, warp, n, lane_index()) = {};
-  with_type<AllTypes>(a.work.gemms[first.gemm].weights.type, [&](auto tag) {
+  with_type<AllTypes, kQuickDenseType>(a.work.gemms[first.gemm].weights.type, [&](auto tag) {
     multiply_part<decltype(tag)::kType, Groups, Wgmma, kSumsInRegisters>(a, first, warp);
   });
   // The place is worked out again, since holding it would take registers from the main loop.

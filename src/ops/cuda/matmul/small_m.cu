@@ -268,7 +268,7 @@ __global__ void __launch_bounds__(kThreads, HalfOccupancy ? 2 : 1)
     rows[n] = lane_part(operand_row(a.work.in, range.first_row + min(n * kGroupRows + lane / 4, range.rows - 1)));
   }
 
-  with_type<AllTypes>(weights.type, [&](auto tag) {
+  with_type<AllTypes, kQuickDenseType>(weights.type, [&](auto tag) {
     auto stream = start_stream(tag, a.ring, warp, list);
     // Without these prefetches, the loads would miss L2 after the previous kernel has ended.
     if (range.tiles == 1 && team == 0 && slice.index == 0)

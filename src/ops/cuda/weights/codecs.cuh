@@ -244,7 +244,10 @@ struct Slab<Type> {
 
   OUTRIDER_DEVICE Pairs weights(int block, int half) const {
     const float scale = share.scale(block, half, share.own_part());
-    if constexpr (!is_quantised(Type)) {
+    if constexpr (Type == WeightType::MXFP8) {
+      const half2 factor = as_halves(pack_halves(scale * 0x1p8F, scale * 0x1p8F));
+      return codec_detail::each(share.shrunk_floats(block, half), [&](const half2& x) { return __hmul2(x, factor); });
+    } else if constexpr (!is_quantised(Type)) {
       // A whole matrix may share the scale, and would share its rounding error, so what FP16 leaves over is kept too.
       const float large = scale * 0x1p8F;
       const half2 most = as_halves(pack_halves(large, large));
@@ -334,9 +337,10 @@ __host__ __device__ __forceinline__ void with_generic_type(generic::List<Format.
 }
 
 // Calls `use` with the type as a TypeTag. A kernel needs as many registers as its most demanding type, so the generic
-// types are compiled only into a separate instance of each kernel, which has `AllTypes`.
+// types are compiled only into a separate instance of each kernel, which has `AllTypes`. The others may have one
+// of them `Also`.
 #pragma nv_exec_check_disable
-template <bool AllTypes, class Use>
+template <bool AllTypes, WeightType... Also, class Use>
 __host__ __device__ __forceinline__ void with_type(WeightType type, Use&& use) {
   switch (type) {
     case WeightType::F16:
@@ -352,7 +356,11 @@ __host__ __device__ __forceinline__ void with_type(WeightType type, Use&& use) {
     case WeightType::Q6_K:
       return use(TypeTag<WeightType::Q6_K>{});
     default:
-      if constexpr (AllTypes) with_generic_type(generic::All{}, type, use);
+      if constexpr (AllTypes) {
+        with_generic_type(generic::All{}, type, use);
+      } else if constexpr (sizeof...(Also) > 0) {
+        use(TypeTag<Also...>{});
+      }
   }
 }
 

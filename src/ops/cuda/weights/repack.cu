@@ -111,7 +111,7 @@ __device__ void fill_nibbles(std::byte* chunk, const std::array<Source, 2>& rows
 
 template <WeightType Type>
 __global__ void repack_kernel(RepackArguments a) {
-  constexpr int kRowBytes = chunk_bytes(Type) / kTileRows;  // in the file
+  constexpr int kRowBytes = row_bytes(Type, chunk_columns(Type));  // in the file
   const int tile = block_index();
   const int chunk = static_cast<int>(blockIdx.y) * kWarps + warp_index();
   if (chunk >= a.to.chunks) return;
