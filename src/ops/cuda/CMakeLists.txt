@@ -1,5 +1,6 @@
 # The plans need no CUDA, so every build tests them.
-set(plans attention/tree_plan.cpp matmul/large_m_plan.cpp matmul/small_m_plan.cpp runtime/step_data.cpp)
+set(plans attention/tree_plan.cpp experts/expert_plan.cpp matmul/large_m_plan.cpp matmul/small_m_plan.cpp
+  runtime/step_data.cpp)
 if(NOT OUTRIDER_CUDA)
   outrider_room(ops_cuda SOURCES absent.cpp ${plans})
   return()

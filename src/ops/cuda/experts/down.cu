@@ -1,7 +1,5 @@
 // The down projections of a tree step's routed and shared experts. Their results are FP32 [choice][16 columns] in a
 // block's shared memory. The block adds them to the residual in top-k order, with any that the CPU computed.
-#include <algorithm>
-
 #include "ops/cuda/experts/tree.cuh"
 #include "ops/offload/cache_policy.h"
 
@@ -65,7 +63,7 @@ OUTRIDER_DEVICE void collect_cpu_job(const ExpertArguments& a, int tile, float* 
 
 // A block owns one tile of the residual's columns, and its warps share out the groups. `Single` means one row.
 template <bool HalfOccupancy, bool Single, bool AllTypes = false>
-__global__ void __launch_bounds__(kStreamWarps* kWarp, HalfOccupancy ? 2 : 1)
+__global__ void __launch_bounds__(kStreamWarps* kWarp, HalfOccupancy ? kHalfOccupancyBlocks : 1)
     down_kernel(const __grid_constant__ ExpertArguments a) {
   touch_arguments(a);
   pdl_trigger();
@@ -162,27 +160,14 @@ __global__ void __launch_bounds__(kStreamWarps* kWarp, HalfOccupancy ? 2 : 1)
 
 }  // namespace
 
-void launch_down(Context& context, ExpertArguments a, int half_occupancy_rows) {
-  const int choices = context.size.rows * (a.routing.active + 1);
-  constexpr int kTileBytes = kTileRows * sizeof(float);
-  const int length = std::max(ceil_div(a.routing.max_groups, kStreamWarps) * a.down.chunks, 2 * a.shared_down.chunks);
-  const bool generic =
-      needs_all_types(a.down.type, kQuickExpertType) || needs_all_types(a.shared_down.type, kQuickDenseType);
-  const bool half_occupancy = !generic && context.size.rows <= half_occupancy_rows && length <= kListedChunks;
-  const int chunk_size = std::max(a.down.chunk_size, a.shared_down.chunk_size);
-  int result_bytes = (choices + context.size.rows) * kTileBytes;
-  if (!half_occupancy && a.routing.end + kTileBytes + result_bytes + kStreamWarps * (2 * chunk_size + kListBytes) >
-                             context.card.shared_bytes) {
-    const std::size_t bytes = static_cast<std::size_t>(a.down.tiles) * result_bytes;
+void launch_down(Context& context, ExpertArguments a, const ExpertLaunch& plan) {
+  if (const std::size_t bytes = static_cast<std::size_t>(a.down.tiles) * plan.spilled_bytes; bytes > 0) {
     a.spilled_results = reinterpret_cast<float*>(context.scratch<std::byte>(Scratch::ExpertResults, bytes));
-    result_bytes = 0;
   }
-  const Grid grid =
-      lay_out(context.card, a, context.full_grid(a.down.tiles), kStreamWarps, a.routing.end + kTileBytes + result_bytes,
-              half_occupancy, chunk_size, ring_stages(chunk_size));
-  if (generic) return context.launch(down_kernel<false, false, true>, grid, a);
-  if (half_occupancy && context.size.rows == 1) return context.launch(down_kernel<true, true>, grid, a);
-  context.launch(half_occupancy ? down_kernel<true, false> : down_kernel<false, false>, grid, a);
+  const Grid grid = lay_out(plan, a);
+  if (plan.generic) return context.launch(down_kernel<false, false, true>, grid, a);
+  if (plan.half_occupancy && context.size.rows == 1) return context.launch(down_kernel<true, true>, grid, a);
+  context.launch(plan.half_occupancy ? down_kernel<true, false> : down_kernel<false, false>, grid, a);
 }
 
 }  // namespace outrider::ops::cuda

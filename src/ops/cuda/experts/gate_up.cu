@@ -9,9 +9,6 @@ namespace outrider::ops::cuda {
 namespace {
 
 static_assert(kStreamWarps == 4 * kExpertSplits);
-constexpr int kRoles = 2 * kExpertSplits;
-// The partial sums of one row of a group are [matrix][split][column], with padding against bank conflicts.
-constexpr int kPlaceFloats = kRoles * kInputBlock + 8;
 
 // One warp adds the splits of 32 hidden values of one row, applies SiLU and stores them.
 OUTRIDER_DEVICE void store_hidden(const ExpertArguments& a, const float* partial, Routing::Member member, int part) {
@@ -43,7 +40,8 @@ OUTRIDER_DEVICE void prefetch_likely(const ExpertArguments& a, int warp) {
 // A block makes the same 32 hidden columns, a `part`, for each group that falls to it. A warp has one split of one
 // matrix, for one of the part's two tiles or for both. With a `Single` row the compiler drops the sorting of choices.
 template <bool HalfOccupancy, bool Single, bool AllTypes = false>
-__global__ void __launch_bounds__(kStreamWarps* kWarp / (HalfOccupancy ? 1 : 2), 2)
+__global__ void __launch_bounds__(kStreamWarps* kWarp / (HalfOccupancy ? 1 : 2),
+                                  HalfOccupancy ? kHalfOccupancyBlocks : 2)
     gate_up_kernel(const __grid_constant__ ExpertArguments a) {
   constexpr int kHeight = HalfOccupancy ? 1 : 2;
   touch_arguments(a);
@@ -125,28 +123,13 @@ int likely_experts(const Context& context, const ExpertArguments& a) {
 
 }  // namespace
 
-void launch_gate_up(Context& context, ExpertArguments a, int half_occupancy_rows) {
-  constexpr int kPlaceBytes = kPlaceFloats * sizeof(float);
-  const int parts = a.gate.rows / kInputBlock;
-  const int items = ceil_div(a.routing.max_groups, std::max(1, context.card.sm_count / parts));
-  const int chunk_size = std::max(a.gate.chunk_size, a.up.chunk_size);
-  const int length = ceil_div(a.input.halves.width, kExpertSplits * kExpertSplitColumns) * kExpertSplitColumns /
-                     std::min(chunk_columns(a.gate.type), chunk_columns(a.up.type));
-  a.places = std::clamp(context.size.rows, 2, kGroupRows);
-  const bool generic = needs_all_types(a.gate.type, kQuickExpertType) || needs_all_types(a.up.type, kQuickExpertType);
-  const bool half_occupancy = !generic && context.size.rows <= half_occupancy_rows && items * length <= kListedChunks &&
-                              items * a.places * kPlaceBytes <= context.card.shared_bytes / 3;
-  if (!half_occupancy) a.places = kGroupRows;
-
-  const int partial_bytes = (half_occupancy ? items : 2) * a.places * kPlaceBytes;
-  const Grid grid = lay_out(context.card, a, dim3(std::max(parts, context.card.sm_count * (half_occupancy ? 1 : 2))),
-                            half_occupancy ? kStreamWarps : kRoles, a.routing.weights + partial_bytes, half_occupancy,
-                            half_occupancy ? chunk_size : 2 * chunk_size, ring_stages(chunk_size));
-  if (half_occupancy) a.next_ranges = context.lookahead.take_prefetch(context.card);
+void launch_gate_up(Context& context, ExpertArguments a, const ExpertLaunch& plan) {
+  const Grid grid = lay_out(plan, a);
+  if (plan.half_occupancy) a.next_ranges = context.lookahead.take_prefetch(context.card);
   a.likely_experts = likely_experts(context, a);
-  if (generic) return context.launch(gate_up_kernel<false, false, true>, grid, a);
-  if (half_occupancy && context.size.rows == 1) return context.launch(gate_up_kernel<true, true>, grid, a);
-  context.launch(half_occupancy ? gate_up_kernel<true, false> : gate_up_kernel<false, false>, grid, a);
+  if (plan.generic) return context.launch(gate_up_kernel<false, false, true>, grid, a);
+  if (plan.half_occupancy && context.size.rows == 1) return context.launch(gate_up_kernel<true, true>, grid, a);
+  context.launch(plan.half_occupancy ? gate_up_kernel<true, false> : gate_up_kernel<false, false>, grid, a);
 }
 
 }  // namespace outrider::ops::cuda

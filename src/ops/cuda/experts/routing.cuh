@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cstdint>
 
+#include "ops/cuda/experts/expert_plan.h"
 #include "ops/cuda/matmul/fp16_mma.cuh"
 #include "ops/cuda/primitives/arithmetic.cuh"
 #include "ops/cuda/primitives/chunk_stream.cuh"
@@ -68,32 +69,8 @@ class Routing {
  public:
   static constexpr std::uint16_t kNobody = 0xffff;
 
-  // Offsets into the block's shared memory.
-  struct Layout {
-    int experts, active, words, max_groups;
-    Word row_of_choice;  // 2^32 / (active + 1), rounded up
-    int masks = kBarrierBytes;
-    int members, chosen, offsets, owners, totals;
-    int weights;  // it comes last, since the gate/up kernel does not use it and needs the room on a small card
-    int end;
-
-    Layout(int rows, int expert_count, int active_count)
-        : experts(expert_count),
-          active(active_count),
-          words(ceil_div(rows, kWarp)),
-          max_groups(std::min(rows * active, experts + rows * active / kGroupRows)),
-          row_of_choice(kAllLanes / (active + 1) + 1),
-          members(masks + 4 * words * experts),
-          chosen(members + 2 * kGroupRows * max_groups),
-          offsets(chosen + 2 * rows * (active + 1)),
-          owners(offsets + 2 * experts),
-          totals(owners + 2 * max_groups),
-          weights(round_up(totals + 2 * kMaxExperts / kWarp, 128)),
-          end(round_up(weights + 4 * rows * (active + 1), 128)) {}
-  };
-
   // This may run before pdl_wait().
-  OUTRIDER_DEVICE explicit Routing(const Layout& layout) : layout_(layout) {
+  OUTRIDER_DEVICE explicit Routing(const RoutingLayout& layout) : layout_(layout) {
 #pragma unroll 1
     for (int i = thread_index(); i < layout.words * layout.experts; i += thread_count()) masks()[i] = 0;
 #pragma unroll 1
@@ -222,7 +199,7 @@ class Routing {
     return __reduce_add_sync(kAllLanes, total);
   }
 
-  const Layout& layout_;
+  const RoutingLayout& layout_;
 };
 
 }  // namespace outrider::ops::cuda

@@ -98,8 +98,8 @@ void experts_tree(Context& context, const Experts& op, ExpertCache& cache) {
                                   .shared_hidden = shared_hidden,
                                   .residual = op.residual,
                                   .out = op.out};
-  launch_gate_up(context, arguments, op.crossovers.gate_up_rows);
-  launch_down(context, arguments, op.crossovers.down_rows);
+  launch_gate_up(context, arguments, plan_gate_up(context.card, op, rows));
+  launch_down(context, arguments, plan_down(context.card, op, rows));
 }
 
 }  // namespace outrider::ops::cuda

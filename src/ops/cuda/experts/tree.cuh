@@ -12,9 +12,6 @@
 
 namespace outrider::ops::cuda {
 
-inline constexpr int kListedChunks = kWarp - 1;  // a lane writes each entry of a half-occupancy warp's list
-inline constexpr int kListBytes = 4 * (kListedChunks + 1);
-
 // The same rows as FP16, for float weights, and as 8-bit quants, for quantised ones.
 struct ExpertInput {
   Operand halves;
@@ -23,7 +20,7 @@ struct ExpertInput {
 
 struct ExpertArguments {
   const StepData* step;
-  Routing::Layout routing;
+  RoutingLayout routing;
   const float* logits;
   const Chosen* chosen;  // one for each choice; null if each block runs top-k itself
   Tiles gate, up, down, shared_down;
@@ -178,21 +175,16 @@ OUTRIDER_DEVICE void multiply_items(Stream& stream, Slice slice, int count, cons
   }
 }
 
-// Short chunks take more stages, to keep as many bytes in flight.
-constexpr int ring_stages(int chunk_size) { return chunk_size < chunk_bytes(WeightType::F16) ? 4 : 2; }
-
-// Puts the chunk lists, if any, and the rings after the first `used` bytes of shared memory.
-inline Grid lay_out(const Card& card, ExpertArguments& a, dim3 blocks, int warps, int used, bool half_occupancy,
-                    int stage_bytes, int stages) {
-  a.lists_offset = used;
-  a.ring = fit_rings(card, round_up(used + (half_occupancy ? warps * kListBytes : 0), 128), warps, stage_bytes,
-                     stages * stage_bytes, half_occupancy);
-  return {blocks, warps * kWarp, a.ring.offset + warps * a.ring.bytes,
-          half_occupancy ? Footprint::Half : Footprint::Any};
+// Gives the plan's grid, and copies its layout to the arguments.
+inline Grid lay_out(const ExpertLaunch& plan, ExpertArguments& a) {
+  a.places = plan.places;
+  a.lists_offset = plan.lists_offset;
+  a.ring = plan.ring;
+  return {dim3(plan.blocks), plan.warps * kWarp, plan.shared_bytes(),
+          plan.half_occupancy ? Footprint::Half : Footprint::Any};
 }
 
-// Each takes its half-occupancy variant for up to `half_occupancy_rows` rows, if the chunk lists fit.
-void launch_gate_up(Context& context, ExpertArguments a, int half_occupancy_rows);
-void launch_down(Context& context, ExpertArguments a, int half_occupancy_rows);
+void launch_gate_up(Context& context, ExpertArguments a, const ExpertLaunch& plan);
+void launch_down(Context& context, ExpertArguments a, const ExpertLaunch& plan);
 
 }  // namespace outrider::ops::cuda

@@ -50,7 +50,7 @@ struct PrefillGemm {
   Store store = Store::Floats;
   int out_stride = 0;
   ExpertRuns experts;            // none if it is dense
-  bool beside_previous = false;  // it may overlap the previous GEMM, whose result only Store::TimesGate reads
+  bool beside_previous = false;  // on Hopper it overlaps the previous GEMM, whose result only TimesGate reads
 };
 
 // The longest run for a layer whose experts have this many rows on average.

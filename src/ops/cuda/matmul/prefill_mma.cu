@@ -26,7 +26,6 @@ struct Arguments : PrefillMatrix {
   int rows;
   ExpertRuns experts;
   int band;  // how many runs go through the weights together
-  bool beside_previous;
 };
 
 constexpr int shared_bytes(int rows) { return rows * kResultStride * static_cast<int>(sizeof(float)); }
@@ -101,18 +100,13 @@ __global__ void __launch_bounds__(kThreads, Rows < 128 ? 2 : 1)
   constexpr int kSlabs = chunk_columns(Type) / kSlab;
   constexpr int kUnrolled = is_generic(Type) ? 1 : kSlabs;  // generic types are too many to unroll
   constexpr int kChunksAhead = 8 / kSlabs;
-  if (!p.beside_previous) pdl_wait();
+  pdl_wait();
   pdl_trigger();
   const auto [part, run_index] = find_place(p);
   const int first_row = run_index * Rows;
   const RowRun run =
       p.experts.runs != nullptr ? p.experts.runs[run_index] : RowRun{0, first_row, min(Rows, p.rows - first_row)};
-  // With PDL the next kernel waits for this one alone, so this one must not end before the one that it overlaps.
-  const bool ends_last = p.beside_previous && block_index() == 0 && blockIdx.y == 0;
-  if (run.row_count == 0) {
-    if (ends_last) pdl_wait();
-    return;
-  }
+  if (run.row_count == 0) return;
   const int lane = lane_index();
   const int slabs = ceil_div(p.in.width, kSlab);
   const std::byte* tile =
@@ -162,9 +156,7 @@ __global__ void __launch_bounds__(kThreads, Rows < 128 ? 2 : 1)
                kResultStride, sums[n]);
   }
   __syncthreads();
-  if (p.store == Store::TimesGate) pdl_wait();
   store_rows(p, run, part * kColumns);
-  if (ends_last) pdl_wait();
 }
 
 }  // namespace
@@ -172,9 +164,8 @@ __global__ void __launch_bounds__(kThreads, Rows < 128 ? 2 : 1)
 void launch_prefill_mma(Context& context, const PrefillGemm& gemm) {
   const int rows = context.size.rows;
   const bool dense = gemm.experts.runs == nullptr;
-  const Arguments arguments{
-      gemm.matrices[0],    gemm.in, gemm.store, gemm.out_stride, rows, gemm.experts, dense ? kBandRuns : 1,
-      gemm.beside_previous};
+  const Arguments arguments{gemm.matrices[0],     gemm.in, gemm.store, gemm.out_stride, rows, gemm.experts,
+                            dense ? kBandRuns : 1};
   const int parts = ceil_div(arguments.weights.tiles, kWarps);
   // Short runs are taken if long ones would leave SMs idle.
   const int filling = std::min(rows, rows * parts / context.card.sm_count);

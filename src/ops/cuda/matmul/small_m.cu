@@ -225,7 +225,7 @@ OUTRIDER_DEVICE void prefetch_next(const SmallMArguments& a, int warp) {
 }
 
 template <int Groups, bool HalfOccupancy, bool AllTypes = false>
-__global__ void __launch_bounds__(kThreads, HalfOccupancy ? 2 : 1)
+__global__ void __launch_bounds__(kThreads, HalfOccupancy ? kHalfOccupancyBlocks : 1)
     small_m_kernel(const __grid_constant__ SmallMArguments a) {
   pdl_trigger();
   touch_arguments(a);

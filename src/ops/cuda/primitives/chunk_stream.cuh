@@ -7,6 +7,13 @@
 
 namespace outrider::ops::cuda {
 
+// For a half-occupancy kernel's launch bounds. Without PDL no other kernel could use the registers that it left.
+#if __CUDA_ARCH__ >= 900
+inline constexpr int kHalfOccupancyBlocks = 2;
+#else
+inline constexpr int kHalfOccupancyBlocks = 1;
+#endif
+
 OUTRIDER_DEVICE Word ring_barrier(int warp, int stage) {
   return shared_address(dynamic_shared()) + (warp * kMaxStages + stage) * 8;
 }

@@ -21,14 +21,20 @@ struct RingLayout {
   int pace = 0;
 };
 
+class TooLittleSharedMemory : public std::runtime_error {
+ public:
+  TooLittleSharedMemory()
+      : std::runtime_error("this GPU has too little shared memory for so many rows of these weights") {}
+};
+
 // Lays out rings from `offset` on, of `wanted` bytes each if that fits, but of no fewer than `least`.
 inline RingLayout fit_rings(const Card& card, int offset, int warps, int least, int wanted, bool half) {
   const int room = (card.shared_bytes - offset) / warps;
-  if (room < least)
-    throw std::runtime_error(
-        "this GPU has too little shared memory for this many rows of such wide weights; lower --max-requests");
+  if (room < least) throw TooLittleSharedMemory();
   const int half_room = std::max(least, (card.half_shared_bytes() - offset) / warps);
-  const int bytes = std::min(wanted, half && card.has_pdl ? half_room : room);
+  // A second stage is worth more than the next kernel's early start, where the card has no room for both.
+  const bool leaves_half = half && card.has_pdl && (card.pairs_kernels || half_room >= 2 * least);
+  const int bytes = std::min(wanted, leaves_half ? half_room : room);
   return {offset, bytes / 16 * 16, card.has_tma};
 }
 

@@ -13,7 +13,7 @@ struct Card {
   bool has_wgmma = false;
   bool has_tma = false;
   bool always_large_m = false;  // see CudaOptions
-  bool half_occupancy = true;   // kernels may take their half-occupancy variants
+  bool pairs_kernels = true;    // half-occupancy kernels keep to half the shared memory, however short their rings
   bool serial_streams = false;  // streams may take turns, so a kernel that waits for work would hold up the steps
 
   // This is a little under half of an SM's shared memory; Context::spread() says why.

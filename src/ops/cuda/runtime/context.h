@@ -61,12 +61,16 @@ class Context : public ScratchMemory {
     follows_larger_half_ = false;
   }
 
+  // A number, never 0, with which one kernel of a step can tell a later one through StepCounts that it has begun.
+  std::uint32_t new_stamp() { return stamps_ = stamps_ % UINT32_MAX + 1; }
+
  private:
   int prepare(const void* kernel);
   int spread(const Grid& grid, int static_bytes);
   void launch_untyped(const void* kernel, const Grid& grid, void* arguments);
 
   std::map<const void*, int> static_shared_bytes_;  // of each kernel launched so far
+  std::uint32_t stamps_ = 0;
   bool follows_larger_half_ = false;
   bool separated_ = true;
 };

@@ -46,6 +46,7 @@ struct alignas(16) StepCounts {
   std::int32_t draws;
   std::int32_t chains;
   std::int32_t splits;
+  std::uint32_t stamp;  // 0 as the step starts; see Context::new_stamp()
 };
 
 struct StepData {

@@ -6,6 +6,7 @@
 
 #include "formats/load_threads.h"
 #include "ops/cuda/operators.h"
+#include "ops/cuda/runtime/memory.h"
 
 namespace outrider::ops::cuda {
 namespace {
@@ -31,7 +32,7 @@ bool is_on_host(const std::byte* memory) {
 
 Uploader::Uploader() : staged_(allocate_zeroed(kBufferBytes)) {
   for (HostBuffer& buffer : buffers_) {
-    buffer.memory = allocate_pinned<std::byte>(kBufferBytes);
+    buffer.memory = allocate_for_copies(kBufferBytes);
     cudaEvent_t event = nullptr;
     check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming));
     buffer.sent.reset(event);

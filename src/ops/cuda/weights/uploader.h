@@ -18,7 +18,7 @@ class Uploader {
 
  private:
   struct HostBuffer {
-    Pinned<std::byte> memory;
+    Buffer memory{nullptr, nullptr};
     Event sent;
   };
 
