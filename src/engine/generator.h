@@ -45,6 +45,7 @@ struct EngineStats {
   std::int64_t expert_hits = 0;
   std::int64_t expert_misses = 0;
   std::int64_t experts_on_cpu = 0;  // of the misses; the others crossed the bus
+  std::int64_t experts_kept = 0;    // on the GPU now, of all layers
   std::int64_t images_decoded = 0;
   std::int64_t images_encoded = 0;             // by the vision tower
   std::array<spec::Decile, 10> calibration{};  // predicted against observed acceptance

@@ -43,6 +43,11 @@ struct EngineOptions {
   std::optional<std::size_t> gpu_memory_bytes;
   // The most of that for routed experts, which then live in host memory even if the whole model would fit.
   std::optional<std::size_t> expert_cache_bytes;
+  // The most host memory for copies of them; without it, what is free. What does not fit is mapped from the file.
+  std::optional<std::size_t> expert_host_bytes;
+  std::optional<std::size_t> pinned_memory_bytes;  // the most host memory to pin; without it, what the driver allows
+  // The most for the block that KV cache pages share with weights. Tests make a small model short of memory with it.
+  std::optional<std::size_t> shared_block_bytes;
   bool cpu_experts = true;          // the CPU computes a share of the experts that the GPU lacks
   std::optional<int> cache_tokens;  // of all requests together; without it, what they can use and what fits
   // For the prefix cache's snapshots, and on the host its pages too. Without them, a share of each memory; both 0 turn

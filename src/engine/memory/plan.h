@@ -8,10 +8,13 @@ namespace outrider {
 
 // Where the routed experts are, if they live in host memory. Otherwise it is all zero.
 struct ExpertPlan {
-  int count = 0;  // in all layers
-  int kept = 0;   // on the GPU
+  int count = 0;       // in all layers
+  int kept = 0;        // on the GPU, while the KV cache is empty
+  int least_kept = 0;  // while it is full
   std::size_t cache = 0;
-  std::size_t on_host = 0;  // all of them, and the embedding
+  std::size_t on_host = 0;  // their copies, and the embedding
+  std::size_t pinned = 0;   // of those
+  std::size_t mapped = 0;   // experts that are read from a file as they are needed
   int cpu_threads = 0;      // that compute a share of the misses
 
   [[nodiscard]] double kept_share() const { return count > 0 ? static_cast<double>(kept) / count : 1; }
