@@ -12,6 +12,7 @@ ROOMS = [
     "formats/hub/",
     "text/",
     "ops/",
+    "ops/ranks/",
     "ops/tiles/",
     "ops/cpu/",
     "ops/offload/",

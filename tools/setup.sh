@@ -32,7 +32,7 @@ install_build_packages() {
     libjs-highlight.js libjs-marked \
     libboost-dev libcli11-dev libcurl4-openssl-dev libedit-dev libfmt-dev libpcre2-dev libspdlog-dev libssl-dev \
     libutf8proc-dev libxxhash-dev nlohmann-json3-dev prometheus-cpp-dev zlib1g-dev \
-    libgif-dev libjpeg-dev libpng-dev libwebp-dev
+    libgif-dev libgloo-dev libjpeg-dev libpng-dev libwebp-dev
 }
 
 # configure FOLDER [CMAKE_FLAG...] shows CMake's output only if it fails.

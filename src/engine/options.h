@@ -30,6 +30,20 @@ struct SpeculationOptions {
   std::optional<int> tree_nodes;    // drafts in each request's tree, up to kMaxDraftTokens; 0 only forbids branches
 };
 
+// Several devices that serve one model. Each is a rank, and rank 0 leads.
+struct RankOptions {
+  std::vector<int> devices;  // of this machine; without them, one, or as many as the model or the split needs
+  int tensor_parallel = 1;   // the number of ranks if above 1; otherwise they split the model by layers
+  bool expert_parallel = false;
+  int nodes = 1;
+  int node_rank = 0;
+  std::string leader = "127.0.0.1:29650";  // where node 0 listens for the others
+  std::string secret;                      // which nodes prove to each other
+  int timeout_seconds = 20;                // of silence, after which a rank counts as lost
+  // Runs this machine's further ranks, as `PROGRAM follow`. Without it they are threads, which exchange by copies.
+  std::string program;
+};
+
 struct EngineOptions {
   DeviceChoice device = DeviceChoice::Auto;
   std::optional<int> gpu_index;       // CUDA's number for the card; without it, the one with most free memory
@@ -63,6 +77,7 @@ struct EngineOptions {
   bool images = true;                // load the vision tower, if the model has one
   std::string mmproj;                // the path of a tower to take in place of the model's own
   int image_max_tokens = 4096;
+  RankOptions ranks;
 
   // With experts in host memory the engine sets a smaller default.
   [[nodiscard]] int requests_at_once() const { return max_requests.value_or(kMaxRequests); }

@@ -1,6 +1,7 @@
 add_subdirectory(cpu)
 add_subdirectory(offload)
 add_subdirectory(cuda)
+add_subdirectory(ranks)
 
 add_library(outrider_ops INTERFACE)
-target_link_libraries(outrider_ops INTERFACE outrider_ops_cpu outrider_ops_cuda outrider_formats)
+target_link_libraries(outrider_ops INTERFACE outrider_ops_cpu outrider_ops_cuda outrider_ops_ranks outrider_formats)

@@ -25,6 +25,11 @@ using ByPointer = T*;
 // Processes that add their arrays in the same order agree on the handles, though their elements may differ in size.
 class HandleTable {
  public:
+  struct Array {
+    std::byte* data = nullptr;
+    std::size_t element_bytes = 0;
+  };
+
   Handle add(std::byte* data, std::size_t element_bytes = 0) {
     arrays_.push_back({data, element_bytes});
     return {static_cast<std::int32_t>(arrays_.size()) - 1};
@@ -36,12 +41,10 @@ class HandleTable {
     return reinterpret_cast<T*>(array.data + handle.index * array.element_bytes);
   }
 
- private:
-  struct Array {
-    std::byte* data = nullptr;
-    std::size_t element_bytes = 0;
-  };
+  // By Handle::array.
+  [[nodiscard]] const std::vector<Array>& arrays() const { return arrays_; }
 
+ private:
   std::vector<Array> arrays_{1};
 };
 

@@ -24,6 +24,7 @@
 #include "ops/cuda/runtime/memory.h"
 #include "ops/cuda/vision/vision.h"
 #include "ops/cuda/weights/uploader.h"
+#include "ops/ranks/launch_queue.h"
 #include "ops/transfers.h"
 
 namespace outrider::ops {
@@ -89,7 +90,7 @@ struct QueuedStep {
   Event done;
 };
 
-class CudaDevice final : public Device, public Offload, public Transfers {
+class CudaDevice final : public Device, public Offload, public Transfers, public LaunchQueue {
  public:
   CudaDevice(const cudaDeviceProp& properties, const BuiltFeatures& built, const CudaOptions& options)
       : index_(options.index.value_or(0)), name_(properties.name) {
@@ -190,6 +191,14 @@ class CudaDevice final : public Device, public Offload, public Transfers {
     select();
     check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, cudaStreamPerThread));
     check(cudaStreamSynchronize(cudaStreamPerThread));
+  }
+
+  void make_current() const override { select(); }
+
+  void enqueue(const std::function<void(void*)>& launch) override {
+    if (context_.lookahead.rehearsing()) return;
+    launch(stream());
+    context_.separate();
   }
 
   void keep(const KeepPaths& op) override {
