@@ -13,7 +13,7 @@ inline constexpr int kMaxRequests = 256;
 inline constexpr int kMaxDraftTokens = 15;
 
 enum class DeviceChoice : std::uint8_t { Auto, Cpu, Cuda };
-enum class CacheChoice : std::uint8_t { F16, Q8 };
+enum class CacheChoice : std::uint8_t { F16, Q8, Q4 };
 enum class DrafterChoice : std::uint8_t { Auto, Off, Mtp, Lookup, Draft };
 
 // With up to `requests` decoding, each verifies `drafts`.

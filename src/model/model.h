@@ -28,6 +28,7 @@ struct ModelOptions {
   int min_shortlist = 32'768;
   bool whole_draft_head = true;  // spends memory on faster drafts from the longer shortlists; see load_draft_heads()
   ops::CacheType cache_type = ops::CacheType::F16;
+  int max_context = 0;  // of a sequence, which sizes the scratch of sparse attention; 0 for the model's own
   std::span<const ops::TunedCodec> tuning;  // read only while loading
   const DraftCheckpoint* draft = nullptr;   // likewise; a block drafter to load with the model
   bool quantise_draft = true;               // its float matrices, to 8 bits

@@ -18,14 +18,21 @@ struct AttentionShape {
 };
 
 // Q8 rounds each block of kCacheBlock values to levels from -127 to 127 and an FP16 step, max|x| / 127.
+// Q4 has levels from -8 to 7, which ops/four_bit_cache.h chooses and packs, and it rotates keys and queries first.
 // What is attended to is level * step, rounded to FP16.
-enum class CacheType : std::uint8_t { F16, Q8 };
+enum class CacheType : std::uint8_t { F16, Q8, Q4 };
 inline constexpr int kCacheBlock = 32;
+
+// What so many values take, without their steps.
+constexpr int cached_bytes(int values, CacheType type) {
+  if (type == CacheType::F16) return 2 * values;
+  return type == CacheType::Q8 ? values : values / 2;
+}
 
 // One head's keys, or its values, in a cache page: FP16 [kPageTokens][head_size], or the levels likewise and then
 // their steps.
 constexpr int head_page_bytes(int head_size, CacheType type) {
-  return kPageTokens * (type == CacheType::F16 ? 2 * head_size : head_size + 2 * head_size / kCacheBlock);
+  return kPageTokens * (cached_bytes(head_size, type) + (type == CacheType::F16 ? 0 : 2 * head_size / kCacheBlock));
 }
 
 // One layer's part of a cache page is [keys, values][kv_heads] of those.

@@ -50,6 +50,12 @@ constexpr int tree_split_start(int split) {
 }
 inline constexpr float kSoftmaxSlack = 8;  // a score may exceed the softmax's reference by this much, in base 2
 
+// Sparse attention takes the keys that a row chose in tiles. In a tree step tile t goes to split t % kSparseSplits,
+// which gives each split three tiles of a budget of 2,048 tokens and a tail.
+inline constexpr int kSparseSplits = 22;
+// In prefill, a row below this position goes through all keys with a mask instead, and shares them with its neighbours.
+constexpr int masked_positions(int budget_tokens) { return std::min((budget_tokens + 15) / 16 * 64, 1 << 15); }
+
 // How a GPU splits K, the columns of a dense matrix, in a tree step. Chunk c of a tile (tiles/layout.h) is in slice
 // c % slices, and slice s in part s % parts. A slice is one chain of MMAs from zero. A part adds its slices to zero in
 // turn, and the result adds the parts likewise. So one part of all slices gives the same bits as a part for each.

@@ -298,7 +298,8 @@ class AttentionRun {
 
 }  // namespace
 
-void attend(Context& context, const Attention& op, AttentionScratch& scratch, const BlockMask& mask) {
+void attend(Context& context, const Attention& op, AttentionScratch& scratch, const BlockMask& mask,
+            const ChosenKeys* /*chosen*/) {
   AttentionRun(context, op, scratch, mask).run();
 }
 

@@ -93,6 +93,8 @@ struct Kernels {
   void (*multiply_quantised)(const PanelProduct& product);
   void (*quantise)(const float* values, int count, InputBits bits, InputBlock* blocks);
   void (*attend_page)(const PageAttention& page);
+  // scores[i] = the sum over the heads of max(0, query . key i), for any count of keys and of heads
+  void (*score_blocks)(const float* queries, int heads, int head_size, const Half* keys, int count, float* scores);
   void (*update_strip)(const StripUpdate& update);
   // One head: out = SiLU(sum of taps[i] * inputs[i]) with taps [kConvolutionWidth, kDeltaHeadSize]. A length other
   // than 0 then scales it by length / sqrt(sum out^2 + 1e-6).

@@ -16,7 +16,14 @@ struct AttentionScratch {
   std::vector<float> rope;
   const float* rope_frequencies = nullptr;
 };
-void attend(Context& context, const Attention& op, AttentionScratch& scratch, const BlockMask& mask = {});
+// What sparse attention lets each row see.
+struct ChosenKeys {
+  RowsOf<int> indices;  // in the KV cache, in the order of their positions
+  int* counts = nullptr;
+  int extra_columns = 0;  // of Attention::projected
+};
+void attend(Context& context, const Attention& op, AttentionScratch& scratch, const BlockMask& mask = {},
+            const ChosenKeys* chosen = nullptr);
 
 DeltaBytes delta_rule_bytes(const DeltaShape& shape);
 void run_delta_rule(Context& context, const DeltaRule& op, Scratch<float>& scratch);

@@ -1,4 +1,5 @@
 // Flash attention's inner loop for one page of FP16 keys and values. The keys are transposed once for all queries.
+// Sparse attention's scores are here too.
 #include <cstddef>
 #include <utility>
 
@@ -147,6 +148,23 @@ void attend_page(const PageAttention& page) {
   transpose_keys(page, (end + kTileColumns - 1) / kTileColumns * kTileColumns, transposed);
   for_each_tile<kFloatTileRows>(page.count,
                                 [&]<int kRows>(int first) { attend_tile<kRows>(page, transposed, end, first); });
+}
+
+void score_blocks(const float* queries, int heads, int head_size, const Half* keys, int count, float* scores) {
+  for (int block = 0; block < count; ++block, keys += head_size) {
+    Floats total{};
+    const float* query = queries;
+    for (int head = 0; head < heads; ++head, query += head_size) {
+      Floats low{};
+      Floats high{};
+      for (int d = 0; d < head_size; d += kTileColumns) {
+        low = multiply_add(widen(load<Halves>(keys + d)), load(query + d), low);
+        high = multiply_add(widen(load<Halves>(keys + d + kLanes)), load(query + d + kLanes), high);
+      }
+      total += larger(sum_of_lanes(low + high), Floats{});
+    }
+    scores[block] = total[0];
+  }
 }
 
 }  // namespace outrider::ops::cpu::OUTRIDER_ISA

@@ -67,6 +67,7 @@ const Kernels kKernels = {
     .multiply_quantised = multiply_quantised,
     .quantise = quantise,
     .attend_page = attend_page,
+    .score_blocks = score_blocks,
     .update_strip = update_strip,
     .convolve = convolve,
     .rms_norm = rms_norm,

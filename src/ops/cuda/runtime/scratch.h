@@ -15,6 +15,7 @@ namespace outrider::ops::cuda {
 // clang-format off
 enum class Scratch : std::uint8_t {
   HeadInput, Scores, ScoreParts, ScoreLeaders, Candidates,
+  IndexQueries, BlockScores, ChosenBlocks, KeyMasks, SparseSplits,
   Queries, SplitValues, SplitWeights, DeltaChunks, StagedRows, RowScales,
   RouterLogits, Chosen, Assignments, InputQuants, InputScales, HiddenQuants, Hidden, SharedHidden, ExpertResults,
   StreamHalves, StreamFloats, StreamScales, StreamHidden,
