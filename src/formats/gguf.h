@@ -29,6 +29,7 @@ class Gguf {
 
   [[nodiscard]] const std::filesystem::path& path() const { return path_; }  // of the first shard
   [[nodiscard]] const StoredTensors& tensors() const { return tensors_; }
+  [[nodiscard]] const std::vector<MappedFile>& files() const { return files_; }
 
   [[nodiscard]] std::vector<std::string_view> keys() const;
   [[nodiscard]] bool is_array(std::string_view key) const { return has(key) && values_.at(key).is_array; }

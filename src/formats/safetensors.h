@@ -19,6 +19,7 @@ class Safetensors {
   Safetensors(const std::filesystem::path& folder, const std::set<std::string>& shards);
 
   [[nodiscard]] const StoredTensors& tensors() const { return tensors_; }
+  [[nodiscard]] const std::vector<MappedFile>& files() const { return files_; }
   // The name of a shard of MTP weights that the index lists and the folder lacks, if there is one.
   [[nodiscard]] const std::string& absent_mtp_shard() const { return absent_mtp_shard_; }
 

@@ -6,8 +6,8 @@ configure_file(checkpoint/templates.h.in generated/model/checkpoint/templates.h 
 outrider_room(checkpoint
   SOURCES
     checkpoint/checkpoint.cpp checkpoint/config.cpp checkpoint/dflash.cpp
-    checkpoint/llama.cpp checkpoint/model_files.cpp checkpoint/qwen35.cpp checkpoint/rope.cpp checkpoint/settings.cpp
-    checkpoint/tensor_table.cpp
+    checkpoint/llama.cpp checkpoint/model_files.cpp checkpoint/qwen35.cpp checkpoint/qwen4.cpp checkpoint/rope.cpp
+    checkpoint/settings.cpp checkpoint/tensor_names.cpp checkpoint/tensor_table.cpp
   LINKS outrider_formats)
 target_include_directories(outrider_checkpoint PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/generated)
 

@@ -51,7 +51,7 @@ Checkpoint::Checkpoint(const fs::path& location, std::optional<double> rope_scal
   }
   const double stretched = std::min<double>(rope.factor * rope.original_context, kMaxContext);
   config_.context = std::max(config_.context, static_cast<int>(stretched));
-  config_.has_mtp = holds_mtp();
+  look_for_mtp();
   expect(tensor_layout(config_));
   if (config_.traits.may_have_mtp && !config_.has_mtp) find_mtp_companion();
   if (gguf() != nullptr) {
@@ -61,9 +61,12 @@ Checkpoint::Checkpoint(const fs::path& location, std::optional<double> rope_scal
   }
 }
 
-bool Checkpoint::holds_mtp() const {
-  return config_.traits.may_have_mtp &&
-         (holds("mtp.fc.weight") || holds(fmt::format("blk.{}.nextn.eh_proj.weight", config_.layers.size())));
+void Checkpoint::look_for_mtp() {
+  const std::string block = fmt::format("blk.{}.", config_.layers.size());
+  config_.has_mtp = config_.traits.may_have_mtp &&
+                    (holds("mtp.fc.weight") || holds("mtp.fc_hidden.weight") || holds(block + "nextn.eh_proj.weight"));
+  config_.mtp_has_indexer =
+      config_.has_mtp && config_.indexer.heads > 0 && (gguf() == nullptr || holds(block + "indexer.q_proj.weight"));
 }
 
 // The model runs without MTP, so a companion that does not fit is only reported.
@@ -83,7 +86,7 @@ void Checkpoint::find_mtp_companion() {
     try {
       Checkpoint joined = *this;
       joined.add_companion(file, gguf() != nullptr ? fmt::format("blk.{}.", config_.layers.size()) : "mtp.");
-      joined.config_.has_mtp = joined.holds_mtp();
+      joined.look_for_mtp();
       if (!joined.config_.has_mtp) {
         throw FileError(file, fmt::format("it has no MTP block for a model of {} layers", config_.layers.size()));
       }

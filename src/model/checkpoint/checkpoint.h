@@ -36,7 +36,7 @@ class Checkpoint : public ModelFiles {
   [[nodiscard]] const std::vector<TokenId>& stop_tokens() const { return stop_tokens_; }
 
  private:
-  [[nodiscard]] bool holds_mtp() const;
+  void look_for_mtp();
   void find_mtp_companion();
   void read_stop_tokens(const Gguf& file);
   void read_stop_tokens(const std::filesystem::path& folder);

@@ -13,13 +13,14 @@ namespace {
 
 constexpr const char* kIsDraft = "this is a draft, not a model; name its model, and give this with --draft";
 
-constexpr std::array kArchitectures = {&kQwen35, &kQwen35Moe, &kLlama};
+constexpr std::array kArchitectures = {&kQwen35, &kQwen35Moe, &kQwen3Next, &kQwen4Exp, &kQwen4Moe, &kQwen4, &kLlama};
 
 // Finds the architecture, and starts the configuration from its traits.
 const Architecture& start_config(std::string_view Architecture::* key, std::string_view name,
                                  const std::filesystem::path& path, ModelConfig& config) {
   std::vector<std::string_view> known;
   for (const Architecture* architecture : kArchitectures) {
+    if (key == &Architecture::name && architecture->read_gguf == nullptr) continue;
     if (known.emplace_back(architecture->*key) != name) continue;
     config.architecture = architecture->name;
     config.traits = architecture->traits;
@@ -51,7 +52,7 @@ void read_gguf(const Gguf& gguf, ModelConfig& config) {
   const std::string_view name = gguf.string("general.architecture").value_or("");
   if (name == "dflash") throw FileError(gguf.path(), kIsDraft);
   if (name == "clip") throw FileError(gguf.path(), "this is a model's vision part, not the model");
-  if (!gguf.tensors().contains("blk.0.attn_norm.weight") &&
+  if (!gguf.tensors().contains("blk.0.attn_norm.weight") && !gguf.tensors().contains("blk.0.hc_attn_norm.weight") &&
       std::ranges::any_of(gguf.tensors(), [](const auto& entry) { return entry.first.ends_with(".eh_proj.weight"); })) {
     throw FileError(gguf.path(), "this is a model's MTP block; name the model, which finds this file beside it");
   }
@@ -98,6 +99,10 @@ void read_json(const ModelFiles& files, ModelConfig& config) {
 
   config.layers.assign(settings.size("num_hidden_layers", kMaxCount), Mixer::Attention);
   architecture.read_json(settings, config);
+  if (config.ngram.layer >= 0) {
+    read_ngram_hash(files.tensors(), files.path(), config.ngram);
+    if (file.has("image_token_id")) config.ngram.image_token = Settings(file).size("image_token_id", kMaxVocabulary);
+  }
   settings.expect_flag("is_causal", true);
   if (settings.flag("use_sliding_window") == false) settings.ignore({"sliding_window", "max_window_layers"});
   refuse_unknown_keys(settings);
@@ -109,15 +114,17 @@ ModelConfig read_config(const ModelFiles& files) {
   ModelConfig config;
   files.gguf() != nullptr ? read_gguf(*files.gguf(), config) : read_json(files, config);
   check_decoder(config, files.path());
+  if (config.streams.count > 0) check_qwen4(config, files.path());
   require(std::ranges::count(config.layers, Mixer::Attention) > 0, files.path(),
           "a model without attention is not supported");
   return config;
 }
 
 TensorLayout tensor_layout(const ModelConfig& config) {
+  const bool has_streams = config.streams.count > 0;
   TensorLayout layout{
       .sizes = dimensions(config),
-      .parts = {Part::Embedding, Part::FinalNorm},
+      .parts = {Part::Embedding, has_streams ? Part::FinalStreams : Part::FinalNorm},
       .norms_less_one = config.traits.norms_less_one,
       .zero_points = config.zero_points,
       // These are the vision tower, tables that are computed anyway, and MTP's copies of the embedding and LM head.
@@ -135,11 +142,22 @@ TensorLayout tensor_layout(const ModelConfig& config) {
   if (config.has_mtp) mixers.push_back(Mixer::Attention);
   for (const Mixer mixer : mixers) {
     std::set<Part>& parts = layout.layers.emplace_back();
-    parts = config.experts > 0 ? std::set{Part::Norms, Part::Moe, Part::Experts} : std::set{Part::Norms, Part::Dense};
+    parts = config.experts > 0 ? std::set{Part::Moe, Part::Experts} : std::set{Part::Dense};
+    parts.insert(has_streams ? Part::Streams : Part::Norms);
     parts.insert(mixer == Mixer::Attention ? Part::Attention : Part::DeltaNet);
     if (mixer == Mixer::Attention && config.traits.qk_norms) parts.insert(Part::QkNorms);
+    if (mixer == Mixer::Attention && config.indexer.heads > 0) parts.insert(Part::Indexer);
   }
-  if (config.has_mtp) layout.layers.back().insert(Part::Mtp);
+  if (config.has_mtp) {
+    layout.layers.back().insert({Part::Mtp, has_streams ? Part::StreamMtp : Part::PlainMtp});
+    if (!config.mtp_has_indexer) layout.layers.back().erase(Part::Indexer);
+  }
+  if (config.ngram.layer >= 0) {
+    layout.layers[config.ngram.layer].insert(Part::Ngram);
+    for (const std::string_view name : kNgramHashTensors) {
+      layout.skipped.push_back(fmt::format("layers.{}.{}", config.ngram.layer, name));
+    }
+  }
   return layout;
 }
 

@@ -88,6 +88,11 @@ void ModelFiles::add_companion(const fs::path& file, const std::string& prefix) 
   if (gguf_) {
     const auto gguf = open_gguf(file);
     own = gguf->tensors();
+    // Older MTP files of a model with streams give their own last mixer the name of the model's.
+    for (const char* part : {"norm", "down", "up"}) {
+      auto old = own.extract(fmt::format("output_hc_{}.weight", part));
+      if (old) own.emplace(fmt::format("{}nextn.hc_head_{}.weight", prefix, part), old.mapped());
+    }
     companion_ = gguf;
   } else {
     const auto shard = std::make_shared<const Safetensors>(file.parent_path(), std::set{file.filename().string()});

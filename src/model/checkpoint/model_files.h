@@ -3,6 +3,7 @@
 #include <filesystem>
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "formats/gguf.h"
 #include "formats/safetensors.h"
@@ -22,6 +23,10 @@ class ModelFiles {
   [[nodiscard]] const StoredTensors& tensors() const { return *tensors_; }
   // Tells whether the tensor is there, be it plain or packed.
   [[nodiscard]] bool holds(const std::string& name) const;
+  // Without a companion's.
+  [[nodiscard]] const std::vector<MappedFile>& mappings() const {
+    return gguf_ ? gguf_->files() : safetensors_->files();
+  }
   [[nodiscard]] const TensorLayout& layout() const { return layout_; }
 
  protected:

@@ -1,21 +1,19 @@
-// Qwen3.5, 3.6 and 3.8: Gated DeltaNet layers with some gated attention between, and a dense FFN or experts.
+// Qwen3.5, 3.6 and 3.8: Gated DeltaNet layers with some gated attention between, and a dense FFN or experts. Qwen3-Next
+// has the same mathematics.
 #include "model/checkpoint/architecture.h"
-#include "model/checkpoint/templates.h"
+#include "model/checkpoint/qwen_traits.h"
 #include "ops/experts.h"
 
 namespace outrider {
 namespace {
 
-constexpr Traits kTraits{.gated_attention = true,
-                         .qk_norms = true,
-                         .norms_less_one = true,
-                         .may_have_mtp = true,
-                         .may_have_tower = true,
-                         .head_size = 256,
-                         .rotary_share = 0.25,
-                         .top_k = 20,
-                         .top_p = 0.95F,
-                         .chat_template = kQwen35Template};
+// Its models differ in their templates, so none stands in.
+constexpr Traits kNextTraits = [] {
+  Traits traits = kQwenTraits;
+  traits.may_have_tower = false;
+  traits.chat_template = {};
+  return traits;
+}();
 
 template <typename Source>
 void read_interval(const Settings<Source>& settings, std::vector<Mixer>& layers) {
@@ -56,16 +54,19 @@ void read_mixers(const Settings<Gguf>& settings, ModelConfig& config) {
 
 void read_mixers(const Settings<JsonObject>& settings, ModelConfig& config) {
   read_interval(settings, config.layers);
-  const std::vector<bool> linear = read_layer_types(settings, config.layers.size(), "linear_attention");
+  const bool is_qwen4 = config.streams.count > 0;
+  const std::vector<bool> linear = read_layer_types(settings, config.layers.size(), "linear_attention", is_qwen4);
   for (std::size_t i = 0; i < linear.size(); ++i) config.layers[i] = linear[i] ? Mixer::DeltaNet : Mixer::Attention;
   config.mtp_layers = read_mtp_layers(settings, "mtp_num_hidden_layers", kMaxCount);
   settings.expect_flag("attn_output_gate", true);
-  settings.expect_string("output_gate_type", {"silu", "swish"}, "gate");
+  const bool is_sigmoid = is_qwen4 && settings.string("output_gate_type") == "sigmoid";
+  if (!is_sigmoid) settings.expect_string("output_gate_type", {"silu", "swish"}, "gate");
   settings.expect_number("linear_conv_kernel_dim", ops::kConvolutionWidth);
   settings.expect_number("linear_key_head_dim", ops::kDeltaHeadSize);
   settings.expect_number("linear_value_head_dim", ops::kDeltaHeadSize);
   config.delta = {.key_heads = settings.size("linear_num_key_heads", kMaxCount),
-                  .value_heads = settings.size("linear_num_value_heads", kMaxCount)};
+                  .value_heads = settings.size("linear_num_value_heads", kMaxCount),
+                  .sigmoid_gate = is_sigmoid};
 }
 
 void read_dense(const Settings<Gguf>& settings, ModelConfig& config) {
@@ -106,9 +107,16 @@ void read_moe(const Settings<JsonObject>& settings, ModelConfig& config) {
   config.feed_forward = settings.size("shared_expert_intermediate_size", kMaxWidth);
 }
 
+// The converter leaves the value heads in their order.
+void read_next(const Settings<Gguf>& settings, ModelConfig& config) {
+  read_moe(settings, config);
+  config.delta.tiled_heads = settings.flag("ssm.v_head_reordered").value_or(false);
+}
+
 }  // namespace
 
-const Architecture kQwen35{"qwen35", "qwen3_5", kTraits, read_dense, read_dense};
-const Architecture kQwen35Moe{"qwen35moe", "qwen3_5_moe", kTraits, read_moe, read_moe};
+const Architecture kQwen35{"qwen35", "qwen3_5", kQwenTraits, read_dense, read_dense};
+const Architecture kQwen35Moe{"qwen35moe", "qwen3_5_moe", kQwenTraits, read_moe, read_moe};
+const Architecture kQwen3Next{"qwen3next", "qwen3_next", kNextTraits, read_next, read_moe};
 
 }  // namespace outrider

@@ -27,10 +27,13 @@ void read_decoder(const Settings<JsonObject>& settings, int context, int usual_h
   attention.rotary_size = attention.head_size = settings.size("head_dim", kMaxWidth, usual_head);
 }
 
-std::vector<bool> read_layer_types(const Settings<JsonObject>& settings, std::size_t layers, std::string_view other) {
+std::vector<bool> read_layer_types(const Settings<JsonObject>& settings, std::size_t layers, std::string_view other,
+                                   bool is_sparse) {
   std::vector<bool> result;
   for (const std::string_view type : settings.strings("layer_types")) {
-    if (type != other && type != "full_attention") {
+    // transformers has renamed a sparse model's layers twice.
+    const bool is_renamed = is_sparse && (type == "qwen_sparse_attention" || type == "indexed_attention");
+    if (type != other && type != "full_attention" && !is_renamed) {
       settings.fail("layer_types", fmt::format("holds \"{}\", which is not supported", type));
     }
     result.push_back(type == other);
@@ -80,6 +83,10 @@ void check_decoder(const DecoderConfig& config, const std::filesystem::path& pat
 
 Dimensions dimensions(const DecoderConfig& config) {
   const int attended = config.attention.heads * config.attention.head_size;
+  std::int64_t table_rows = 0;
+  for (std::size_t head = 0; head < config.ngram.head_rows.size(); ++head) {
+    table_rows = std::max(table_rows, config.ngram.head_offsets[head] + config.ngram.head_rows[head]);
+  }
   return {.width = config.width,
           .vocabulary = config.vocabulary,
           .head_rows = config.vocabulary,
@@ -94,7 +101,17 @@ Dimensions dimensions(const DecoderConfig& config) {
           .kernel = ops::kConvolutionWidth,
           .inner = config.feed_forward,
           .experts = config.experts,
-          .expert_inner = config.expert_width};
+          .expert_inner = config.expert_width,
+          .key_heads = config.delta.key_heads,
+          .streams = config.streams.count,
+          .residual = config.residual_width(),
+          .stream_rank = config.streams.rank,
+          .index_queries = config.indexer.heads * config.indexer.head_size,
+          .index_head = config.indexer.head_size,
+          .ngram_values = config.ngram.heads() * config.ngram.head_width,
+          .ngram_kernel = config.ngram.kernel,
+          .table_columns = config.ngram.head_width,
+          .table_rows = table_rows};
 }
 
 }  // namespace outrider

@@ -120,7 +120,8 @@ inline void require(bool holds, const std::filesystem::path& path, std::string_v
 void read_decoder(const Settings<Gguf>& settings, int context, DecoderConfig& config);
 void read_decoder(const Settings<JsonObject>& settings, int context, int usual_head, DecoderConfig& config);
 // Tells for each layer whether `layer_types` calls it `other` rather than "full_attention". Empty without that key.
-std::vector<bool> read_layer_types(const Settings<JsonObject>& settings, std::size_t layers, std::string_view other);
+std::vector<bool> read_layer_types(const Settings<JsonObject>& settings, std::size_t layers, std::string_view other,
+                                   bool is_sparse = false);
 // Trainers and libraries leave many keys in a config.json, so an unknown one is refused only if it is set and its name
 // has a word of the model's mathematics.
 void refuse_unknown_keys(const Settings<JsonObject>& settings);

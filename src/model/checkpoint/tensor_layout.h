@@ -1,4 +1,4 @@
-// How an architecture says which tensors a model has. tensor_table.cpp gives their names and shapes.
+// How an architecture says which tensors a model has. tensor_names.cpp gives their names and shapes.
 #pragma once
 
 #include <cstdint>
@@ -19,6 +19,12 @@ enum class Tensor : std::uint8_t {
   Gate, Up, Down,
   Router, ExpertGate, ExpertUp, ExpertDown, SharedWeight, SharedGate, SharedUp, SharedDown,
   MtpInput, MtpTokenNorm, MtpHiddenNorm, MtpFinalNorm,
+  // With several residual streams, the norms above span them all, and each has these beside it.
+  MixerStreamDown, MixerStreamUp, MixerStreamInject, FeedForwardStreamDown, FeedForwardStreamUp, FeedForwardStreamInject,
+  FinalStreamDown, FinalStreamUp, MtpFinalStreamDown, MtpFinalStreamUp,
+  MtpTokenInput, MtpHiddenInput,  // the halves that TensorTable joins into MtpInput
+  IndexQuery, IndexKey, IndexQueryNorm, IndexKeyNorm,
+  NgramKey, NgramValue, NgramKeyNorm, NgramQueryNorm, NgramConvNorm, NgramConvolution,
   // Only block drafts have these.
   ContextInput, ContextNorm, Predecessors, Successors, Factors, Confidence, ConfidenceBias,
   MixerConvBase, MixerConvDeltas, FeedForwardConvBase, FeedForwardConvDeltas,
@@ -26,9 +32,10 @@ enum class Tensor : std::uint8_t {
 
 // A group of tensors that a model, or one of its layers, has whole or not at all.
 enum class Part : std::uint8_t {
-  Embedding, FinalNorm, LmHead, Context, Selector, Markov, Confidence,
+  Embedding, FinalNorm, LmHead, Context, Selector, Markov, Confidence, FinalStreams,
   // Layers have these.
-  Norms, Attention, QkNorms, DeltaNet, Dense, Moe, Experts, Mtp, BlockConv,
+  Norms, Attention, QkNorms, DeltaNet, Dense, Moe, Experts, Mtp, BlockConv, Streams, Indexer, Ngram,
+  PlainMtp, StreamMtp,  // what Mtp leaves open
 };
 // clang-format on
 
@@ -55,6 +62,16 @@ struct Dimensions {
   int rank = 0;
   int confidence_inputs = 0;
   int conv_deltas = 0;
+  int key_heads = 0;
+  int streams = 0;
+  int residual = 0;  // all streams together
+  int stream_rank = 0;
+  int index_queries = 0;
+  int index_head = 0;
+  int ngram_values = 0;  // a token's rows of the table together
+  int ngram_kernel = 0;
+  int table_columns = 0;
+  std::int64_t table_rows = 0;  // that the hashes reach; the files may have more
 };
 
 struct TensorLayout {

@@ -3,107 +3,21 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <array>
 #include <cmath>
 #include <functional>
 #include <numeric>
 #include <string_view>
+#include <utility>
 
 #include "formats/codecs.h"
+#include "model/checkpoint/tensor_names.h"
 
 namespace outrider {
 namespace {
 
-using D = Dimensions;
 using P = Part;
 using T = Tensor;
-
-// How safetensors differs from GGUF, which stores what the operators take.
-enum Storage : std::uint8_t { Plain, Norm, Logarithm };
-
-struct Entry {
-  Tensor tensor;
-  Part part;
-  std::string_view gguf;
-  std::string_view safetensors;
-  int D::* rows;
-  int D::* columns;
-  Storage storage = Plain;
-  int D::* count = &D::one;
-};
-
-// A tensor with several entries may have the names of any.
-// clang-format off
-constexpr auto kEntries = std::to_array<Entry>({
-  {T::Embedding,             P::Embedding,  "token_embd.weight",             "embed_tokens.weight",                         &D::vocabulary,   &D::width},
-  {T::FinalNorm,             P::FinalNorm,  "output_norm.weight",            "norm.weight",                                 &D::one,          &D::width, Norm},
-  {T::LmHead,                P::LmHead,     "output.weight",                 "lm_head.weight",                              &D::head_rows,    &D::width},
-  {T::MixerNorm,             P::Norms,      "attn_norm.weight",              "input_layernorm.weight",                      &D::one,          &D::width, Norm},
-  {T::FeedForwardNorm,       P::Norms,      "post_attention_norm.weight",    "post_attention_layernorm.weight",             &D::one,          &D::width, Norm},
-  {T::FeedForwardNorm,       P::Norms,      "ffn_norm.weight",               "post_attention_layernorm.weight",             &D::one,          &D::width, Norm},
-  {T::Query,                 P::Attention,  "attn_q.weight",                 "self_attn.q_proj.weight",                     &D::queries,      &D::width},
-  {T::Key,                   P::Attention,  "attn_k.weight",                 "self_attn.k_proj.weight",                     &D::keys,         &D::width},
-  {T::Value,                 P::Attention,  "attn_v.weight",                 "self_attn.v_proj.weight",                     &D::keys,         &D::width},
-  {T::AttentionOut,          P::Attention,  "attn_output.weight",            "self_attn.o_proj.weight",                     &D::width,        &D::attended},
-  {T::QueryNorm,             P::QkNorms,    "attn_q_norm.weight",            "self_attn.q_norm.weight",                     &D::one,          &D::head_size, Norm},
-  {T::KeyNorm,               P::QkNorms,    "attn_k_norm.weight",            "self_attn.k_norm.weight",                     &D::one,          &D::head_size, Norm},
-  {T::DeltaQkv,              P::DeltaNet,   "attn_qkv.weight",               "linear_attn.in_proj_qkv.weight",              &D::channels,     &D::width},
-  {T::DeltaZ,                P::DeltaNet,   "attn_gate.weight",              "linear_attn.in_proj_z.weight",                &D::delta_values, &D::width},
-  {T::DeltaA,                P::DeltaNet,   "ssm_alpha.weight",              "linear_attn.in_proj_a.weight",                &D::value_heads,  &D::width},
-  {T::DeltaB,                P::DeltaNet,   "ssm_beta.weight",               "linear_attn.in_proj_b.weight",                &D::value_heads,  &D::width},
-  {T::Convolution,           P::DeltaNet,   "ssm_conv1d.weight",             "linear_attn.conv1d.weight",                   &D::channels,     &D::kernel},
-  {T::Decay,                 P::DeltaNet,   "ssm_a",                         "linear_attn.A_log",                           &D::one,          &D::value_heads, Logarithm},
-  {T::DtBias,                P::DeltaNet,   "ssm_dt.bias",                   "linear_attn.dt_bias",                         &D::one,          &D::value_heads},
-  {T::DtBias,                P::DeltaNet,   "ssm_dt",                        "linear_attn.dt_bias",                         &D::one,          &D::value_heads},
-  {T::DeltaNorm,             P::DeltaNet,   "ssm_norm.weight",               "linear_attn.norm.weight",                     &D::one,          &D::delta_head},
-  {T::DeltaOut,              P::DeltaNet,   "ssm_out.weight",                "linear_attn.out_proj.weight",                 &D::width,        &D::delta_values},
-  {T::Gate,                  P::Dense,      "ffn_gate.weight",               "mlp.gate_proj.weight",                        &D::inner,        &D::width},
-  {T::Up,                    P::Dense,      "ffn_up.weight",                 "mlp.up_proj.weight",                          &D::inner,        &D::width},
-  {T::Down,                  P::Dense,      "ffn_down.weight",               "mlp.down_proj.weight",                        &D::width,        &D::inner},
-  {T::Router,                P::Moe,        "ffn_gate_inp.weight",           "mlp.gate.weight",                             &D::experts,      &D::width},
-  {T::ExpertGate,            P::Experts,    "ffn_gate_exps.weight",          "mlp.experts.gate_proj",                       &D::expert_inner, &D::width, Plain, &D::experts},
-  {T::ExpertUp,              P::Experts,    "ffn_up_exps.weight",            "mlp.experts.up_proj",                         &D::expert_inner, &D::width, Plain, &D::experts},
-  {T::ExpertDown,            P::Experts,    "ffn_down_exps.weight",          "mlp.experts.down_proj",                       &D::width,        &D::expert_inner, Plain, &D::experts},
-  {T::SharedWeight,          P::Moe,        "ffn_gate_inp_shexp.weight",     "mlp.shared_expert_gate.weight",               &D::one,          &D::width},
-  {T::SharedGate,            P::Moe,        "ffn_gate_shexp.weight",         "mlp.shared_expert.gate_proj.weight",          &D::inner,        &D::width},
-  {T::SharedUp,              P::Moe,        "ffn_up_shexp.weight",           "mlp.shared_expert.up_proj.weight",            &D::inner,        &D::width},
-  {T::SharedDown,            P::Moe,        "ffn_down_shexp.weight",         "mlp.shared_expert.down_proj.weight",          &D::width,        &D::inner},
-  {T::MtpInput,              P::Mtp,        "nextn.eh_proj.weight",          "mtp.fc.weight",                               &D::width,        &D::inputs},
-  {T::MtpTokenNorm,          P::Mtp,        "nextn.enorm.weight",            "mtp.pre_fc_norm_embedding.weight",            &D::one,          &D::width, Norm},
-  {T::MtpHiddenNorm,         P::Mtp,        "nextn.hnorm.weight",            "mtp.pre_fc_norm_hidden.weight",               &D::one,          &D::width, Norm},
-  {T::MtpFinalNorm,          P::Mtp,        "nextn.shared_head_norm.weight", "mtp.norm.weight",                             &D::one,          &D::width, Norm},
-  {T::MtpFinalNorm,          P::Mtp,        "nextn.shared_head_norm.weight", "mtp.shared_head.norm.weight",                 &D::one,          &D::width, Norm},
-  {T::ContextInput,          P::Context,    "fc.weight",                     "fc.weight",                                   &D::width,        &D::inputs},
-  {T::ContextNorm,           P::Context,    "enc.output_norm.weight",        "hidden_norm.weight",                          &D::one,          &D::width, Norm},
-  {T::Predecessors,          P::Selector,   "selector_predecessor.weight",   "candidate_selector.predecessor_codebook",     &D::vocabulary,   &D::rank},
-  {T::Successors,            P::Selector,   "selector_successor.weight",     "candidate_selector.successor_codebook",       &D::vocabulary,   &D::rank},
-  {T::Factors,               P::Selector,   "selector_hidden.weight",        "candidate_selector.hidden_projection.weight", &D::rank,         &D::width},
-  {T::Predecessors,          P::Markov,     "markov_w1.weight",              "markov_head.markov_w1.weight",                &D::vocabulary,   &D::rank},
-  {T::Successors,            P::Markov,     "markov_w2.weight",              "markov_head.markov_w2.weight",                &D::head_rows,    &D::rank},
-  {T::Confidence,            P::Confidence, "conf_proj.weight",              "confidence_head.proj.weight",                 &D::one,          &D::confidence_inputs},
-  {T::ConfidenceBias,        P::Confidence, "conf_proj.bias",                "confidence_head.proj.bias",                   &D::one,          &D::one},
-  {T::MixerConvBase,         P::BlockConv,  "attn_conv_base",                "attention_conv.base_kernel",                  &D::kernel,       &D::width, Plain, &D::two},
-  {T::MixerConvDeltas,       P::BlockConv,  "attn_conv_proj.weight",         "attention_conv.kernel_projection.weight",     &D::conv_deltas,  &D::width},
-  {T::FeedForwardConvBase,   P::BlockConv,  "ffn_conv_base",                 "mlp_conv.base_kernel",                        &D::kernel,       &D::width, Plain, &D::two},
-  {T::FeedForwardConvDeltas, P::BlockConv,  "ffn_conv_proj.weight",          "mlp_conv.kernel_projection.weight",           &D::conv_deltas,  &D::width},
-});
-// clang-format on
-
-// A tensor that holds the rows of several others in turn. For experts, each one's rows stand together.
-struct Merge {
-  std::string_view name;
-  std::vector<Tensor> parts;
-};
-
-const std::vector<Merge>& merges() {
-  static const std::vector<Merge> kMerges = {{"attn_qkv.weight", {T::Query, T::Key, T::Value}},
-                                             {"attn_qkv_gate.weight", {T::DeltaQkv, T::DeltaZ}},
-                                             {"ssm_beta_alpha.weight", {T::DeltaB, T::DeltaA}},
-                                             {"ffn_gate_up_exps.weight", {T::ExpertGate, T::ExpertUp}},
-                                             {"mlp.experts.gate_up_proj", {T::ExpertGate, T::ExpertUp}},
-                                             {"mlp.experts.gate_up_proj.weight", {T::ExpertGate, T::ExpertUp}}};
-  return kMerges;
-}
+using Entry = TensorEntry;
 
 // A matrix with a scale beside it is widened to F32, which is bearable only for a few.
 constexpr std::size_t kMaxWidenedBytes = std::size_t{1} << 30;
@@ -114,9 +28,10 @@ bool is_called_for(const Entry& entry, int layer, const TensorLayout& layout) {
 
 // Null if the layout does not call for the tensor.
 const Entry* entry_of(Tensor tensor, int layer, const TensorLayout& layout) {
-  const auto* found = std::ranges::find_if(
-      kEntries, [&](const Entry& entry) { return entry.tensor == tensor && is_called_for(entry, layer, layout); });
-  return found != kEntries.end() ? found : nullptr;
+  const auto found = std::ranges::find_if(tensor_entries(), [&](const Entry& entry) {
+    return entry.tensor == tensor && is_called_for(entry, layer, layout);
+  });
+  return found != tensor_entries().end() ? &*found : nullptr;
 }
 
 // The formats disagree on dimensions of size 1.
@@ -154,6 +69,27 @@ bool widen(const StoredMatrices& from, const StoredTensor& stored_factors, std::
   return std::ranges::all_of(factors, [](float factor) { return std::isfinite(factor); });
 }
 
+// The runs of rows that a part of a merged tensor has for each key head.
+std::vector<int> runs_of_a_key_head(Tensor tensor, const Dimensions& sizes) {
+  const int values = sizes.delta_values / sizes.key_heads;
+  if (tensor == T::DeltaQkv) return {sizes.delta_head, sizes.delta_head, values};
+  return {tensor == T::DeltaZ ? values : sizes.value_heads / sizes.key_heads};
+}
+
+// Writes `from` as the columns of `to` from `first` on. `to` has the same type, or F32.
+void copy_columns(const MatrixData& from, const MatrixData& to, int first, std::byte* out) {
+  const std::size_t stride = row_bytes(from.type, from.columns);
+  std::vector<float> values(from.columns);
+  for (std::size_t row = 0; std::cmp_less(row, from.rows); ++row) {
+    auto bytes = from.bytes.subspan(row * stride, stride);
+    if (to.type != from.type) {
+      decode_weights(from.type, bytes, values);
+      bytes = std::as_bytes(std::span(values));
+    }
+    std::ranges::copy(bytes, out + (row * row_bytes(to.type, to.columns)) + row_bytes(to.type, first));
+  }
+}
+
 std::string supported_types(bool is_gguf) {
   if (!is_gguf) return "F32, F16, BF16, and NVFP4, FP8, MXFP8 or packed integer matrices with their scales";
   std::vector<std::string_view> names;
@@ -169,7 +105,7 @@ bool TensorTable::has(Tensor tensor, int layer) const { return entry_of(tensor, 
 
 // Ollama's GGUFs keep the MTP block nearly as safetensors have it.
 bool TensorTable::is_under_mtp(int layer) const {
-  return layout_.layers[layer].contains(Part::Mtp) && files_.holds("mtp.fc.weight");
+  return layout_.layers[layer].contains(Part::Mtp) && (files_.gguf() == nullptr || files_.holds("mtp.fc.weight"));
 }
 
 std::string TensorTable::layer_prefix(int layer) const {
@@ -180,7 +116,8 @@ std::string TensorTable::layer_prefix(int layer) const {
 // A tied LM head is the embedding, and a GGUF's MTP block may share the final norm.
 Tensor TensorTable::stand_in(Tensor tensor, int layer) const {
   if (tensor == T::LmHead && !has(tensor)) return T::Embedding;
-  const bool is_shared = tensor == T::MtpFinalNorm && files_.gguf() != nullptr && !files_.holds(name(tensor, layer));
+  const bool is_shared = tensor == T::MtpFinalNorm && layout_.parts.contains(P::FinalNorm) &&
+                         files_.gguf() != nullptr && !files_.holds(name(tensor, layer));
   return is_shared ? T::FinalNorm : tensor;
 }
 
@@ -188,9 +125,10 @@ Tensor TensorTable::stand_in(Tensor tensor, int layer) const {
 std::string TensorTable::name(Tensor tensor, int layer) const {
   const bool is_gguf = files_.gguf() != nullptr;
   std::string usual;
-  for (const Entry& entry : kEntries) {
+  for (const Entry& entry : tensor_entries()) {
     if (entry.tensor != tensor || !is_called_for(entry, layer, layout_)) continue;
-    std::string own(is_gguf && !(entry.part == P::Mtp && is_under_mtp(layer)) ? entry.gguf : entry.safetensors);
+    const bool is_ollamas = entry.safetensors.starts_with("mtp.") && is_under_mtp(layer);
+    std::string own(is_gguf && !is_ollamas ? entry.gguf : entry.safetensors);
     if (!layout_.parts.contains(entry.part) && !own.starts_with("mtp.")) own.insert(0, layer_prefix(layer));
     // Writers disagree on whether a bare parameter, such as a codebook, gets the suffix.
     for (const char* suffix : {"", ".weight"}) {
@@ -253,7 +191,7 @@ std::vector<TensorTable::Slice> TensorTable::slices(Tensor tensor, int layer) {
     return fmt::format("{}mlp.experts.{}{}.weight", layer_prefix(layer), expert, entry.safetensors.substr(dot));
   };
   std::vector<Slice> result;
-  for (const Merge& merge : merges()) {
+  for (const MergedTensor& merge : merged_tensors()) {
     const std::string merged = layer_prefix(layer).append(merge.name);
     if (std::ranges::count(merge.parts, tensor) == 0 || !files_.holds(merged)) continue;
     int all_rows = 0;
@@ -261,6 +199,17 @@ std::vector<TensorTable::Slice> TensorTable::slices(Tensor tensor, int layer) {
     for (const Tensor part : merge.parts) {
       if (part == tensor) first_row = all_rows;
       all_rows += layout_.sizes.*entry_of(part, layer, layout_)->rows;
+    }
+    if (merge.by_key_head) {
+      const int heads = layout_.sizes.key_heads;
+      first_row /= heads;
+      for (const int run : runs_of_a_key_head(tensor, layout_.sizes)) {
+        for (int head = 0; head < heads; ++head) {
+          result.push_back(find(merged, {1, all_rows, columns}, (head * all_rows / heads) + first_row, run));
+        }
+        first_row += run;
+      }
+      return result;
     }
     for (int i = 0; i < count; ++i) {
       result.push_back(find(merged, {count, all_rows, columns}, i * all_rows + first_row, rows));
@@ -280,9 +229,41 @@ std::vector<TensorTable::Slice> TensorTable::slices(Tensor tensor, int layer) {
   return result;
 }
 
+// Safetensors have the MTP input of a model with streams as its left and right halves.
+StoredMatrices TensorTable::joined_mtp_input(int layer, bool reads) {
+  const int width = layout_.sizes.width;
+  const StoredMatrices left = gather(T::MtpTokenInput, layer, reads);
+  const StoredMatrices right = gather(T::MtpHiddenInput, layer, reads);
+  const WeightType type = left.pieces[0].type;
+  const bool keeps_type = type == right.pieces[0].type && width % block_size(type).values == 0 &&
+                          type != WeightType::NVFP4;  // whose rows have one factor
+  MatrixData whole{keeps_type ? type : WeightType::F32, width, 2 * width};
+  StoredMatrices result{.rows = width, .mapped = left.mapped};
+  result.mapped.insert(result.mapped.end(), right.mapped.begin(), right.mapped.end());
+  if (reads) {
+    std::byte* out = take_room(whole, result);
+    copy_columns(left.pieces[0], whole, 0, out);
+    copy_columns(right.pieces[0], whole, width, out);
+  }
+  result.pieces = {whole};
+  return result;
+}
+
+std::byte* TensorTable::take_room(MatrixData& matrix, StoredMatrices& owner) {
+  const std::size_t bytes = row_bytes(matrix.type, matrix.columns) * matrix.rows;
+  if (room_.use_count() != 1 || room_bytes_ < bytes) {
+    room_ = std::make_unique_for_overwrite<std::byte[]>(bytes);
+    room_bytes_ = bytes;
+  }
+  owner.assembled = room_;
+  matrix.bytes = {room_.get(), bytes};
+  return room_.get();
+}
+
 StoredMatrices TensorTable::gather(Tensor tensor, int layer, bool reads) {
   tensor = stand_in(tensor, layer);
   const Entry& entry = *entry_of(tensor, layer, layout_);
+  if (files_.gguf() == nullptr && entry.safetensors.empty()) return joined_mtp_input(layer, reads);
   const std::vector<Slice> parts = slices(tensor, layer);
   StoredMatrices result{.rows = layout_.sizes.*entry.rows, .count = layout_.sizes.*entry.count};
   std::vector<ScaledRows> scaled;
@@ -299,22 +280,19 @@ StoredMatrices TensorTable::gather(Tensor tensor, int layer, bool reads) {
     }
   }
   const StoredTensor* factors = parts.front().factors;
-  if (scaled.empty() && factors == nullptr) return result;
+  if (scaled.empty() && factors == nullptr && std::ssize(parts) <= result.count) return result;
 
   const MatrixData& first = parts.front().data;
   MatrixData whole{factors != nullptr ? WeightType::F32 : first.type, result.rows * result.count, first.columns};
   const std::size_t bytes = row_bytes(whole.type, whole.columns) * whole.rows;
   if (factors != nullptr) widened_bytes_ += bytes;
   if (reads) {
-    if (room_.use_count() != 1 || room_bytes_ < bytes) {
-      room_ = std::make_unique_for_overwrite<std::byte[]>(bytes);
-      room_bytes_ = bytes;
-    }
-    result.assembled = room_;
-    whole.bytes = {room_.get(), bytes};
-    if (factors == nullptr) {
-      assemble(files_.path(), scaled, room_.get());
-    } else if (!widen(result, *factors, {reinterpret_cast<float*>(room_.get()), bytes / sizeof(float)})) {
+    std::byte* out = take_room(whole, result);
+    if (!scaled.empty()) {
+      assemble(files_.path(), scaled, out);
+    } else if (factors == nullptr) {
+      for (const MatrixData& piece : result.pieces) out = std::ranges::copy(piece.bytes, out).out;
+    } else if (!widen(result, *factors, {reinterpret_cast<float*>(out), bytes / sizeof(float)})) {
       throw FileError(files_.path(),
                       fmt::format("corrupt weights: the scale of {} is not finite", name(tensor, layer)));
     }
@@ -328,12 +306,12 @@ std::vector<float> TensorTable::values(Tensor tensor, int layer) {
   const StoredMatrices stored = matrices(tensor, layer);
   std::vector<float> result(static_cast<std::size_t>(stored.count) * stored.rows * stored.pieces.front().columns);
   decode_all(stored, result);
-  const Storage storage = files_.gguf() == nullptr || name(tensor, layer).starts_with("mtp.")
-                              ? entry_of(tensor, layer, layout_)->storage
-                              : Plain;
+  const Entry::Storage storage = files_.gguf() == nullptr || name(tensor, layer).starts_with("mtp.")
+                                     ? entry_of(tensor, layer, layout_)->storage
+                                     : Entry::Plain;
   for (float& value : result) {
-    if (storage == Norm && layout_.norms_less_one) value += 1;
-    if (storage == Logarithm) value = -std::exp(value);
+    if (storage == Entry::Norm && layout_.norms_less_one) value += 1;
+    if (storage == Entry::Logarithm) value = -std::exp(value);
     if (!std::isfinite(value)) {
       throw FileError(files_.path(), fmt::format("corrupt weights: tensor {} is not finite", name(tensor, layer)));
     }
@@ -341,11 +319,27 @@ std::vector<float> TensorTable::values(Tensor tensor, int layer) {
   return result;
 }
 
+RowTable TensorTable::ngram_table(int layer) {
+  const std::string stem =
+      files_.gguf() != nullptr ? "per_layer_token_embd." : layer_prefix(layer) + "ple.ple_embedding.ngram_embedding.";
+  std::vector<const StoredTensor*> parts;
+  RowTable table(files_.path(), files_.tensors(), stem, files_.mappings(), parts);
+  used_.insert(parts.begin(), parts.end());
+  const Dimensions& sizes = layout_.sizes;
+  if (table.columns() != sizes.table_columns || table.rows() < sizes.table_rows) {
+    throw FileError(files_.path(),
+                    fmt::format("the n-gram table has {} rows of {}, but the configuration calls for {} of {}",
+                                table.rows(), table.columns(), sizes.table_rows, sizes.table_columns));
+  }
+  return table;
+}
+
 void TensorTable::check() {
   for (int layer = 0; layer < std::ssize(layout_.layers); ++layer) {
-    for (const Entry& entry : kEntries) {
-      if (is_called_for(entry, layer, layout_)) static_cast<void>(shapes(entry.tensor, layer));
+    for (const Entry& entry : tensor_entries()) {
+      if (is_called_for(entry, layer, layout_) && !entry.gguf.empty()) static_cast<void>(shapes(entry.tensor, layer));
     }
+    if (layout_.layers[layer].contains(P::Ngram)) static_cast<void>(ngram_table(layer));
   }
   if (widened_bytes_ > kMaxWidenedBytes) {
     throw FileError(

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "formats/row_table.h"
 #include "formats/scaled_tensor.h"
 #include "model/checkpoint/model_files.h"
 
@@ -38,6 +39,8 @@ class TensorTable {
   [[nodiscard]] StoredMatrices shapes(Tensor tensor, int layer = 0) { return gather(tensor, layer, false); }
   // In the form that the operators take: a norm as a plain factor, the decay as -exp(A_log).
   [[nodiscard]] std::vector<float> values(Tensor tensor, int layer = 0);
+  // The table of the layer that has Tensor::NgramKey. It has every row that the hashes reach.
+  [[nodiscard]] RowTable ngram_table(int layer);
 
  private:
   // Rows of one tensor, counted on through a stack.
@@ -55,6 +58,8 @@ class TensorTable {
   const StoredTensor* find_factors(const std::string& name, std::int64_t count);
   std::vector<Slice> slices(Tensor tensor, int layer);
   StoredMatrices gather(Tensor tensor, int layer, bool reads);
+  StoredMatrices joined_mtp_input(int layer, bool reads);
+  std::byte* take_room(MatrixData& matrix, StoredMatrices& owner);
 
   const ModelFiles& files_;
   const TensorLayout& layout_;
