@@ -31,7 +31,7 @@ inline constexpr int kDrawThreads = 1024;        // they sum a draw's softmax, w
 inline constexpr int kLogitPart = 256;           // a warp sums the softmax over this many logits
 inline constexpr int kNormThreads = 512;         // they share a row's RMSNorm in Embed, MtpInput and LmHead
 inline constexpr int kPrefillNormThreads = 256;  // they share the other RMSNorms of prefill
-inline constexpr int kStreamNormWarps = 10;      // they share one residual stream of a row: its RMSNorm, and its K
+inline constexpr int kMixerWarps = 8;  // they share one residual stream of a row: its RMSNorm, and its chunks of K
 inline constexpr float kDeferredNormScale = 1.0F / 16;  // keeps an operand within FP16 until its RMSNorm is applied
 
 // Hopper's attention for heads of 256 (cuda/attention/pipeline.cuh) has splits of its own. A split is a run of pages
