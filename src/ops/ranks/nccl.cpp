@@ -14,6 +14,7 @@
 #include <future>
 #include <memory>
 #include <mutex>
+#include <span>
 #include <stdexcept>
 #include <string>
 #include <thread>
@@ -51,6 +52,8 @@ struct Library {
     find("ncclGetUniqueId", get_unique_id);
     find("ncclCommInitRank", init_rank);
     find("ncclCommAbort", abort);
+    find("ncclGroupStart", start_group);
+    find("ncclGroupEnd", end_group);
     find("ncclAllGather", all_gather);
     find("ncclBroadcast", broadcast);
     find("ncclSend", send);
@@ -74,6 +77,8 @@ struct Library {
   int (*get_unique_id)(UniqueId*) = nullptr;
   int (*init_rank)(Communicator*, int ranks, UniqueId, int rank) = nullptr;
   int (*abort)(Communicator) = nullptr;
+  int (*start_group)() = nullptr;
+  int (*end_group)() = nullptr;
   int (*all_gather)(const void* from, void* to, std::size_t count, int type, Communicator, Stream) = nullptr;
   int (*broadcast)(const void* from, void* to, std::size_t count, int type, int root, Communicator, Stream) = nullptr;
   int (*send)(const void* from, std::size_t count, int type, int peer, Communicator, Stream) = nullptr;
@@ -154,6 +159,16 @@ class Nccl final : public Collectives {
   void all_gather(std::byte* to, const std::byte* from, std::size_t bytes) override {
     launch(bytes, [&](Stream stream) { return nccl().all_gather(from, to, bytes, kUint8, communicator_, stream); });
   }
+  void all_gather_each(std::span<const Gather> gathers) override {
+    launch(gathers.size(), [&](Stream stream) {
+      // The end of a group gives the first error within it.
+      nccl().start_group();
+      for (const auto& [to, from, bytes] : gathers) {
+        if (bytes > 0) nccl().all_gather(from, to, bytes, kUint8, communicator_, stream);
+      }
+      return nccl().end_group();
+    });
+  }
   void broadcast(std::byte* data, std::size_t bytes, int root) override {
     launch(bytes,
            [&](Stream stream) { return nccl().broadcast(data, data, bytes, kUint8, root, communicator_, stream); });
@@ -177,8 +192,8 @@ class Nccl final : public Collectives {
 
  private:
   template <class Call>
-  void launch(std::size_t bytes, Call call) {
-    if (bytes == 0) return;
+  void launch(std::size_t count, Call call) {
+    if (count == 0) return;
     queue_.enqueue([&](Stream stream) {
       std::unique_lock lock(launching_, std::defer_lock);
       if (!aborted_) lock.lock();
