@@ -7,7 +7,7 @@ outrider_room(checkpoint
   SOURCES
     checkpoint/checkpoint.cpp checkpoint/config.cpp checkpoint/dflash.cpp
     checkpoint/llama.cpp checkpoint/model_files.cpp checkpoint/qwen35.cpp checkpoint/qwen4.cpp checkpoint/rope.cpp
-    checkpoint/settings.cpp checkpoint/tensor_names.cpp checkpoint/tensor_table.cpp
+    checkpoint/settings.cpp checkpoint/tensor_names.cpp checkpoint/tensor_part.cpp checkpoint/tensor_table.cpp
   LINKS outrider_formats)
 target_include_directories(outrider_checkpoint PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/generated)
 
@@ -15,4 +15,5 @@ outrider_room(model
   SOURCES
     decoder.cpp forward.cpp loader.cpp model.cpp state_layout.cpp weights.cpp
     draft/block_model.cpp draft/draft_head.cpp draft/shortlist.cpp draft/weights.cpp
+    shards/cutter.cpp shards/lookup.cpp shards/plan.cpp shards/hand_over.cpp
   LINKS outrider_checkpoint outrider_ops)

@@ -1,7 +1,9 @@
 #pragma once
 
 #include <cstddef>
+#include <map>
 #include <span>
+#include <string_view>
 #include <vector>
 
 #include "ops/device.h"
@@ -36,6 +38,7 @@ class Arena {
   ops::Matrix take_matrix(WeightType type, int rows, int columns, int count = 1) {
     ops::Matrix matrix{.type = type, .rows = rows, .columns = columns, .count = count};
     matrix.data = take<std::byte>(device_.matrix_bytes(matrix));
+    matrix_bytes_ += device_.matrix_bytes(matrix);
     return matrix;
   }
 
@@ -43,10 +46,22 @@ class Arena {
     return {.data = take<std::byte>(device_.operand_bytes(rows, width)), .width = width};
   }
 
+  // What other ranks hold too, by a name that lasts. Every rank needs buffers and norms like these of its own.
+  void note_duplicate(std::string_view what, const ops::Matrix& matrix) {
+    if (!what.empty()) duplicates_[what] += device_.matrix_bytes(matrix);
+  }
+  [[nodiscard]] std::map<std::string_view, std::size_t> duplicates() const {
+    auto all = duplicates_;
+    all["a step's buffers"] = used_ - matrix_bytes_;
+    return all;
+  }
+
  private:
   ops::Device& device_;
   std::byte* block_;
   std::size_t used_ = 0;
+  std::size_t matrix_bytes_ = 0;
+  std::map<std::string_view, std::size_t> duplicates_;
 };
 
 }  // namespace outrider

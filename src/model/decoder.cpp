@@ -13,9 +13,9 @@ Decoder::Decoder(std::span<const LayerWeights> layers, int rows, ResidualStream&
     for (const ops::Matrix& matrix : layer.mixer_in) width += matrix.rows;
     widest = std::max(widest, width);
     ops::Operand& mixed = std::holds_alternative<ops::DeltaRule>(layer.mixer) ? recalled_ : attended_;
-    if (mixed.width == 0) mixed = arena.take_operand(rows, layer.mixer_out.columns);
+    if (mixed.width == 0) mixed = arena.take_operand(rows, layer.mixer_out.inputs());
     const auto* dense = std::get_if<ops::FeedForward>(&layer.feed_forward);
-    if (dense != nullptr && inner_.width == 0) inner_ = arena.take_operand(rows, dense->down.columns);
+    if (dense != nullptr && inner_.width == 0) inner_ = arena.take_operand(rows, dense->down.inputs());
   }
   projected_ = arena.take<float>(rows * widest);
 }

@@ -1,25 +1,53 @@
 #include "model/forward.h"
 
+#include <algorithm>
+
 #include "model/draft/block_model.h"
+#include "ops/shards.h"
 
 namespace outrider {
+namespace {
 
-Forward::Forward(const ModelConfig& config, const Weights& weights, int max_rows, int max_draws, Arena& arena)
+// A rank's own layers need not include one like MTP's.
+std::vector<LayerWeights> all_layers(const Weights& weights) {
+  std::vector<LayerWeights> layers = weights.layers;
+  if (weights.mtp) layers.push_back(weights.mtp->layer);
+  return layers;
+}
+
+// The parts of a draft head that ranks share are all of one size.
+std::size_t logit_columns(int vocabulary, const Shard& shard) {
+  if (!shard.cuts_tensors()) return shard.draws() ? vocabulary : 0;
+  return static_cast<std::size_t>(shard.ranks) * ops::part_size(vocabulary, shard.ranks);
+}
+
+}  // namespace
+
+Forward::Forward(const ModelConfig& config, const Weights& weights, const ModelOptions& options, Arena& arena)
     : device_(arena.device()),
       weights_(weights),
       epsilon_(config.epsilon),
-      residual_(ops::padded_rows(max_rows), config.width, config.epsilon, arena),
-      decoder_(weights.layers, ops::padded_rows(max_rows), residual_, weights.state, arena),
-      logits_(arena.take<float>(static_cast<std::size_t>(ops::padded_rows(max_draws)) * config.vocabulary)) {
-  if (weights.mtp) mtp_input_ = arena.take_operand(ops::padded_rows(max_rows), weights.mtp->input.columns);
+      shard_(options.shard),
+      rows_(ops::padded_rows(std::max(options.max_prefill_rows, options.max_tree_rows))),
+      hand_over_(options, arena),
+      residual_(rows_, config.width, config.epsilon, arena),
+      decoder_(all_layers(weights), rows_, residual_, weights.state, arena),
+      logits_(arena.take<float>(ops::padded_rows(options.max_draws) * logit_columns(config.vocabulary, shard_))) {
+  if (weights.mtp) mtp_input_ = arena.take_operand(rows_, weights.mtp->input.columns);
 }
 
 void Forward::target(const Head& head, bool has_draws, BlockModel* draft) {
+  const Taps* taps = hand_over_.taps(draft != nullptr ? &draft->taps() : nullptr);
   const float* first_norm = weights_.layers.front().around_mixer.norm;
-  device_.apply(ops::Embed{.table = weights_.embedding, .residual = residual_.fused(first_norm)});
+  if (shard_.embeds()) {
+    device_.apply(ops::Embed{.table = weights_.embedding, .residual = residual_.fused(first_norm)});
+  } else {
+    hand_over_.receive(residual_, taps);
+  }
   decoder_.run(weights_.layers, weights_.final_norm, [&](int layer) {
-    if (draft != nullptr) draft->tap(layer, residual_.values());
+    if (taps != nullptr) taps->after_layer(shard_.first_layer + layer, residual_.values());
   });
+  if (!shard_.draws()) return hand_over_.send(residual_, taps);
   if (draft != nullptr) draft->cache_context();
   lm_head(weights_.final_norm, head, has_draws);
 }

@@ -64,6 +64,7 @@ Loader::Loader(const ModelFiles& files, const DecoderConfig& config, const Model
     : table_(files),
       config_(config),
       options_(options),
+      cutter_(config, files.layout(), options.shard),
       state_(state),
       arena_(arena),
       host_(host),
@@ -72,19 +73,27 @@ Loader::Loader(const ModelFiles& files, const DecoderConfig& config, const Model
       frequencies_(arena.store(config.rope.frequencies(config.attention.rotary_size))) {}
 
 StoredMatrices Loader::stored(Tensor tensor, int layer) {
-  return arena_.is_counting() ? table_.shapes(tensor, layer) : table_.matrices(tensor, layer);
+  const TensorPart part = cutter_.part(tensor);
+  return arena_.is_counting() ? table_.shapes(tensor, layer, part) : table_.matrices(tensor, layer, part);
 }
 
 const float* Loader::values(Tensor tensor, int layer) {
-  return table_.has(tensor, layer) ? arena_.store(table_.values(tensor, layer)) : nullptr;
+  return table_.has(tensor, layer) ? arena_.store(cutter_.part_of(tensor, table_.values(tensor, layer))) : nullptr;
+}
+
+ops::Matrix Loader::as_shard(ops::Matrix matrix, Tensor tensor, Arena& arena) {
+  matrix.shard = cutter_.shard(tensor);
+  arena.note_duplicate(cutter_.duplicate(tensor), matrix);
+  return matrix;
 }
 
 ops::Matrix Loader::matrix(Tensor tensor, int layer) {
   const StoredMatrices from = stored(tensor, layer);
-  if (quantise_) return stacked({from});
+  if (quantise_) return as_shard(stacked({from}), tensor, arena_);
   const MatrixData& first = from.pieces.front();
   Arena& arena = place_(tensor, layer) == Placement::Host ? host_ : arena_;
-  const ops::Matrix result = arena.take_matrix(first.type, from.rows, first.columns, from.count);
+  const ops::Matrix result =
+      as_shard(arena.take_matrix(first.type, from.rows, first.columns, from.count), tensor, arena);
   if (arena.is_counting()) return result;
   write_matrices(arena.device(), result, from);
   // Otherwise the host would hold the offloaded weights twice.
@@ -135,9 +144,9 @@ ResidualWeights Loader::residual(Tensor norm, Tensor conv_base, Tensor conv_delt
 
 ops::Attention Loader::attention(int layer) {
   const bool is_mtp = table_.has(MtpInput, layer);
-  LayerState state = kv_cache_state(config_.attention, options_.cache_type);
+  LayerState state = kv_cache_state(cutter_.attention(), options_.cache_type);
   if (is_mtp) state.committed.clear();  // MTP computes the rows of accepted tokens afresh
-  return {.shape = config_.attention,
+  return {.shape = cutter_.attention(),
           .query_norm = values(QueryNorm, layer),
           .key_norm = values(KeyNorm, layer),
           .epsilon = config_.epsilon,
@@ -149,9 +158,9 @@ ops::Attention Loader::attention(int layer) {
 }
 
 ops::DeltaRule Loader::delta_rule(int layer) {
-  const ops::DeltaBytes bytes = arena_.device().delta_bytes(config_.delta);
+  const ops::DeltaBytes bytes = arena_.device().delta_bytes(cutter_.delta());
   const StateBytes at = state_.add({.bytes = {.state = bytes.state, .pending = bytes.pending}});
-  return {.shape = config_.delta,
+  return {.shape = cutter_.delta(),
           .convolution = values(Convolution, layer),
           .decay = values(Decay, layer),
           .dt_bias = values(DtBias, layer),
@@ -166,7 +175,8 @@ ops::Experts Loader::experts(int layer) {
                   .active = config_.active_experts,
                   .routed = {matrix(ExpertGate, layer), matrix(ExpertUp, layer), matrix(ExpertDown, layer)},
                   .shared_gate = matrix(SharedWeight, layer),
-                  .shared = {matrix(SharedGate, layer), matrix(SharedUp, layer), matrix(SharedDown, layer)}};
+                  .shared = {matrix(SharedGate, layer), matrix(SharedUp, layer), matrix(SharedDown, layer)},
+                  .ranks = cutter_.ranks()};
   if (place_(ExpertGate, layer) == Placement::Host && !arena_.is_counting()) {
     arena_.device().offload()->add_experts(op.router, op.routed);
   }

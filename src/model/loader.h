@@ -6,6 +6,7 @@
 #include "model/checkpoint/tensor_table.h"
 #include "model/decoder.h"
 #include "model/model.h"
+#include "model/shards/cutter.h"
 
 namespace outrider {
 
@@ -22,6 +23,7 @@ class Loader {
          Arena& arena, Arena& host, Place place, bool quantise = false);
 
   TensorTable& table() { return table_; }
+  // This and the next two give only the rank's part of a tensor that ranks share.
   StoredMatrices stored(Tensor tensor, int layer = 0);
   // Gives null for a tensor that the model does not have.
   const float* values(Tensor tensor, int layer = 0);
@@ -31,6 +33,7 @@ class Loader {
   LayerWeights layer(int index);
 
  private:
+  ops::Matrix as_shard(ops::Matrix matrix, Tensor tensor, Arena& arena);
   ResidualWeights residual(Tensor norm, Tensor conv_base, Tensor conv_deltas, int layer);
   ops::Attention attention(int layer);
   ops::DeltaRule delta_rule(int layer);
@@ -39,6 +42,7 @@ class Loader {
   TensorTable table_;
   const DecoderConfig& config_;
   const ModelOptions& options_;
+  Cutter cutter_;
   StateLayout& state_;
   Arena& arena_;
   Arena& host_;

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <optional>
 #include <stdexcept>
 
 #include "model/arena.h"
@@ -12,10 +13,12 @@
 #include "model/draft/block_model.h"
 #include "model/draft/draft_head.h"
 #include "model/forward.h"
+#include "model/shards/lookup.h"
 #include "model/weights.h"
 #include "ops/bind.h"
 #include "ops/keep_paths.h"
 #include "ops/offload.h"
+#include "ops/ranks/collectives.h"
 
 namespace outrider {
 namespace {
@@ -39,6 +42,9 @@ ModelOptions resolved(ModelOptions options, const ModelConfig& config) {
   require_within("the tokenizer's token count", options.token_count, 1, config.vocabulary);
   const bool is_share = options.shortlist_share > 0 && options.shortlist_share <= 1;
   if (!is_share) throw std::invalid_argument("the shortlist's share must be above 0 and at most 1");
+  if (options.offload && options.shard.cuts_tensors() && options.shard.split == Split::Experts) {
+    throw std::invalid_argument("--expert-parallel keeps every expert in GPU memory; leave it out to offload experts");
+  }
   return options;
 }
 
@@ -96,10 +102,15 @@ struct Model::Parts {
         arena(device, block.get()),
         host_arena(device, host_block.get()),
         weights(load_weights(checkpoint, options, arena, host_arena)),
-        forward(checkpoint.config(), weights, std::max(options.max_prefill_rows, options.max_tree_rows),
-                options.max_draws, arena),
+        forward(checkpoint.config(), weights, options, arena),
         head{.matrix = weights.head, .columns = options.token_count},
         shortlists(options.token_count, shortest_shortlist(options)) {
+    if (options.shard.cuts_tensors()) {
+      lookup.emplace(weights.embedding, options.shard, std::max(options.max_prefill_rows, options.max_tree_rows),
+                     arena);
+    }
+    if (options.draft != nullptr) draft_config = options.draft->config();
+    if (!options.shard.draws()) return;
     if (options.draft != nullptr) {
       block_model = std::make_unique<BlockModel>(weights, options, arena);
       block_head_tokens = options.draft->head_tokens();
@@ -108,7 +119,12 @@ struct Model::Parts {
     if (!options.mtp && (!block_model || block_model->own_head() != nullptr)) return;
     TensorTable table(checkpoint);
     const StoredMatrices stored = arena.is_counting() ? table.shapes(Tensor::LmHead) : table.matrices(Tensor::LmHead);
-    draft_heads = load_draft_heads(head, stored, shortlists, options.whole_draft_head, arena);
+    draft_heads = load_draft_heads(head, stored, shortlists, options.whole_draft_head, options.shard, arena);
+  }
+
+  [[nodiscard]] int program(int number) const {
+    const ops::Collectives* ranks = options.shard.collectives;
+    return ranks == nullptr || ranks->recordable() ? number : ops::Device::kUnrecorded;
   }
 
   Checkpoint checkpoint;
@@ -121,9 +137,11 @@ struct Model::Parts {
   Forward forward;
   Head head;
   Shortlists shortlists;
-  std::vector<Head> draft_heads;           // one for each shortlist
-  std::vector<TokenId> block_head_tokens;  // sorted; empty unless the block drafter has its own head
+  std::vector<Head> draft_heads;            // one for each shortlist
+  std::vector<TokenId> block_head_tokens;   // sorted; empty unless the block drafter has its own head
+  std::optional<DraftConfig> draft_config;  // also on a rank that only passes its taps on
   std::unique_ptr<BlockModel> block_model;
+  std::optional<SharedLookup> lookup;
   const Head* last_head = &head;
 };
 
@@ -138,6 +156,7 @@ ModelSizes Model::sizes(const Checkpoint& checkpoint, ops::Device& device, const
                    .hidden = checkpoint.config().width * sizeof(float),
                    .on_host = parts.host_arena.used(),
                    .token_dense = device.matrix_bytes(parts.weights.head)};
+  if (options.shard.ranks > 1) sizes.duplicated = parts.arena.duplicates();
   for (const LayerWeights& layer : parts.weights.layers) add_layer(layer, true, device, sizes);
   if (parts.weights.mtp) add_layer(parts.weights.mtp->layer, false, device, sizes);
   return sizes;
@@ -154,27 +173,30 @@ Model::~Model() = default;
 
 const ModelConfig& Model::config() const { return parts_->checkpoint.config(); }
 const ModelOptions& Model::options() const { return parts_->options; }
-const DraftConfig* Model::block_draft() const { return parts_->block_model ? &parts_->block_model->config() : nullptr; }
+const DraftConfig* Model::block_draft() const { return parts_->draft_config ? &*parts_->draft_config : nullptr; }
 
 const ops::BoundStep& Model::bind(const ops::Step& step) {
   const int max_rows = step.kind == ops::StepKind::Prefill ? options().max_prefill_rows : options().max_tree_rows;
   require_within("a step's row count", std::ssize(step.rows), 1, max_rows);
   require_within("a step's draw count", std::ssize(step.draws), 0, options().max_draws);
-  for (const ops::Row& row : step.rows) require_within("a token id", row.token, 0, parts_->weights.embedding.rows - 1);
+  for (const ops::Row& row : step.rows) require_within("a token id", row.token, 0, config().vocabulary - 1);
   ops::bind(step, handles_, bound_);
+  parts_->forward.hand_over().begin(step);
+  if (parts_->lookup) parts_->lookup->embed(bound_);
   return bound_;
 }
 
 ops::StepId Model::run(const ops::Step& step) {
   Parts& parts = *parts_;
   parts.last_head = &parts.head;
-  return parts.arena.device().run(bind(step), kTargetProgram, [&] {
+  return parts.arena.device().run(bind(step), parts.program(kTargetProgram), [&] {
     parts.forward.target(parts.head, !step.draws.empty(), parts.block_model.get());
   });
 }
 
 ops::StepId Model::run_mtp(const ops::Step& step, int shortlist) {
   Parts& parts = *parts_;
+  if (!parts.options.shard.draws()) return {};
   if (!parts.weights.mtp) throw std::invalid_argument("the MTP layer is not loaded");
   const bool has_draws = !step.draws.empty();
   if (has_draws && std::ranges::count(step.sequences, 0, &ops::StepSequence::start) > 0) {
@@ -182,12 +204,13 @@ ops::StepId Model::run_mtp(const ops::Step& step, int shortlist) {
   }
   const MtpWeights& weights = *parts.weights.mtp;
   parts.last_head = &parts.draft_heads.at(shortlist);
-  return parts.arena.device().run(bind(step), mtp_program(shortlist),
+  return parts.arena.device().run(bind(step), parts.program(mtp_program(shortlist)),
                                   [&] { parts.forward.mtp(weights, *parts.last_head, has_draws); });
 }
 
 ops::StepId Model::run_block(const ops::Step& step, int shortlist) {
   Parts& parts = *parts_;
+  if (!parts.options.shard.draws()) return {};
   if (!parts.block_model) throw std::invalid_argument("no block drafter is loaded");
   if (step.kind != ops::StepKind::Tree) throw std::invalid_argument("blocks are drafted in a tree step");
   BlockModel& draft = *parts.block_model;
@@ -196,7 +219,7 @@ ops::StepId Model::run_block(const ops::Step& step, int shortlist) {
   }
   if (draft.own_head() != nullptr) shortlist = 0;
   parts.last_head = draft.own_head() != nullptr ? draft.own_head() : &parts.draft_heads.at(shortlist);
-  return parts.arena.device().run(bind(step), block_program(shortlist),
+  return parts.arena.device().run(bind(step), parts.program(block_program(shortlist)),
                                   [&] { draft.draft(*parts.last_head, parts.forward.logits()); });
 }
 
@@ -233,7 +256,7 @@ std::vector<float> Model::logits(int draw) {
     parts_->arena.device().download(std::as_writable_bytes(std::span(to)), reinterpret_cast<const std::byte*>(from));
   };
   std::vector<float> columns(head.columns);
-  download(columns, parts_->forward.logits() + (static_cast<std::size_t>(draw) * head.matrix.rows));
+  download(columns, parts_->forward.logits() + (static_cast<std::size_t>(draw) * head.matrix.outputs()));
   if (head.tokens == nullptr) return columns;
   std::vector<TokenId> tokens(head.columns);
   download(tokens, head.tokens);

@@ -1,13 +1,16 @@
 #pragma once
 
 #include <cstddef>
+#include <map>
 #include <memory>
 #include <span>
+#include <string_view>
 #include <vector>
 
 #include "model/checkpoint/checkpoint.h"
 #include "model/checkpoint/config.h"
 #include "model/draft/shortlist.h"
+#include "model/shard.h"
 #include "model/step_builder.h"
 #include "ops/device.h"
 #include "text/token.h"
@@ -34,6 +37,7 @@ struct ModelOptions {
   bool quantise_draft = true;               // its float matrices, to 8 bits
   // Leaves the routed experts and the embedding in host memory, with no expert kept on the GPU; see ops::Offload.
   bool offload = false;
+  Shard shard;  // every rank must be given the same steps; see plan_shard()
 };
 
 // In bytes, of device memory unless said otherwise.
@@ -50,6 +54,7 @@ struct ModelSizes {
   // The weights that decoding one token reads.
   std::size_t token_dense = 0;
   std::size_t token_experts = 0;
+  std::map<std::string_view, std::size_t> duplicated;  // with several ranks, what of `loaded` others hold too, by name
 };
 
 // A checkpoint's weights on a device, and the forward pass. It must not outlive the device, but may outlive the

@@ -1,5 +1,9 @@
 #pragma once
 
+#include <cstddef>
+#include <span>
+#include <vector>
+
 #include "model/arena.h"
 
 namespace outrider {
@@ -36,6 +40,15 @@ class ResidualStream {
     op.in_norm = own.norm;
     op.residual = fused(next_norm);
     device_.apply(op);
+  }
+
+  // Gives the memory that holds the stream between two layers, for so many rows, when the next is on another rank.
+  virtual std::vector<std::span<std::byte>> carried(int rows, ops::StepKind kind) {
+    const std::size_t squares =
+        kind == ops::StepKind::Tree ? device_.squares_bytes(normed_.width) / ops::kMaxStepRows : 0;
+    return {std::as_writable_bytes(std::span(values_, static_cast<std::size_t>(rows) * normed_.width)),
+            {normed_.data, device_.operand_bytes(rows, normed_.width)},
+            {reinterpret_cast<std::byte*>(normed_.squares), rows * squares}};
   }
 
   [[nodiscard]] ops::Residual fused(const float* next_norm) const { return {values_, normed_, next_norm}; }

@@ -1,5 +1,7 @@
 #include "model/weights.h"
 
+#include <algorithm>
+
 #include "model/loader.h"
 
 namespace outrider {
@@ -14,12 +16,16 @@ Weights load_weights(const Checkpoint& checkpoint, const ModelOptions& options, 
   };
   Weights weights;
   Loader loader(checkpoint, config, options, weights.state, arena, host, place);
-  weights.embedding = loader.matrix(Tensor::Embedding);
-  weights.head = config.tied_head ? weights.embedding : loader.matrix(Tensor::LmHead);
-  weights.final_norm = loader.values(Tensor::FinalNorm);
+  const Shard& shard = options.shard;
+  if (shard.embeds() || (shard.draws() && (config.tied_head || options.mtp || options.draft != nullptr))) {
+    weights.embedding = loader.matrix(Tensor::Embedding);
+  }
+  if (shard.draws()) weights.head = config.tied_head ? weights.embedding : loader.matrix(Tensor::LmHead);
   const int layers = static_cast<int>(config.layers.size());
-  for (int layer = 0; layer < layers; ++layer) weights.layers.push_back(loader.layer(layer));
-  if (options.mtp) {
+  const int end = std::min(shard.end_layer, layers);
+  weights.final_norm = shard.draws() ? loader.values(Tensor::FinalNorm) : loader.values(Tensor::MixerNorm, end);
+  for (int layer = shard.first_layer; layer < end; ++layer) weights.layers.push_back(loader.layer(layer));
+  if (options.mtp && shard.draws()) {
     weights.mtp = {.token_norm = loader.values(Tensor::MtpTokenNorm, layers),
                    .hidden_norm = loader.values(Tensor::MtpHiddenNorm, layers),
                    .input = loader.matrix(Tensor::MtpInput, layers),

@@ -16,7 +16,7 @@ struct Head {
   const std::int32_t* tokens = nullptr;
 
   [[nodiscard]] ops::Sample sample(const float* logits) const {
-    return {.logits = logits, .stride = matrix.rows, .columns = columns, .tokens = tokens};
+    return {.logits = logits, .stride = matrix.outputs(), .columns = columns, .tokens = tokens};
   }
 };
 
@@ -30,8 +30,8 @@ struct MtpWeights {
 
 struct Weights {
   ops::Matrix embedding;
-  std::vector<LayerWeights> layers;
-  const float* final_norm = nullptr;
+  std::vector<LayerWeights> layers;   // from Shard::first_layer on
+  const float* final_norm = nullptr;  // or that of the next rank's first layer
   ops::Matrix head;
   std::optional<MtpWeights> mtp;
   StateLayout state;  // a block draft adds its layers too

@@ -15,6 +15,10 @@ struct AttentionShape {
   int rotary_size = 0;             // the first dimensions of a head, which are rotated
   bool rotate_neighbours = false;  // pairs are (2p, 2p + 1) rather than (p, p + rotary_size / 2)
   bool gated = false;              // each query head is followed by as many gate values
+  int whole_group = 0;             // if ranks share the heads, the whole model's query heads for each KV head
+
+  // Where kernels differ in their bits, this chooses between them.
+  [[nodiscard]] constexpr int path_group() const { return whole_group > 0 ? whole_group : heads / kv_heads; }
 };
 
 // Q8 rounds each block of kCacheBlock values to levels from -127 to 127 and an FP16 step, max|x| / 127.

@@ -29,8 +29,9 @@ struct Experts {
   FeedForward shared;
   Residual residual;
   Crossovers crossovers;
-  Operand in;            // unless its data is null, it is x. It is no norm's result, and `in_norm` is null
-  float* out = nullptr;  // unless null, the sum goes here, as [rows, width], and the residual stays as it is
+  Operand in;                    // unless its data is null, it is x. It is no norm's result, and `in_norm` is null
+  float* out = nullptr;          // unless null, the sum goes here, as [rows, width], and the residual stays as it is
+  Collectives* ranks = nullptr;  // unless null, they share the routed experts as shards.h says
 
   [[nodiscard]] const Operand& input() const { return in.data != nullptr ? in : residual.normed; }
 };

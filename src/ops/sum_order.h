@@ -4,6 +4,7 @@
 // follows from one matrix's shape and type, or from a row's own position. None follows from the number of SMs or
 // threads, the shared memory, the other matrices of a launch or the other rows of a step. Three sizes that belong to
 // memory layouts also cut sums: kPageTokens (step.h), kCacheBlock (attention.h) and chunk_columns() (tiles/layout.h).
+// A rank's part of a matrix takes the order of the whole matrix.
 // After a change, bits_tests fails and prints the hashes to store.
 #pragma once
 

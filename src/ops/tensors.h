@@ -7,6 +7,16 @@
 
 namespace outrider::ops {
 
+class Collectives;
+
+// Says that a matrix has only some rows of a taller one, which ranks share; see shards.h.
+struct MatrixShard {
+  int whole_rows = 0;   // they decide the order of its sums; 0 if it is whole
+  int input_width = 0;  // of each rank's part of the input; 0 if each has all of it
+  int input_runs = 1;   // the whole input has each part's first run, then each one's second, and so on
+  Collectives* ranks = nullptr;
+};
+
 // `count` matrices of one shape in the device's own layout. Columns are a multiple of 32.
 struct Matrix {
   std::byte* data = nullptr;
@@ -14,6 +24,11 @@ struct Matrix {
   int rows = 0;
   int columns = 0;
   int count = 1;
+  MatrixShard shard{};
+
+  // The widths of the operand that an operator takes for it, and of the result that it gives.
+  [[nodiscard]] constexpr int inputs() const { return shard.input_width > 0 ? shard.input_width : columns; }
+  [[nodiscard]] constexpr int outputs() const { return shard.ranks != nullptr ? shard.whole_rows : rows; }
 };
 
 // The input of a matrix product: `width` values for each row of the step, in the device's own format.

@@ -60,9 +60,10 @@ void decode_all(const StoredMatrices& from, std::span<float> out) {
 }
 
 // Writes each matrix times its factor, and tells whether the factors are finite.
-bool widen(const StoredMatrices& from, const StoredTensor& stored_factors, std::span<float> out) {
+bool widen(const StoredMatrices& from, const StoredTensor& stored_factors, int first, std::span<float> out) {
   std::vector<float> factors(from.count);
-  decode_weights(WeightType::F32, stored_factors.bytes, factors);
+  decode_weights(WeightType::F32, stored_factors.bytes.subspan(first * sizeof(float), from.count * sizeof(float)),
+                 factors);
   decode_all(from, out);
   const std::size_t size = out.size() / from.count;
   for (std::size_t i = 0; i < out.size(); ++i) out[i] *= factors[i / size];
@@ -260,12 +261,13 @@ std::byte* TensorTable::take_room(MatrixData& matrix, StoredMatrices& owner) {
   return room_.get();
 }
 
-StoredMatrices TensorTable::gather(Tensor tensor, int layer, bool reads) {
+StoredMatrices TensorTable::gather(Tensor tensor, int layer, bool reads, const TensorPart& wanted) {
   tensor = stand_in(tensor, layer);
   const Entry& entry = *entry_of(tensor, layer, layout_);
   if (files_.gguf() == nullptr && entry.safetensors.empty()) return joined_mtp_input(layer, reads);
-  const std::vector<Slice> parts = slices(tensor, layer);
+  std::vector<Slice> parts = slices(tensor, layer);
   StoredMatrices result{.rows = layout_.sizes.*entry.rows, .count = layout_.sizes.*entry.count};
+  narrow(wanted, parts, result);
   std::vector<ScaledRows> scaled;
   for (const Slice& slice : parts) {
     result.pieces.push_back(slice.data);
@@ -292,7 +294,8 @@ StoredMatrices TensorTable::gather(Tensor tensor, int layer, bool reads) {
       assemble(files_.path(), scaled, out);
     } else if (factors == nullptr) {
       for (const MatrixData& piece : result.pieces) out = std::ranges::copy(piece.bytes, out).out;
-    } else if (!widen(result, *factors, {reinterpret_cast<float*>(out), bytes / sizeof(float)})) {
+    } else if (!widen(result, *factors, wanted.matrices.first,
+                      {reinterpret_cast<float*>(out), bytes / sizeof(float)})) {
       throw FileError(files_.path(),
                       fmt::format("corrupt weights: the scale of {} is not finite", name(tensor, layer)));
     }

@@ -23,6 +23,17 @@ struct StoredMatrices {
   std::shared_ptr<std::byte[]> assembled;
 };
 
+struct IndexRun {
+  int first = 0;
+  int count = 0;
+};
+
+// What one rank has of a tensor: these rising runs of the rows of each of these matrices. Either may be empty, for all.
+struct TensorPart {
+  std::vector<IndexRun> rows;
+  IndexRun matrices;
+};
+
 // Finds the tensors of a target or a draft by their role, whatever the format calls them and however it stores them.
 // Every call throws FileError if a tensor is missing or does not fit.
 class TensorTable {
@@ -34,9 +45,13 @@ class TensorTable {
 
   // Tells whether the layout calls for the tensor.
   [[nodiscard]] bool has(Tensor tensor, int layer = 0) const;
-  [[nodiscard]] StoredMatrices matrices(Tensor tensor, int layer = 0) { return gather(tensor, layer, true); }
+  [[nodiscard]] StoredMatrices matrices(Tensor tensor, int layer = 0, const TensorPart& part = {}) {
+    return gather(tensor, layer, true, part);
+  }
   // The same, but it reads no weights, so the pieces may lack their bytes.
-  [[nodiscard]] StoredMatrices shapes(Tensor tensor, int layer = 0) { return gather(tensor, layer, false); }
+  [[nodiscard]] StoredMatrices shapes(Tensor tensor, int layer = 0, const TensorPart& part = {}) {
+    return gather(tensor, layer, false, part);
+  }
   // In the form that the operators take: a norm as a plain factor, the decay as -exp(A_log).
   [[nodiscard]] std::vector<float> values(Tensor tensor, int layer = 0);
   // The table of the layer that has Tensor::NgramKey. It has every row that the hashes reach.
@@ -57,7 +72,8 @@ class TensorTable {
   Slice find(const std::string& name, const std::vector<std::int64_t>& shape, int first_row, int rows);
   const StoredTensor* find_factors(const std::string& name, std::int64_t count);
   std::vector<Slice> slices(Tensor tensor, int layer);
-  StoredMatrices gather(Tensor tensor, int layer, bool reads);
+  static void narrow(const TensorPart& part, std::vector<Slice>& slices, StoredMatrices& shape);
+  StoredMatrices gather(Tensor tensor, int layer, bool reads, const TensorPart& wanted = {});
   StoredMatrices joined_mtp_input(int layer, bool reads);
   std::byte* take_room(MatrixData& matrix, StoredMatrices& owner);
 

@@ -73,24 +73,18 @@ BlockModel::BlockModel(Weights& target, const ModelOptions& options, Arena& aren
                     ? std::make_unique<ConvolvedResidual>(options, arena)
                     : std::make_unique<ResidualStream>(step_rows(options), config_.width, config_.epsilon, arena)),
       decoder_(weights_.layers, ops::padded_rows(options.max_tree_rows), *residual_, target.state, arena),
-      taps_(arena.take_operand(step_rows(options), weights_.context_input.columns)),
+      taps_(config_, step_rows(options), arena),
       projected_(arena.take<float>(static_cast<std::size_t>(step_rows(options)) *
                                    std::max(weights_.context_kv.rows, config_.rank))) {
   weights_.context.first.projected = projected_;
   weights_.context.first.page_bytes = target.state.bytes().page;
 }
 
-void BlockModel::tap(int layer, const float* residual) {
-  for (int i = 0; i < std::ssize(config_.taps); ++i) {
-    if (config_.taps[i] == layer) drafting_.apply(ops::Tap{residual, config_.width, taps_, i * config_.width});
-  }
-}
-
 void BlockModel::cache_context() {
   ops::Residual context = residual_->fused(weights_.context_norm);
   context.normed.epsilon *= ops::kTapScale * ops::kTapScale;  // so that RMSNorm undoes the taps' scale exactly
-  device_.apply(
-      ops::ProjectResidual{.in = taps_, .matrix = weights_.context_input, .residual = context, .overwrite = true});
+  device_.apply(ops::ProjectResidual{
+      .in = taps_.operand(), .matrix = weights_.context_input, .residual = context, .overwrite = true});
   device_.apply(ops::Project{.in = context.normed, .matrices = {weights_.context_kv}, .out = projected_});
   drafting_.apply(weights_.context);
 }

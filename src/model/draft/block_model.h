@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "model/checkpoint/draft_checkpoint.h"
+#include "model/draft/taps.h"
 #include "model/weights.h"
 
 namespace outrider {
@@ -34,9 +35,9 @@ class BlockModel {
   // Null if it uses the target's LM head.
   [[nodiscard]] const Head* own_head() const { return weights_.head ? &*weights_.head : nullptr; }
 
-  // The target's step calls the first after each of its layers, and then the second, which writes the draft's keys
-  // and values for all of the step's rows.
-  void tap(int layer, const float* residual);
+  // The target's step fills the taps, and then calls the second, which writes the draft's keys and values for all of
+  // the step's rows.
+  [[nodiscard]] const Taps& taps() const { return taps_; }
   void cache_context();
 
   // This is a step of its own, whose sequences are blocks.
@@ -50,7 +51,7 @@ class BlockModel {
   DraftWeights weights_;
   std::unique_ptr<ResidualStream> residual_;
   Decoder decoder_;
-  ops::Operand taps_;
+  Taps taps_;
   float* projected_;
 };
 

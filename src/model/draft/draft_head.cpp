@@ -1,10 +1,12 @@
 #include "model/draft/draft_head.h"
 
 #include <algorithm>
+#include <iterator>
 #include <memory>
 #include <span>
 
 #include "model/loader.h"
+#include "ops/shards.h"
 
 namespace outrider {
 namespace {
@@ -29,16 +31,45 @@ void fill(const ops::Matrix& copy, const MatrixData& stored, std::span<const Tok
   }
 }
 
+// Each rank takes kShardUnit rows of the copy in turn, so it has an equal part of every shortlist in its first rows.
+void share_copy(std::span<Head> heads, const MatrixData& original, const Shortlists& shortlists, const Shard& shard,
+                Arena& arena) {
+  const auto tokens_of = [&](int rank, int shortlist) {
+    std::vector<TokenId> tokens(ops::part_size(shortlists.size(shortlist), shard.ranks));
+    for (int own = 0; own < std::ssize(tokens); ++own) {
+      const int row = (own / ops::kShardUnit * shard.ranks + rank) * ops::kShardUnit + own % ops::kShardUnit;
+      tokens[own] = row < shortlists.size(shortlist) ? shortlists.token_at(row) : -1;
+    }
+    return tokens;
+  };
+  std::vector<TokenId> own = tokens_of(shard.rank, static_cast<int>(heads.size()) - 1);
+  std::ranges::replace(own, -1, 0);
+  const ops::Matrix copy = arena.take_matrix(draft_type(original), static_cast<int>(own.size()), original.columns);
+  if (!arena.is_counting()) fill(copy, original, own, arena.device());
+  for (int i = 0; i < std::ssize(heads); ++i) {
+    std::vector<TokenId> all;
+    for (int rank = 0; rank < shard.ranks; ++rank) std::ranges::copy(tokens_of(rank, i), std::back_inserter(all));
+    const int columns = static_cast<int>(all.size());
+    heads[i] = {.matrix = copy, .columns = columns, .tokens = arena.store(all)};
+    heads[i].matrix.rows = columns / shard.ranks;
+    heads[i].matrix.shard = {.whole_rows = columns, .ranks = shard.collectives};
+  }
+}
+
 }  // namespace
 
 std::vector<Head> load_draft_heads(const Head& target, const StoredMatrices& stored, const Shortlists& shortlists,
-                                   bool whole_copy, Arena& arena) {
+                                   bool whole_copy, const Shard& shard, Arena& arena) {
   const MatrixData& original = stored.pieces.front();
   const WeightType type = draft_type(original);
   std::vector<Head> heads(shortlists.count(), target);
   if (shortlists.count() == 1 && type == original.type) return heads;
 
   const int copied = whole_copy && type != original.type ? shortlists.count() : 1;
+  if (shard.cuts_tensors()) {
+    share_copy(std::span(heads).first(copied), original, shortlists, shard, arena);
+    return heads;
+  }
   std::vector<TokenId> tokens(shortlists.size(copied - 1));
   for (int row = 0; row < std::ssize(tokens); ++row) tokens[row] = shortlists.token_at(row);
   const TokenId* device_tokens = shortlists.count() > 1 ? arena.store(tokens) : nullptr;

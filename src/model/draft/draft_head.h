@@ -14,8 +14,8 @@ namespace outrider {
 // a change of shortlist between steps is free.
 //
 // The copy has all rows if `whole_copy` allows that and Q4_K is used. Otherwise it has those of the first shortlist,
-// and the target's own head serves for the others.
+// and the target's own head serves for the others. In a tensor split the ranks take the copy's rows in turns.
 std::vector<Head> load_draft_heads(const Head& target, const StoredMatrices& stored, const Shortlists& shortlists,
-                                   bool whole_copy, Arena& arena);
+                                   bool whole_copy, const Shard& shard, Arena& arena);
 
 }  // namespace outrider

@@ -58,6 +58,8 @@ struct Context {
   const Kernels& kernels;
   ThreadPool pool;
   const BoundStep* step = nullptr;
+  Scratch<float> exchanged{};  // these two are for shards.h
+  Scratch<float> gathered{};
 
   [[nodiscard]] int rows() const { return static_cast<int>(step->rows.size()); }
 

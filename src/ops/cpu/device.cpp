@@ -16,6 +16,7 @@
 #include "ops/cpu/operators.h"
 #include "ops/cpu/panels.h"
 #include "ops/cpu/products.h"
+#include "ops/cpu/shards.h"
 #include "ops/cpu/vision.h"
 #include "ops/keep_paths.h"
 
@@ -118,7 +119,7 @@ class CpuDevice final : public Device {
   void apply(const Project& op) override {
     const Inputs in = inputs(op.in, op.matrices);
     Rows out{op.out, 0};
-    for (const Matrix& matrix : op.matrices) out.width += matrix.rows;
+    for (const Matrix& matrix : op.matrices) out.width += matrix.outputs();
     std::vector<Product> products;
     for (const Matrix& matrix : op.matrices) {
       products.push_back({.matrix = &matrix, .in = in, .rows = context_.rows(), .out = out});
@@ -166,7 +167,7 @@ class CpuDevice final : public Device {
         .matrix = &op.head,
         .in = prepare_inputs(context_, hidden.data, draws, {&op.head, 1}, InputBits::Sixteen, blocks_),
         .rows = draws,
-        .out = {op.logits, op.head.rows}};
+        .out = {op.logits, op.head.outputs()}};
     multiply(context_, {&product, 1});
   }
 
@@ -181,7 +182,8 @@ class CpuDevice final : public Device {
   }
 
   Inputs inputs(const Operand& operand, std::span<const Matrix> readers) {
-    return prepare_inputs(context_, rows_of(operand).data, context_.rows(), readers, InputBits::Sixteen, blocks_);
+    const float* values = whole_input(context_, operand, readers.front());
+    return prepare_inputs(context_, values, context_.rows(), readers, InputBits::Sixteen, blocks_);
   }
 
   Context context_;

@@ -10,6 +10,7 @@
 
 #include "ops/cpu/operators.h"
 #include "ops/cpu/products.h"
+#include "ops/cpu/shards.h"
 
 namespace outrider::ops::cpu {
 namespace {
@@ -72,17 +73,17 @@ struct Results {
 };
 
 Results lay_out(const Experts& op, std::size_t rows, Scratch<float>& scratch) {
-  const int width = op.router.columns;
+  const int width = op.routed.down.rows;
   const std::size_t places = rows * op.active;
-  float* next =
-      scratch.take(places * (op.routed.gate.rows + width) + rows * (op.shared.gate.rows + width + op.router.rows + 1));
+  float* next = scratch.take(places * (op.routed.down.columns + width) +
+                             rows * (op.shared.gate.rows + width + op.router.rows + 1));
   const auto take = [&](std::size_t count, int columns) {
     const Rows taken{next, columns};
     next = taken[count];
     return taken;
   };
   Results results;
-  results.routed_hidden = take(places, op.routed.gate.rows);
+  results.routed_hidden = take(places, op.routed.down.columns);
   results.routed = take(places, width);
   results.shared_hidden = take(rows, op.shared.gate.rows);
   results.shared = take(rows, width);
@@ -91,8 +92,18 @@ Results lay_out(const Experts& op, std::size_t rows, Scratch<float>& scratch) {
   return results;
 }
 
+// Places are sorted by expert, so each rank's results lie together.
+void gather_results(const Experts& op, const Routing& routing, Rows results) {
+  std::vector<int> starts;
+  for (int expert = 0; expert <= op.router.rows; expert += op.routed.gate.count) {
+    starts.push_back(routing.first_places[expert]);
+  }
+  gather_rows(*op.ranks, results, starts);
+}
+
 void run_rows(Context& context, const Experts& op, ExpertScratch& scratch, int first_row, int rows) {
   const Results results = lay_out(op, rows, scratch.values);
+  Collectives* cut_among = cuts_experts(op) ? op.ranks : nullptr;
   const float* x = rows_of(op.input())[first_row];
 
   Inputs in = prepare_inputs(context, x, rows, std::array{op.router, op.shared_gate, op.shared.gate, op.shared.up},
@@ -106,11 +117,12 @@ void run_rows(Context& context, const Experts& op, ExpertScratch& scratch, int f
 
   // Adds the GEMM that `describe` gives for each chosen expert and its first place.
   const auto add_chosen = [&](const auto& describe) {
-    for (int expert = 0; expert < op.router.rows; ++expert) {
+    for (int own = 0; own < op.routed.gate.count; ++own) {
+      const int expert = first_expert(op) + own;
       const int place = routing.first_places[expert];
       if (place == routing.first_places[expert + 1]) continue;
       Product& product = products.emplace_back(describe(place));
-      product.index = expert;
+      product.index = own;
       product.rows = routing.first_places[expert + 1] - place;
     }
   };
@@ -121,14 +133,18 @@ void run_rows(Context& context, const Experts& op, ExpertScratch& scratch, int f
   in = prepare_inputs(context, x, rows, std::array{op.routed.gate, op.routed.up}, InputBits::Eight,
                       scratch.routed_blocks);
   add_chosen([&](int place) {
-    return Product{.matrix = &op.routed.gate,
-                   .up = &op.routed.up,
-                   .in = in,
-                   .sources = &routing.sources[place],
-                   .out = {results.routed_hidden[place], results.routed_hidden.width},
-                   .partial_sums = kExpertSplits};
+    return Product{
+        .matrix = &op.routed.gate,
+        .up = &op.routed.up,
+        .in = in,
+        .sources = &routing.sources[place],
+        .out = {results.routed_hidden[place] + first_output(op.routed.gate, cut_among), results.routed_hidden.width},
+        .partial_sums = kExpertSplits};
   });
   multiply(context, products);
+  if (cut_among != nullptr) {
+    gather_columns(context, *cut_among, results.routed_hidden, rows * op.active, results.routed_hidden.width);
+  }
 
   std::vector<int> places(routing.sources.size());
   std::iota(places.begin(), places.end(), 0);
@@ -142,18 +158,25 @@ void run_rows(Context& context, const Experts& op, ExpertScratch& scratch, int f
                    .out = {results.routed[place], results.routed.width}};
   });
   multiply(context, products);
+  if (places_experts(op)) gather_results(op, routing, results.routed);
 
   const int width = results.routed.width;
+  const int whole_width = op.router.columns;
+  const Rows sums{Rows{op.out != nullptr ? op.out : op.residual.values, whole_width}[first_row], whole_width};
   context.for_each(rows, op.active * width, [&](int row) {
-    float* sum = (op.out != nullptr ? Rows{op.out, width} : rows_of(op.residual))[first_row + row];
+    float* sum = sums[row] + first_output(op.routed.down, cut_among);
     if (op.out != nullptr) std::fill_n(sum, width, 0.0F);
     for (int k = 0; k < op.active; ++k) {
       const Choice& choice = routing.choices[row * op.active + k];
       context.kernels.add_scaled(results.routed[choice.place], choice.share, width, sum);
     }
     context.kernels.add_scaled(results.shared[row], 1 / (1 + std::exp(-*results.shared_gate[row])), width, sum);
-    if (op.out == nullptr) context.refresh_norm(op.residual, first_row + row);
+    if (op.out == nullptr && cut_among == nullptr) context.refresh_norm(op.residual, first_row + row);
   });
+  if (cut_among == nullptr) return;
+  gather_columns(context, *cut_among, sums, rows, whole_width);
+  if (op.out == nullptr)
+    context.for_each(rows, whole_width, [&](int row) { context.refresh_norm(op.residual, first_row + row); });
 }
 
 }  // namespace

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "ops/cpu/panels.h"
+#include "ops/cpu/shards.h"
 
 namespace outrider::ops::cpu {
 namespace {
@@ -118,10 +119,15 @@ void multiply(Context& context, std::span<const Product> products) {
     if (product.up != nullptr) {
       run_gated(context.kernels, task);
     } else {
-      const Rows out{product.out.data + task.first, product.out.width};
-      multiply_rows(context.kernels, task, *product.matrix, 0, product.rows, out);
+      const int first = first_output(*product.matrix, product.matrix->shard.ranks) + task.first;
+      multiply_rows(context.kernels, task, *product.matrix, 0, product.rows,
+                    {product.out.data + first, product.out.width});
     }
   });
+  for (const Product& product : products) {
+    const MatrixShard& shard = product.matrix->shard;
+    if (shard.ranks != nullptr) gather_columns(context, *shard.ranks, product.out, product.rows, shard.whole_rows);
+  }
 }
 
 }  // namespace outrider::ops::cpu

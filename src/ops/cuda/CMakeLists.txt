@@ -21,6 +21,7 @@ outrider_room(ops_cuda
     runtime/built_features.cu runtime/context.cpp runtime/graph.cpp runtime/step_copies.cu
     runtime/handles.cpp runtime/lookahead.cpp runtime/memory.cpp runtime/tensor_map.cpp
     sample/sample.cu
+    shards/exchange.cu shards/experts.cu shards/project.cpp
     vision/linear.cu vision/patch_attention.cu vision/patch_rows.cu
     weights/repack.cu weights/uploader.cpp
   LINKS outrider_ops_offload)

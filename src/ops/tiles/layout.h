@@ -58,6 +58,7 @@ struct Tiles {
   int tiles = 0;
   int chunks = 0;  // of a tile
   int chunk_size = 0;
+  int whole_tiles = 0;  // of the matrix that it was cut from, if ranks share one; they decide the order of its sums
 
   Tiles() = default;
   explicit Tiles(const Matrix& matrix)
@@ -66,7 +67,8 @@ struct Tiles {
         rows(matrix.rows),
         tiles(ceil_div(matrix.rows, kTileRows)),
         chunks(ceil_div(matrix.columns, chunk_columns(type))),
-        chunk_size(chunk_bytes(type)) {}
+        chunk_size(chunk_bytes(type)),
+        whole_tiles(ceil_div(std::max(matrix.rows, matrix.shard.whole_rows), kTileRows)) {}
 
   [[nodiscard]] constexpr int tile_bytes() const { return chunks * chunk_size; }
   [[nodiscard]] constexpr std::byte* tile(int index, int matrix = 0) const {

@@ -127,7 +127,7 @@ void attend(Context& context, const Attention& op) {
   const std::size_t queries = static_cast<std::size_t>(context.size.rows) * shape.heads;
   arguments.queries = context.scratch<half>(Scratch::Queries, queries * shape.head_size);
   if (context.card.has_wgmma && shape.head_size == 256 && op.cache_type == CacheType::F16 &&
-      (context.is_prefill() || shape.heads <= 8 * shape.kv_heads)) {
+      (context.is_prefill() || shape.path_group() <= 8)) {
     return context.is_prefill() ? attend_prefill_pipelined(context, arguments)
                                 : attend_tree_pipelined(context, arguments);
   }

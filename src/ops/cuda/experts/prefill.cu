@@ -7,6 +7,8 @@
 #include "ops/cuda/offload/expert_cache.h"
 #include "ops/cuda/operators.h"
 #include "ops/cuda/primitives/residual.cuh"
+#include "ops/cuda/shards/exchange.h"
+#include "ops/cuda/shards/experts.h"
 
 namespace outrider::ops::cuda {
 namespace {
@@ -17,14 +19,9 @@ constexpr int kSumThreads = kPrefillNormThreads;
 constexpr int kSumBatch = 9;  // results that a thread loads at once
 constexpr int kCounters = kMaxExperts + kExpertMatrices;
 
-struct Choice {
-  int expert;
-  int place;  // among the expert's rows at first, then among all
-  float weight;
-};
-
 struct Assignments {
   int rows, experts, active;
+  int first_expert, own_experts;  // only these get runs; other ranks may have the rest
   int run_rows, run_count;
   const float* logits;
   int* counts;      // of each expert's rows, and then of each matrix's jobs taken; zero between steps
@@ -63,7 +60,8 @@ __global__ void __launch_bounds__(kMaxExperts) sort_kernel(const __grid_constant
   const int index = block_index() * kMaxExperts + thread_index();
   const Choice choice = index < a.rows * (a.active + 1) ? a.choices[index] : Choice{.expert = -1};
   const int count = a.counts[expert];
-  const int runs = ceil_div(count, a.run_rows);
+  const int own = expert - a.first_expert;
+  const int runs = own >= 0 && own < a.own_experts ? ceil_div(count, a.run_rows) : 0;
   const int2 through{running_sum(count), running_sum(runs)};
   if (lane == kWarp - 1) totals[warp] = through;
   __syncthreads();
@@ -82,7 +80,7 @@ __global__ void __launch_bounds__(kMaxExperts) sort_kernel(const __grid_constant
   // A run of few rows costs as much to dequantise as a long one, so an expert's runs are of about equal length.
   for (int i = 0, done = 0; i < runs; ++i) {
     const int rows = min(round_up(ceil_div(count - done, runs - i), kRunUnit), count - done);
-    a.runs[first_run + i] = {expert, first_place + done, rows};
+    a.runs[first_run + i] = {own, first_place + done, rows};
     done += rows;
   }
   for (int i = used_runs + thread_index(); i < a.run_count; i += kMaxExperts) a.runs[i] = {};
@@ -163,6 +161,8 @@ Assignments reserve_assignments(Context& context, const Experts& op) {
   return {.rows = rows,
           .experts = experts,
           .active = op.active,
+          .first_expert = first_expert(op),
+          .own_experts = op.routed.gate.count,
           .run_rows = run_rows,
           .run_count = std::min(places, experts + places / run_rows),
           .counts = memory,
@@ -187,6 +187,27 @@ PrefillGemm down(const Operand& in, const Tiles& weights, half* out) {
   return {.in = in, .matrices = {{{weights, out}}}, .store = Store::Halves, .out_stride = weights.rows};
 }
 
+void sum(Context& context, const Assignments& a) {
+  context.launch(sum_kernel, {dim3(a.rows), kSumThreads, a.width * static_cast<int>(sizeof(float))}, a);
+}
+
+// Each rank sums its own columns. The norm has an order of its own here, so the same kernel applies it, with no
+// choices.
+void sum_cut(Context& context, const Experts& op, const Assignments& a) {
+  const Parts sums(context, *op.ranks, a.rows, op.routed.down.rows * static_cast<int>(sizeof(float)));
+  Assignments own = a;
+  own.width = op.routed.down.rows;
+  own.out = sums.own<float>();
+  sum(context, own);
+  sums.gather();
+  const int row_bytes = sums.stride * sums.count;
+  if (op.out != nullptr) return join_parts(context, sums, {op.out, row_bytes, row_bytes, sums.stride});
+  add_parts(context, sums, op.residual, false);
+  Assignments none = a;
+  none.active = -1;
+  sum(context, none);
+}
+
 }  // namespace
 
 // The shared expert's gate and up run beside the router, and its down beside the routed gate and up.
@@ -197,8 +218,10 @@ void experts_prefill(Context& context, const Experts& op, ExpertCache& cache) {
   const std::size_t places = rows * op.active;
   const int stride = logit_stride(a.experts);
   auto* logits = context.scratch<float>(Scratch::RouterLogits, rows * stride);
-  auto* results = context.scratch<half>(Scratch::ExpertResults, (places + rows) * in.width);
-  const Operand hidden = context.scratch_operand(Scratch::Hidden, places, op.routed.gate.rows);
+  auto* results = context.scratch<half>(Scratch::ExpertResults, (places + rows) * op.routed.down.rows);
+  const Operand hidden = context.scratch_operand(Scratch::Hidden, places, op.routed.down.columns);
+  Operand own_hidden = hidden;
+  if (cuts_experts(op)) own_hidden.data += first_output(op.routed.gate, op.ranks) * sizeof(half);
   const Operand shared_hidden = context.scratch_operand(Scratch::SharedHidden, rows, op.shared.gate.rows);
   a.logits = logits;
   a.results = results;
@@ -211,7 +234,7 @@ void experts_prefill(Context& context, const Experts& op, ExpertCache& cache) {
   context.launch(choose_kernel, {dim3(ceil_div(a.rows, kChoiceWarps)), kChoiceWarps * kWarp}, a);
   const RoutedTiles routed = cache.bring(context, op, {.counts = a.counts});
   context.launch(sort_kernel, {dim3(ceil_div(a.rows * (op.active + 1), kMaxExperts)), kMaxExperts}, a);
-  launch_prefill_gemm(context, down(shared_hidden, Tiles(op.shared.down), results + places * in.width));
+  launch_prefill_gemm(context, down(shared_hidden, Tiles(op.shared.down), results + places * op.routed.down.rows));
 
   const auto by_expert = [&](PrefillGemm gemm, int first_matrix, const int* sources) {
     gemm.experts = {a.runs, a.run_count, a.rows * a.active, a.run_rows, sources, a.counts + kMaxExperts + first_matrix};
@@ -220,10 +243,12 @@ void experts_prefill(Context& context, const Experts& op, ExpertCache& cache) {
   };
   cache.multiply(context, routed, 0, [&] {
     cache.multiply(context, routed, 1,
-                   [&] { by_expert(gate_and_up(in, routed.gate, routed.up, hidden), 0, a.sources); });
+                   [&] { by_expert(gate_and_up(in, routed.gate, routed.up, own_hidden), 0, a.sources); });
   });
+  if (cuts_experts(op)) gather_hidden(context, op, a.choices, hidden);
   cache.multiply(context, routed, 2, [&] { by_expert(down(hidden, routed.down, results), 2, nullptr); });
-  context.launch(sum_kernel, {dim3(a.rows), kSumThreads, in.width * static_cast<int>(sizeof(float))}, a);
+  if (places_experts(op)) gather_results(context, op, a.choices, results);
+  cuts_experts(op) ? sum_cut(context, op, a) : sum(context, a);
 }
 
 }  // namespace outrider::ops::cuda

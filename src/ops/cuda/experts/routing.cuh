@@ -101,7 +101,8 @@ class Routing {
     return rows == 1 ? active : form_groups(rows);
   }
 
-  // Does the same from choices that an earlier kernel made. It fills weights() only if `weighed`.
+  // Does the same from choices that an earlier kernel made. It fills weights() only if `weighed`. A choice of
+  // expert -1 is another rank's, and joins no group.
   OUTRIDER_DEVICE int adopt(const Chosen* choices, int rows, bool weighed) const {
 #pragma unroll 2
     for (int i = thread_index(); i < choice(rows, 0); i += thread_count()) {
@@ -109,7 +110,7 @@ class Routing {
       const int row = row_of(i);
       numbers(layout_.chosen)[i] = own.expert;
       if (weighed) weights()[i] = own.weight;
-      if (i != choice(row, layout_.active)) mark(own.expert, row);
+      if (i != choice(row, layout_.active) && own.expert >= 0) mark(own.expert, row);
     }
     __syncthreads();
     return form_groups(rows);
@@ -187,8 +188,9 @@ class Routing {
     for (int i = thread_index(); i < round_up(choice(rows, 0), kWarp); i += thread_count()) {
       const int row = row_of(i);
       const int k = i - choice(row, 0);
-      const bool routed = row < rows && k < layout_.active;
-      const int expert = routed ? numbers(layout_.chosen)[i] : 0;
+      const int chosen = row < rows && k < layout_.active ? numbers(layout_.chosen)[i] : kNobody;
+      const bool routed = chosen != kNobody;
+      const int expert = routed ? chosen : 0;
       const int first_group = __shfl_sync(kAllLanes, before, expert / kWarp) + numbers(layout_.offsets)[expert];
       if (!routed) continue;
       const int place = first_group * kGroupRows + rows_before(expert, row);

@@ -5,6 +5,7 @@
 #include "ops/cuda/matmul/gemm.h"
 #include "ops/cuda/offload/expert_cache.h"
 #include "ops/cuda/operators.h"
+#include "ops/cuda/shards/experts.h"
 
 namespace outrider::ops::cuda {
 namespace {
@@ -36,7 +37,7 @@ __global__ void __launch_bounds__(kChooserWarps* kWarp)
 
 const Chosen* choose_ahead(Context& context, const Experts& op, const float* logits) {
   const int rows = context.size.rows;
-  if (rows <= kRowsChosenInPlace) return nullptr;
+  if (rows <= kRowsChosenInPlace || places_experts(op)) return nullptr;
   auto* chosen = context.scratch<Chosen>(Scratch::Chosen, static_cast<std::size_t>(rows) * (op.active + 1));
   context.launch(choose_experts_kernel,
                  {dim3(ceil_div(rows, kChooserWarps)), kChooserWarps * kWarp, 0, Footprint::Slight},
@@ -98,6 +99,7 @@ void experts_tree(Context& context, const Experts& op, ExpertCache& cache) {
                                   .shared_hidden = shared_hidden,
                                   .residual = op.residual,
                                   .out = op.out};
+  if (op.ranks != nullptr) return finish_expert_shard(context, op, arguments);
   launch_gate_up(context, arguments, plan_gate_up(context.card, op, rows));
   launch_down(context, arguments, plan_down(context.card, op, rows));
 }

@@ -4,6 +4,7 @@
 #include "ops/cuda/matmul/large_m.h"
 #include "ops/cuda/matmul/small_m.h"
 #include "ops/cuda/operators.h"
+#include "ops/cuda/shards/exchange.h"
 
 namespace outrider::ops::cuda {
 namespace {
@@ -45,6 +46,7 @@ void launch_gemms(Context& context, const GemmGroup& work) {
 }
 
 void project_tree(Context& context, const Project& op, int rows) {
+  if (op.matrices.front().shard.ranks != nullptr) return project_shard(context, op, rows, false);
   GemmGroup work{.in = op.in, .rows = rows};
   int width = 0;
   for (const Matrix& matrix : op.matrices) width += matrix.rows;
@@ -62,6 +64,7 @@ void project_tree(Context& context, const ProjectGated& op) {
 }
 
 void project_tree(Context& context, const ProjectResidual& op) {
+  if (op.matrix.shard.ranks != nullptr) return project_shard(context, op);
   const Gemm gemm{op.overwrite ? Epilogue::NewResidual : Epilogue::Residual, Tiles(op.matrix)};
   launch_gemms(context, {.in = op.in, .rows = context.size.rows, .count = 1, .gemms = {gemm}, .residual = op.residual});
 }

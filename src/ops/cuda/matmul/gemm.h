@@ -31,7 +31,7 @@ constexpr int matrices_of(const Gemm& gemm) { return gemm.epilogue == Epilogue::
 constexpr bool writes_residual(const Gemm& gemm) { return gemm.epilogue >= Epilogue::Residual; }
 
 constexpr SplitK split_k(const Gemm& gemm, int columns) {
-  return ops::split_k(gemm.weights.tiles, gemm.weights.chunks, columns, matrices_of(gemm));
+  return ops::split_k(gemm.weights.whole_tiles, gemm.weights.chunks, columns, matrices_of(gemm));
 }
 
 // Extra blocks of the router's launch quantise the normed residual to 8 bits for the routed experts, saving a launch.

@@ -5,6 +5,7 @@
 #include <span>
 
 #include "ops/cuda/operators.h"
+#include "ops/cuda/shards/exchange.h"
 
 namespace outrider::ops::cuda {
 
@@ -29,6 +30,7 @@ void launch_prefill_gemm(Context& context, const PrefillGemm& gemm) {
 }
 
 void project_prefill(Context& context, const Project& op) {
+  if (op.matrices.front().shard.ranks != nullptr) return project_shard(context, op, context.size.rows, true);
   PrefillGemm gemm{.in = op.in, .count = 0};
   for (const Matrix& matrix : op.matrices) {
     gemm.matrices.at(gemm.count++) = {Tiles(matrix), op.out + gemm.out_stride};
@@ -46,6 +48,7 @@ void project_prefill(Context& context, const ProjectGated& op) {
 }
 
 void project_prefill(Context& context, const ProjectResidual& op) {
+  if (op.matrix.shard.ranks != nullptr) return project_shard(context, op);
   launch_prefill_gemm(context, {.in = op.in,
                                 .matrices = {{{Tiles(op.matrix), op.residual.values}}},
                                 .store = op.overwrite ? Store::Floats : Store::AddToFloats,

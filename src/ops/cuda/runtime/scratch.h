@@ -19,6 +19,7 @@ enum class Scratch : std::uint8_t {
   Queries, SplitValues, SplitWeights, DeltaChunks, StagedRows, RowScales,
   RouterLogits, Chosen, Assignments, InputQuants, InputScales, HiddenQuants, Hidden, SharedHidden, ExpertResults,
   StreamHalves, StreamFloats, StreamScales, StreamHidden,
+  Exchanged, Gathered, GatheredQuants,
   AttentionTickets,
 };
 // clang-format on
