@@ -32,6 +32,11 @@ struct ValueEncoder {
     for (const int value : values) bytes += raw(value);
     return bytes;
   }
+  std::string operator()(const std::vector<std::int64_t>& values) const {
+    std::string bytes = raw(9) + raw(10) + raw<std::uint64_t>(values.size());
+    for (const std::int64_t value : values) bytes += raw(value);
+    return bytes;
+  }
   std::string operator()(const std::vector<std::string>& values) const {
     std::string bytes = raw(9) + raw(8) + raw<std::uint64_t>(values.size());
     for (const std::string& value : values) bytes += counted(value);

@@ -25,7 +25,8 @@ using FileTensors = std::map<std::string, FileTensor>;
 FileTensor encoded_tensor(WeightType type, std::vector<std::int64_t> shape, std::span<const float> values);
 std::vector<float> decoded(const StoredTensor& tensor);
 
-using GgufValue = std::variant<int, float, bool, std::string, std::vector<int>, std::vector<std::string>>;
+using GgufValue =
+    std::variant<int, float, bool, std::string, std::vector<int>, std::vector<std::int64_t>, std::vector<std::string>>;
 using GgufValues = std::map<std::string, GgufValue>;
 
 // The file ends with its last tensor, so that every truncation loses something.

@@ -101,7 +101,7 @@ TEST_P(Transformers, GivesTheSameLogitsAndMtpStates) {
 INSTANTIATE_TEST_SUITE_P(, Transformers,
                          testing::Combine(testing::Values("cpu", "cuda"), testing::Values("safetensors", "gguf"),
                                           testing::Values("dense", "moe", "llama", "moe_outliers", "llama_outliers",
-                                                          "yarn")),
+                                                          "yarn", "next")),
                          [](const auto& test) {
                            return std::get<0>(test.param) + "_" + std::get<1>(test.param) + "_" +
                                   std::get<2>(test.param);
@@ -210,23 +210,6 @@ FileTensor quantise_to_integers(FileTensors& tensors, const std::string& name, b
       encoded_tensor(is_gptq ? WeightType::F16 : WeightType::BF16, oriented(rows, groups), scales);
   if (!is_gptq) tensors[stem + "weight_shape"] = {"I64", {2}, bytes_of(shape)};
   return encoded_tensor(WeightType::F32, shape, values);
-}
-
-// Quantised folders hold each expert apart.
-void unstack_experts(FolderModel& folder) {
-  for (const auto& [name, stack] : FileTensors(folder.tensors)) {
-    if (name.find(".experts.") == std::string::npos || stack.shape.size() != 3) continue;
-    folder.tensors.erase(name);
-    const auto roles = name.ends_with("down_proj") ? std::vector{"down"} : std::vector{"gate", "up"};
-    const std::size_t count = stack.shape[0] * roles.size();
-    const std::size_t size = stack.bytes.size() / count;
-    for (std::size_t i = 0; i < count; ++i) {
-      const std::string own = fmt::format("{}.{}.{}_proj.weight", name.substr(0, name.rfind('.')), i / roles.size(),
-                                          roles[i % roles.size()]);
-      folder.tensors[own] = {
-          stack.type, {stack.shape[1] / std::ssize(roles), stack.shape[2]}, stack.bytes.substr(i * size, size)};
-    }
-  }
 }
 
 class QuantisedFolder : public DeviceTest, public testing::WithParamInterface<std::string> {

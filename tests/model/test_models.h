@@ -35,9 +35,25 @@ struct TestModel {
   bool mtp = false;
   Outliers outliers = Outliers::None;
   bool yarn = false;  // a hybrid's context is 1,024, stretched by 4
+  bool next = false;  // Qwen3-Next's layout
+  int streams = 0;    // any makes a Qwen4, and the rest is of that
+  int stream_rank = 64;
+  int index_heads = 4;
+  int index_head_size = 128;
+  int index_block = 4;
+  int index_budget = 32;
+  bool sigmoid_gate = true;  // a GGUF cannot say otherwise
+  int ngram_layer = -1;
 };
 
-// "dense", "moe", "llama", "moe_outliers", "llama_outliers" and "yarn". A change needs tests/data/logits made again.
+// The n-gram table of a test model has 4 heads of rows as wide as the real ones.
+inline constexpr int kTestBoundaryToken = 7;
+inline constexpr int kTestTableRows = 448;
+inline constexpr int kTestTableColumns = 160;
+inline constexpr int kTestTableShards = 14;
+
+// "dense", "moe", "llama", "moe_outliers", "llama_outliers", "yarn", "next", "qwen4" and "qwen4_dense". A change needs
+// tests/data/logits made again.
 const std::vector<TestModel>& test_models();
 const TestModel& test_model(const std::string& name);
 
@@ -63,6 +79,9 @@ struct GgufModel {
 // The same weights exactly, as Qwen publishes them and as llama.cpp's converter rewrites them.
 FolderModel as_folder(const TestModel& model);
 GgufModel as_gguf(const TestModel& model);
+
+// As quantised folders hold them.
+void unstack_experts(FolderModel& folder);
 
 // Writes the pocket model as a BF16 folder, by dequantising its GGUF. tests/data/pocket/folder_cases.json is for it.
 std::filesystem::path write_pocket_folder(const std::filesystem::path& folder);

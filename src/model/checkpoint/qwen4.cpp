@@ -1,6 +1,7 @@
 // Qwen3.8-Flash-Next and Qwen4: the layers of Qwen3.5 on several residual streams, with sparse attention and, in some,
 // a table of n-gram embeddings.
 #include <algorithm>
+#include <bit>
 #include <cstring>
 #include <limits>
 
@@ -11,6 +12,7 @@ namespace outrider {
 namespace {
 
 constexpr int kMaxStreams = 8;
+constexpr int kMaxIndexValues = 4096;
 constexpr int kMaxNgram = 5;
 constexpr int kMaxTaps = 8;
 constexpr int kMaxNgramHeads = 64;
@@ -172,8 +174,13 @@ void check_qwen4(const ModelConfig& config, const std::filesystem::path& path) {
   require(config.streams.rank % 32 == 0, path,
           fmt::format("hyper-connections of rank {} are not supported (multiples of 32 are)", config.streams.rank));
   const IndexerConfig& indexer = config.indexer;
-  require(indexer.head_size == 64 || indexer.head_size == 128 || indexer.head_size == 256, path,
-          fmt::format("indexer heads of size {} are not supported (64, 128 and 256 are)", indexer.head_size));
+  require(std::has_single_bit<unsigned>(indexer.head_size) && indexer.head_size >= 32 && indexer.head_size <= 256 &&
+              indexer.heads * indexer.head_size <= kMaxIndexValues,
+          path,
+          fmt::format("{} indexer heads of size {} are not supported (32, 64, 128 and 256 are, to {} values in all)",
+                      indexer.heads, indexer.head_size, kMaxIndexValues));
+  require(std::has_single_bit<unsigned>(indexer.block) && indexer.block <= 16, path,
+          fmt::format("the indexer's blocks of {} tokens are not supported (1, 2, 4, 8 and 16 are)", indexer.block));
   require(config.attention.rotary_size <= indexer.head_size, path,
           fmt::format("{} of an indexer head's {} dimensions cannot be rotated", config.attention.rotary_size,
                       indexer.head_size));

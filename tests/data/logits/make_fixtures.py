@@ -3,20 +3,24 @@
 ninja -C build write_test_models && python tests/data/logits/make_fixtures.py build/write_test_models NAME...
 
 For each named model, model.safetensors gets NAME.tokens, NAME.logits at `positions` and, if it has the layer, NAME.mtp:
-the MTP layer's state at the same positions. `--pocket FOLDER` names the pocket model's BF16 folder, which gives
+the MTP layer's state at the same positions. With several streams that is before the last mixer, so there are also
+NAME.mtp_logits, and NAME.mtp_deep: the logits from position 220 on, when those rows take MTP's own states. Both have a
+twin that ends in `_each`, for which MTP's input norm takes each stream alone. A dense `qwen4` needs transformers 5.26.
+
+`--pocket FOLDER` names the pocket model's BF16 folder, which gives
 pocket.tokens and, after each, the likeliest tokens (pocket.best) with their log-probabilities (pocket.logprobs).
 The name `pocket` writes ../pocket/folder_cases.json instead. far_cos_sin is RoPE at the end of the model card's YaRN.
 """
 
 import argparse
-import copy
 import json
 import subprocess
 import tempfile
+from collections.abc import Container
 from pathlib import Path
-from typing import Any
 
 import torch
+from oracle import Oracle
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
@@ -25,88 +29,57 @@ from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5TextRotaryEmbedd
 HERE = Path(__file__).parent
 PROMPT, LENGTH = 200, 224
 POSITIONS = [*range(7, PROMPT, 8), *range(PROMPT, LENGTH)]
-# Between the last expert chosen and the next: far more than FP16 inputs move a router's logit.
-MARGIN = 0.04
+BOUNDARIES = [20, 63, 130, 131, 203]  # where a model with an n-gram table gets the token that ends a document
+DEEP = 220
 
 
-class Oracle:
-    def __init__(self, folder: Path) -> None:
-        stored = {name: value.float() for name, value in load_file(folder / "model.safetensors").items()}
-        config = AutoConfig.from_pretrained(folder)
-        self.config = config.get_text_config()
-        self.config.tie_word_embeddings = config.tie_word_embeddings
-        self.model = AutoModelForCausalLM.from_config(self.config, dtype=torch.float32).eval()
-        own = {k.replace("language_model.", ""): v for k, v in stored.items() if not k.startswith(("mtp", "model.vis"))}
-        self.model.load_state_dict({"lm_head.weight": own["model.embed_tokens.weight"]} | own)
-        self.mtp = {name.removeprefix("mtp."): value for name, value in stored.items() if name.startswith("mtp.")}
-        self.draft = self.draft_model() if self.mtp else None
-        self.gaps: list[Tensor] = []
-        for root in filter(None, (self.model, self.draft)):
-            for name, module in root.named_modules():
-                if name.endswith("mlp.gate"):
-                    module.register_forward_hook(self.note_gaps)
+def ties(oracle: Oracle, rows: Container[int], first: int = 0) -> list[int]:
+    """The positions among `rows` at which the last run made a choice by too little. Its first row is at `first`."""
+    found = [first + int(at) for near in oracle.near_ties for at in near.nonzero()]
+    oracle.near_ties.clear()
+    return [at for at in found if at in rows]
 
-    def draft_model(self) -> Any:
-        """transformers has no MTP, but after its input projection that is a model of one attention layer."""
-        config = copy.deepcopy(self.config)
-        config.num_hidden_layers, config.layer_types = 1, ["full_attention"]
-        draft = type(self.model.model)(config).eval()
-        weights = self.mtp | {"embed_tokens.weight": self.model.model.embed_tokens.weight}
-        if experts := getattr(config, "num_experts", 0):
-            prefix = "layers.0.mlp.experts"
-            gate, up, down = (
-                torch.stack([weights[f"{prefix}.{e}.{part}_proj.weight"] for e in range(experts)])
-                for part in ("gate", "up", "down")
-            )
-            weights |= {f"{prefix}.gate_up_proj": torch.cat([gate, up], 1), f"{prefix}.down_proj": down}
-        draft.load_state_dict({name: weights[name] for name in draft.state_dict()})
-        return draft
 
-    def note_gaps(self, _module: Any, _inputs: Any, outputs: tuple[Tensor, ...]) -> None:
-        best = outputs[0].topk(self.config.num_experts_per_tok + 1).values
-        self.gaps.append(best[:, -2] - best[:, -1])
+def run(oracle: Oracle, tokens: Tensor) -> tuple[dict[str, Tensor], list[int]]:
+    """Gives the results at every position, and the positions whose tokens must be drawn again."""
+    hidden, logits = oracle.target(tokens)
+    results, near = {"logits": logits}, ties(oracle, range(LENGTH))
+    if not oracle.draft:
+        return results, near
+    for suffix, each in {"": False, "_each": True}.items() if oracle.streams else [("", False)]:
+        states, drafts = oracle.mtp(tokens[1:], hidden[:-1], each)
+        near += ties(oracle, POSITIONS, 1)
+        # The row that takes in token t is at position t.
+        results.setdefault("mtp", torch.cat([states[:1] * 0, states]))
+        if not oracle.streams:
+            break
+        results[f"mtp_logits{suffix}"] = torch.cat([drafts[:1] * 0, drafts])
+        if near or len(tokens) < LENGTH:
+            continue
+        inputs, states = hidden[: DEEP - 1], states[: DEEP - 1]
+        while len(inputs) < LENGTH - 1:
+            inputs = torch.cat([inputs, states[-1:]])
+            states, drafts = oracle.mtp(tokens[1 : len(inputs) + 1], inputs, each)
+        near += ties(oracle, POSITIONS, 1)
+        results[f"mtp_deep{suffix}"] = drafts[DEEP - 1 :]
+    return results, near
 
-    def mtp_states(self, tokens: Tensor, hidden: Tensor) -> Tensor:
-        assert self.draft
-        inputs = {"embedding": self.model.model.embed_tokens(tokens), "hidden": hidden}
-        normed = [
-            torch.rms_norm(x, x.shape[-1:], 1 + self.mtp[f"pre_fc_norm_{name}.weight"], self.config.rms_norm_eps)
-            for name, x in inputs.items()
-        ]
-        joined = torch.cat(normed, -1) @ self.mtp["fc.weight"].T
-        return self.draft(inputs_embeds=joined[None], use_cache=False).last_hidden_state[0]
 
-    def rounds(self, tokens: Tensor, known: int) -> int:
-        """The rounds of three greedy MTP drafts that give the tokens after the `known` ones."""
-        hidden, count = self.model.model(tokens[None], use_cache=False).last_hidden_state[0], 0
-        while known < len(tokens):
-            states, limit = hidden[: known - 1], min(known + 3, len(tokens))
-            while known < limit:
-                state = self.mtp_states(tokens[1:known], states)[-1:]
-                if self.model.lm_head(state).argmax() != tokens[known]:
-                    break
-                states, known = torch.cat([states, state]), known + 1
-            known, count = known + 1, count + 1
-        return count
-
-    def run(self, tokens: Tensor) -> dict[str, Tensor]:
-        self.gaps.clear()
-        hidden = self.model.model(tokens[None], use_cache=False).last_hidden_state[0]
-        results = {"logits": self.model.lm_head(hidden)}
-        if self.draft:
-            states = self.mtp_states(tokens[1:], hidden[:-1])
-            results["mtp"] = torch.cat([states[:1] * 0, states])  # the row that takes in token t is at position t
-        return results
-
-    def fixture(self) -> dict[str, Tensor]:
-        """Draws tokens again until no router is near a tie."""
-        tokens = torch.randint(self.config.vocab_size, (LENGTH,))
-        while True:
-            results = self.run(tokens)
-            ties = [int(at) + LENGTH - len(gaps) for gaps in self.gaps for at in (gaps < MARGIN).nonzero()]
-            if not ties:
-                return {"tokens": tokens} | {name: rows[POSITIONS] for name, rows in results.items()}
-            tokens[min(ties)] = torch.randint(self.config.vocab_size, ())
+def fixture(oracle: Oracle) -> dict[str, Tensor]:
+    """Draws tokens again until no router and no indexer is near a tie."""
+    tokens, length = torch.randint(oracle.config.vocab_size, (LENGTH,)), 16
+    boundaries = BOUNDARIES if getattr(oracle.config, "ple_layer_ids", None) else []
+    for at in boundaries:
+        tokens[at] = oracle.config.eos_token_id
+    while True:
+        results, near = run(oracle, tokens[:length])
+        if near:
+            at = max(at for at in range(min(near) + 1) if at not in boundaries)
+            tokens[at] = torch.randint(oracle.config.vocab_size, ())
+        elif length < LENGTH:
+            length = min(length + 16, LENGTH)
+        else:
+            return {"tokens": tokens} | {k: v[POSITIONS] if len(v) == LENGTH else v for k, v in results.items()}
 
 
 def pocket_fixture(folder: Path) -> dict[str, Tensor]:
@@ -125,7 +98,7 @@ def write_folder_cases(folder: Path) -> None:
         tokens = oracle.model.generate(prompt, do_sample=False, max_new_tokens=96, eos_token_id=ends)[0]
         reply = tokens[prompt.shape[1] :].tolist()
         text = tokenizer.decode([token for token in reply if token not in ends])
-        rounds = oracle.rounds(tokens, prompt.shape[1] + 1)
+        rounds = oracle.rounds(tokens, prompt.shape[1] + 1, 3)
         lines.append(json.dumps(case | {"text": text, "tokens": len(reply), "rounds_at_depth_3": rounds}))
     (HERE.parent / "pocket/folder_cases.json").write_text("[\n" + ",\n".join(lines) + "\n]\n")
 
@@ -157,7 +130,7 @@ def main() -> None:
                 continue
             oracle = Oracle(folder)
             torch.manual_seed(0)
-            tensors |= {f"{folder.name}.{name}": value for name, value in oracle.fixture().items()}
+            tensors |= {f"{folder.name}.{name}": value for name, value in fixture(oracle).items()}
     save_file({name: value.float().contiguous() for name, value in tensors.items()}, output)
 
 
