@@ -138,7 +138,8 @@ class Rig {
       answer[0][v] = dot(state, heads[key_head], kSize);
     }
     answer = normalised(answer, norm_, kEpsilon);
-    for (int v = 0; v < kSize; ++v) out[head * kSize + v] = answer[0][v] * silu(in[channels_ + head * kSize + v]);
+    const auto gate = shape_.sigmoid_gate ? sigmoid : silu;
+    for (int v = 0; v < kSize; ++v) out[head * kSize + v] = answer[0][v] * gate(in[channels_ + head * kSize + v]);
   }
 
   Workbench& bench_;
@@ -241,6 +242,8 @@ TEST_P(DeltaRuleTest, PrefillThenTrees) {
 }
 
 TEST_P(DeltaRuleTest, StrongDecay) { check_rounds(bench(), {2, 4, false}, true, {130}, {{8}, {3}, {2}}); }
+
+TEST_P(DeltaRuleTest, SigmoidGate) { check_rounds(bench(), {1, 3, false, true}, false, {70}, {{4}, {2}}); }
 
 TEST_P(DeltaRuleTest, ManyHeads) { check_rounds(bench(), {16, 32, true}, false, {5}, {{4}, {2}}); }
 

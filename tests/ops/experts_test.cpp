@@ -218,6 +218,40 @@ TEST_P(ExpertsTest, GenericWeights) {
   check_experts(bench(), {8, 2, 256, 256, {IQ1_M, Q1_0, IQ1_S}, TQ1_0, 256});
 }
 
+TEST_P(ExpertsTest, InputWithoutANormAndOutputApart) {
+  for (const Shape& shape : {Shape{8, 2, 256, 64, {Q4_K, Q4_K, Q8_0}}, {8, 2, 192, 32, {BF16, BF16, BF16}}}) {
+    const Layer layer(bench().random, shape);
+    // MtpInput gives the two halves back as they are, since their values are +-1 and the norm's weights are exact.
+    const int half = shape.width / 2;
+    const Grid norm = rounded_to_f16(bench().random.norm_weights(half));
+    const Grid both = side_by_side(norm, norm);
+    const Grid signs = layer.clear_rows(both, [&] {
+      Grid row(1, shape.width);
+      for (double& value : row.values) value = bench().random.below(2) == 0 ? 1 : -1;
+      return row;
+    });
+    std::array<Grid, 2> halves{Grid(kTokens, half), Grid(kTokens, half)};
+    for (int i = 0; i < 2 * kTokens; ++i) std::copy_n(signs[i / 2] + i % 2 * half, half, halves[i % 2][i / 2]);
+    const float* weights = bench().upload(norm);
+    const MtpInput join{bench().matrix(encoded_weights(F16, halves[0])), weights, weights, 0,
+                        bench().operand(kMostRows, shape.width)};
+    const Source source{.operand = join.out,
+                        .values = normalised(signs, both, 0),
+                        .make = [&] { bench().device.apply(join); },
+                        .hidden = bench().upload(halves[1])};
+    Experts op = layer.on(bench(), source);
+    op.in = source.operand;
+    op.out = bench().floats(kMostRows, shape.width);
+    const Tolerance tolerance{.rms = 8e-3, .slope = 5e-4};
+    check_rows(bench(), {.name = layer.describe(),
+                         .source = source,
+                         .operators = [&] { bench().device.apply(op); },
+                         .outputs = {{"sum", op.out, layer.update(source.values, true), tolerance,
+                                      layer.update(source.values, !bench().on_gpu())}},
+                         .products_per_row = 3L * shape.width * shape.hidden * shape.active});
+  }
+}
+
 TEST_P(ExpertsTest, TiesGoToTheLowerIndex) {
   check_experts(bench(), {64, 8, 64, 32, {F16, F16, F16}, F16, 32, F32, Routing::Tied});
 }

@@ -1,6 +1,6 @@
 outrider_room(ops_cpu
   SOURCES attention.cpp delta_rule.cpp device.cpp drafting.cpp experts.cpp machine.cpp panels.cpp products.cpp
-          regrouped.cpp sample.cpp shards.cpp thread_pool.cpp vision.cpp
+          regrouped.cpp sample.cpp shards.cpp streams.cpp thread_pool.cpp vision.cpp
   LINKS outrider_formats)
 
 # The kernels are written once and compiled for each instruction set, into a namespace of its name.

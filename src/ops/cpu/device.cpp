@@ -17,6 +17,7 @@
 #include "ops/cpu/panels.h"
 #include "ops/cpu/products.h"
 #include "ops/cpu/shards.h"
+#include "ops/cpu/streams.h"
 #include "ops/cpu/vision.h"
 #include "ops/keep_paths.h"
 
@@ -173,6 +174,7 @@ class CpuDevice final : public Device {
 
   void apply(const Sample& op) override { drawn_ = sample(context_, op); }
   Drafting* drafting() override { return &drafting_; }
+  Streams* streams() override { return &streams_; }
   Vision* vision() override { return &vision_; }
 
  private:
@@ -196,6 +198,7 @@ class CpuDevice final : public Device {
   std::array<std::vector<Drawn>, kMaxQueuedSteps> results_;
   StepId steps_ = 0;
   CpuDrafting drafting_{context_, attention_, drawn_};
+  CpuStreams streams_{context_};
   CpuVision vision_{context_};
 };
 

@@ -22,6 +22,7 @@ outrider_room(ops_cuda
     runtime/handles.cpp runtime/lookahead.cpp runtime/memory.cpp runtime/tensor_map.cpp
     sample/sample.cu
     shards/exchange.cu shards/experts.cu shards/project.cpp
+    streams/mixer.cu streams/ngram.cu streams/rows.cu
     vision/linear.cu vision/patch_attention.cu vision/patch_rows.cu
     weights/repack.cu weights/uploader.cpp
   LINKS outrider_ops_offload)

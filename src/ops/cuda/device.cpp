@@ -22,6 +22,7 @@
 #include "ops/cuda/runtime/graph.h"
 #include "ops/cuda/runtime/handles.h"
 #include "ops/cuda/runtime/memory.h"
+#include "ops/cuda/streams/streams.h"
 #include "ops/cuda/vision/vision.h"
 #include "ops/cuda/weights/uploader.h"
 #include "ops/ranks/launch_queue.h"
@@ -277,6 +278,7 @@ class CudaDevice final : public Device, public Offload, public Transfers, public
   void apply(const LmHead& op) override { lm_head(context_, op); }
   void apply(const Sample& op) override { sample(context_, op); }
   Drafting* drafting() override { return &drafting_; }
+  Streams* streams() override { return &streams_; }
   Vision* vision() override {
     select();
     return &vision_;
@@ -318,6 +320,7 @@ class CudaDevice final : public Device, public Offload, public Transfers, public
   Buffer device_step_ = allocate_zeroed(sizeof(StepData));
   Context context_;
   CudaDrafting drafting_{context_};
+  CudaStreams streams_{context_};
   CudaVision vision_{context_};
   Uploader uploader_;
   ExpertCache experts_;

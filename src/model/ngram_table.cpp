@@ -1,0 +1,104 @@
+#include "model/ngram_table.h"
+
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <chrono>
+#include <cstddef>
+#include <stdexcept>
+#include <stop_token>
+
+#include "formats/load_threads.h"
+
+namespace outrider {
+namespace {
+
+// The row's token, and then those before it on its path.
+using Ngram = std::array<std::int32_t, 1 + ops::kPrecedingTokens>;
+
+Ngram longest_ngram(const NgramConfig& config, const ops::Step& step, const ops::StepSequence& sequence, int row) {
+  Ngram tokens{};
+  for (int place = 0, before = 0; place < config.size; ++place) {
+    if (place > 1 && tokens[place - 1] == config.boundary_token) {
+      tokens[place] = config.boundary_token;
+    } else if (row >= 0) {
+      tokens[place] = step.rows[sequence.first_row + row].token;
+      row = step.rows[sequence.first_row + row].parent;
+    } else {
+      tokens[place] = before < sequence.start ? sequence.preceding[before] : config.boundary_token;
+      ++before;
+    }
+  }
+  return tokens;
+}
+
+// The mapping is advised against reading ahead, so the pages that come next are asked for by name.
+void touch_pages(std::span<const std::byte> bytes, const std::stop_token& stop) {
+  constexpr std::size_t kPiece = 128 << 10;  // the kernel reads no more for one request by default
+  constexpr std::size_t kAhead = 64 * kPiece;
+  const std::size_t page = sysconf(_SC_PAGESIZE);
+  const std::size_t before = reinterpret_cast<std::uintptr_t>(bytes.data()) % page;
+  auto* const start = const_cast<std::byte*>(bytes.data() - before);
+  const std::size_t size = before + bytes.size();
+  for (std::size_t at = 0, asked = 0; at < size && !stop.stop_requested(); at += page) {
+    for (; asked < std::min(at + kAhead, size); asked += kPiece) {
+      madvise(start + asked, std::min(kPiece, size - asked), MADV_WILLNEED);
+    }
+    static_cast<void>(*static_cast<const volatile std::byte*>(start + at));
+  }
+}
+
+}  // namespace
+
+void find_ngram_rows(const NgramConfig& config, const ops::Step& step, std::vector<std::int64_t>& rows) {
+  if (std::ranges::any_of(step.rows, [](const ops::Row& row) { return static_cast<bool>(row.token_in); })) {
+    throw std::invalid_argument("the n-gram layer needs every row's token on the host");
+  }
+  rows.clear();
+  for (const ops::StepSequence& sequence : step.sequences) {
+    for (int row = 0; row < sequence.row_count; ++row) {
+      const Ngram tokens = longest_ngram(config, step, sequence, row);
+      std::int64_t hash = tokens[0] * config.multipliers[0];
+      for (int place = 1, head = 0; place < config.size; ++place) {
+        hash ^= tokens[place] * config.multipliers[place];
+        for (; head < place * config.heads_per_size; ++head) {
+          rows.push_back(config.head_offsets[head] + hash % config.head_rows[head]);
+        }
+      }
+    }
+  }
+}
+
+void NgramTable::preload() {
+  preloader_ = std::jthread([this](const std::stop_token& stop) {
+    for (const std::span<const std::byte> bytes : table_.mapped()) touch_pages(bytes, stop);
+  });
+}
+
+void NgramTable::read(std::span<const std::int64_t> rows, float* out) {
+  constexpr std::size_t kBatch = 256;
+  constexpr std::size_t kRowsWorthAThread = 512;
+  const auto read_one = [&](std::size_t batch) {
+    const std::size_t first = batch * kBatch;
+    read_batch(rows.subspan(first, std::min(kBatch, rows.size() - first)), out + first * table_.columns());
+  };
+  on_load_threads((rows.size() + kBatch - 1) / kBatch, read_one, std::min<std::size_t>(rows.size() / kRowsWorthAThread, 16));
+}
+
+// Page faults would read a disk one row after the other, and requests cost more than the rows that are in memory.
+void NgramTable::read_batch(std::span<const std::int64_t> rows, float* out) {
+  constexpr std::chrono::microseconds kSlowRow(8);
+  constexpr int kWaryRows = 4096;
+  const int count = static_cast<int>(rows.size());
+  if (wary_rows_ > 0) {
+    table_.request(rows);
+    wary_rows_ -= count;
+  }
+  const auto start = std::chrono::steady_clock::now();
+  table_.read(rows, {out, rows.size() * table_.columns()});
+  if (std::chrono::steady_clock::now() - start > count * kSlowRow) wary_rows_ = kWaryRows;
+}
+
+}  // namespace outrider
