@@ -3,6 +3,7 @@
 import argparse
 import json
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import corpus
@@ -63,23 +64,26 @@ class Attention(nn.Module):
 
 
 class DeltaNet(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, hidden: int, key_heads: int, value_heads: int, gate: Callable[[Tensor], Tensor]) -> None:
         super().__init__()
-        channels = (2 * KEY_HEADS + VALUE_HEADS) * 128
-        self.in_proj_qkv, self.in_proj_z = linear(HIDDEN, channels), linear(HIDDEN, VALUE_HEADS * 128)
-        self.in_proj_a, self.in_proj_b = linear(HIDDEN, VALUE_HEADS), linear(HIDDEN, VALUE_HEADS)
+        self.key_heads, self.value_heads, self.gate = key_heads, value_heads, gate
+        channels = (2 * key_heads + value_heads) * 128
+        self.in_proj_qkv, self.in_proj_z = linear(hidden, channels), linear(hidden, value_heads * 128)
+        self.in_proj_a, self.in_proj_b = linear(hidden, value_heads), linear(hidden, value_heads)
         self.conv1d = nn.Conv1d(channels, channels, 4, groups=channels, bias=False)
-        self.A_log = nn.Parameter(torch.empty(VALUE_HEADS).uniform_(1, 8).log())
-        self.dt_bias = nn.Parameter(torch.linspace(-7, -2, VALUE_HEADS)[torch.randperm(VALUE_HEADS)])
-        self.norm, self.out_proj = Norm(128, offset=0.0), linear(VALUE_HEADS * 128, HIDDEN)
+        self.A_log = nn.Parameter(torch.empty(value_heads).uniform_(1, 8).log())
+        self.dt_bias = nn.Parameter(torch.linspace(-7, -2, value_heads)[torch.randperm(value_heads)])
+        self.norm, self.out_proj = Norm(128, offset=0.0), linear(value_heads * 128, hidden)
 
     def forward(self, x: Tensor) -> Tensor:
         length = x.shape[1]
         padded = F.pad(self.in_proj_qkv(x), (0, 0, 3, 0))
         y = F.silu(sum(padded[:, i : i + length] * self.conv1d.weight[:, 0, i] for i in range(4)))
-        q, k, v = y.unflatten(-1, (-1, 128)).split([KEY_HEADS, KEY_HEADS, VALUE_HEADS], 2)
+        q, k, v = y.unflatten(-1, (-1, 128)).split([self.key_heads, self.key_heads, self.value_heads], 2)
         q, k = (
-            (t * torch.rsqrt(t.square().sum(-1, keepdim=True) + 1e-6)).repeat_interleave(VALUE_HEADS // KEY_HEADS, 2)
+            (t * torch.rsqrt(t.square().sum(-1, keepdim=True) + 1e-6)).repeat_interleave(
+                self.value_heads // self.key_heads, 2
+            )
             for t in (q, k)
         )
         g = -self.A_log.exp() * F.softplus(self.in_proj_a(x).float() + self.dt_bias)
@@ -102,17 +106,18 @@ class DeltaNet(nn.Module):
             updates.append(f - r @ state)
             state = state * fade + kept.mT @ updates[-1]
         out = (q * total.exp()) @ torch.stack(states, 2) + ((q @ k.mT) * decay) @ torch.stack(updates, 2)
-        gate = F.silu(self.in_proj_z(x)).unflatten(-1, (VALUE_HEADS, 128))
+        gate = self.gate(self.in_proj_z(x)).unflatten(-1, (self.value_heads, 128))
         return self.out_proj((self.norm(out.flatten(2, 3).transpose(1, 2)) * gate).flatten(2))
 
 
 class Experts(nn.Module):
     """Computes every expert and masks: at this size that is faster than gathering."""
 
-    def __init__(self) -> None:
+    def __init__(self, hidden: int, experts: int, width: int) -> None:
         super().__init__()
-        self.gate, self.shared_expert_gate = linear(HIDDEN, EXPERTS), linear(HIDDEN, 1)
-        self.gate_up, self.down = linear(HIDDEN, (EXPERTS + 1) * 2 * WIDTH), linear((EXPERTS + 1) * WIDTH, HIDDEN)
+        self.experts = experts
+        self.gate, self.shared_expert_gate = linear(hidden, experts), linear(hidden, 1)
+        self.gate_up, self.down = linear(hidden, (experts + 1) * 2 * width), linear((experts + 1) * width, hidden)
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         scores = (x[..., None, :] * self.gate.weight).sum(-1)
@@ -120,8 +125,8 @@ class Experts(nn.Module):
         shares = torch.cat(
             [scores.masked_fill(~chosen, -torch.inf).softmax(-1), self.shared_expert_gate(x).sigmoid()], -1
         )
-        gate, up = self.gate_up(x).unflatten(-1, (EXPERTS + 1, 2, WIDTH)).unbind(-2)
-        imbalance = EXPERTS / ACTIVE * (chosen.float().mean((0, 1)) * scores.softmax(-1).mean((0, 1))).sum()
+        gate, up = self.gate_up(x).unflatten(-1, (self.experts + 1, 2, -1)).unbind(-2)
+        imbalance = self.experts / ACTIVE * (chosen.float().mean((0, 1)) * scores.softmax(-1).mean((0, 1))).sum()
         return self.down((F.silu(gate) * up * shares[..., None]).flatten(2)), imbalance
 
 
@@ -129,8 +134,12 @@ class Layer(nn.Module):
     def __init__(self, attention: bool) -> None:
         super().__init__()
         self.mixer = "self_attn" if attention else "linear_attn"
-        self.add_module(self.mixer, Attention() if attention else DeltaNet())
-        self.input_layernorm, self.post_attention_layernorm, self.mlp = Norm(HIDDEN), Norm(HIDDEN), Experts()
+        self.add_module(self.mixer, Attention() if attention else DeltaNet(HIDDEN, KEY_HEADS, VALUE_HEADS, F.silu))
+        self.input_layernorm, self.post_attention_layernorm, self.mlp = (
+            Norm(HIDDEN),
+            Norm(HIDDEN),
+            Experts(HIDDEN, EXPERTS, WIDTH),
+        )
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         x = x + getattr(self, self.mixer)(self.input_layernorm(x))
@@ -181,25 +190,29 @@ class Pocket(nn.Module):
             imbalance = imbalance + more
         return loss + 0.002 * imbalance, next_token
 
-    def published_tensors(self) -> dict[str, Tensor]:
-        tensors = {}
-        for name, value in self.state_dict().items():
-            name = name if name.startswith(("mtp.", "lm_head.")) else f"model.language_model.{name}"
-            mlp = name.rsplit(".", 2)[0]
-            if name.endswith("gate_up.weight"):
-                stacked = value.unflatten(0, (EXPERTS + 1, 2 * WIDTH))
-                tensors[f"{mlp}.experts.gate_up_proj"] = stacked[:-1]
-                gate, up = stacked[-1].chunk(2)
-                tensors |= {f"{mlp}.shared_expert.gate_proj.weight": gate, f"{mlp}.shared_expert.up_proj.weight": up}
-            elif name.endswith(".down.weight"):
-                stacked = value.unflatten(1, (EXPERTS + 1, WIDTH)).transpose(0, 1)
-                tensors |= {
-                    f"{mlp}.experts.down_proj": stacked[:-1],
-                    f"{mlp}.shared_expert.down_proj.weight": stacked[-1],
-                }
-            else:
-                tensors[name] = value
-        return {name: value.to("cpu", torch.bfloat16).contiguous().clone() for name, value in tensors.items()}
+
+def published_tensors(model: nn.Module, experts: int) -> dict[str, Tensor]:
+    tensors = {}
+    for name, value in model.state_dict().items():
+        name = name if name.startswith(("mtp.", "lm_head.")) else f"model.language_model.{name}"
+        mlp = name.rsplit(".", 2)[0]
+        if name.endswith("gate_up.weight"):
+            stacked = value.unflatten(0, (experts + 1, -1))
+            tensors[f"{mlp}.experts.gate_up_proj"] = stacked[:-1]
+            gate, up = stacked[-1].chunk(2)
+            tensors |= {f"{mlp}.shared_expert.gate_proj.weight": gate, f"{mlp}.shared_expert.up_proj.weight": up}
+        elif name.endswith(".down.weight"):
+            stacked = value.unflatten(1, (experts + 1, -1)).transpose(0, 1)
+            tensors |= {
+                f"{mlp}.experts.down_proj": stacked[:-1],
+                f"{mlp}.shared_expert.down_proj.weight": stacked[-1],
+            }
+        else:
+            tensors[name] = value
+    return {
+        name: value.to("cpu", torch.bfloat16 if value.is_floating_point() else None).contiguous().clone()
+        for name, value in tensors.items()
+    }
 
 
 def train_tokenizer(texts: list[str]) -> Tokenizer:
@@ -220,21 +233,23 @@ def train_tokenizer(texts: list[str]) -> Tokenizer:
     return tokenizer
 
 
-def pack(tokenizer: Tokenizer, texts: list[str]) -> Tensor:
+def pack(tokenizer: Tokenizer, texts: list[str], context: int) -> Tensor:
     """Rows that each begin where a document begins."""
     rows, row, end = [], [], tokenizer.token_to_id(CONTROL[0])
     for at in range(0, len(texts), 20000):
         for encoded in tokenizer.encode_batch_fast(texts[at : at + 20000]):
             row += [*encoded.ids, end]
-            if len(row) >= CONTEXT + 2:
-                rows.append(np.array(row[: CONTEXT + 2], np.int16))
+            if len(row) >= context + 2:
+                rows.append(np.array(row[: context + 2], np.int16))
                 row = []
     return torch.from_numpy(np.stack(rows))
 
 
-def fit(model: Pocket, rows: Tensor, batch: int, seconds: float) -> None:
+def fit(model: nn.Module, rows: Tensor, batch: int, seconds: float, narrowest: int = HIDDEN) -> None:
+    """Muon trains the matrices of at least `narrowest` rows and columns."""
+
     def is_matrix(name: str, p: Tensor) -> bool:
-        return p.dim() == 2 and min(p.shape) >= HIDDEN and not name.startswith(("embed", "lm_head"))
+        return p.dim() == 2 and min(p.shape) >= narrowest and not name.startswith(("embed", "lm_head"))
 
     named = list(model.named_parameters())
     optimisers = [
@@ -256,12 +271,15 @@ def fit(model: Pocket, rows: Tensor, batch: int, seconds: float) -> None:
         start = start or time.time()  # after the first step, which compiles
         step, progress = step + 1, (time.time() - start) / seconds
         if step % 200 == 1 or progress >= 1:
-            print(f"step {step}, {step * batch * CONTEXT / 1e6:.0f}M tokens, loss {next_token.item():.3f}", flush=True)
+            print(
+                f"step {step}, {step * batch * rows.shape[1] / 1e6:.0f}M tokens, loss {next_token.item():.3f}",
+                flush=True,
+            )
 
 
 def save(model: Pocket, tokenizer: Tokenizer, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    save_torch_state_dict(model.published_tensors(), folder, max_shard_size="16MB")
+    save_torch_state_dict(published_tensors(model, EXPERTS), folder, max_shard_size="16MB")
     tokenizer.save(str(folder / "tokenizer.json"))
     end, turn_end = tokenizer.token_to_id(CONTROL[0]), tokenizer.token_to_id(CONTROL[2])
     config = json.loads((Path(__file__).parent.parent / "configs/Qwen3.5-35B-A3B.json").read_text())
@@ -311,7 +329,7 @@ def main() -> None:
     began = time.time()
     texts = corpus.documents(args.files)
     tokenizer = train_tokenizer(texts[:20000])
-    rows = pack(tokenizer, texts)
+    rows = pack(tokenizer, texts, CONTEXT)
     print(f"{len(texts)} documents, {rows.numel() / 1e6:.0f}M tokens, {time.time() - began:.0f} s", flush=True)
     torch.manual_seed(0)
     model = Pocket()
