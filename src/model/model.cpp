@@ -14,6 +14,7 @@
 #include "model/draft/draft_head.h"
 #include "model/forward.h"
 #include "model/shards/lookup.h"
+#include "model/step_runner.h"
 #include "model/weights.h"
 #include "ops/bind.h"
 #include "ops/keep_paths.h"
@@ -169,6 +170,13 @@ Model::Model(const Checkpoint& checkpoint, ops::Device& device, const ModelOptio
   if (sizes_.on_host > 0) device.offload()->keep_experts(0, 0);
 }
 
+Model::Model(const Checkpoint& checkpoint, ops::Device& device, const ModelOptions& options, ModelSizes sizes,
+             StepRunner& runner)
+    : sizes_(std::move(sizes)),
+      parts_(std::make_unique<Parts>(checkpoint, device, options, ops::Buffer(nullptr, nullptr),
+                                     ops::Buffer(nullptr, nullptr))),
+      runner_(&runner) {}
+
 Model::~Model() = default;
 
 const ModelConfig& Model::config() const { return parts_->checkpoint.config(); }
@@ -187,6 +195,7 @@ const ops::BoundStep& Model::bind(const ops::Step& step) {
 }
 
 ops::StepId Model::run(const ops::Step& step) {
+  if (runner_ != nullptr) return runner_->run(StepRunner::Network::Target, step, 0, handles_);
   Parts& parts = *parts_;
   parts.last_head = &parts.head;
   return parts.arena.device().run(bind(step), parts.program(kTargetProgram), [&] {
@@ -195,6 +204,7 @@ ops::StepId Model::run(const ops::Step& step) {
 }
 
 ops::StepId Model::run_mtp(const ops::Step& step, int shortlist) {
+  if (runner_ != nullptr) return runner_->run(StepRunner::Network::Mtp, step, shortlist, handles_);
   Parts& parts = *parts_;
   if (!parts.options.shard.draws()) return {};
   if (!parts.weights.mtp) throw std::invalid_argument("the MTP layer is not loaded");
@@ -209,6 +219,7 @@ ops::StepId Model::run_mtp(const ops::Step& step, int shortlist) {
 }
 
 ops::StepId Model::run_block(const ops::Step& step, int shortlist) {
+  if (runner_ != nullptr) return runner_->run(StepRunner::Network::Block, step, shortlist, handles_);
   Parts& parts = *parts_;
   if (!parts.options.shard.draws()) return {};
   if (!parts.block_model) throw std::invalid_argument("no block drafter is loaded");
@@ -225,6 +236,7 @@ ops::StepId Model::run_block(const ops::Step& step, int shortlist) {
 
 void Model::keep_paths(std::span<const AcceptedPath> paths) {
   if (paths.empty()) return;
+  if (runner_ != nullptr) return runner_->keep_paths(paths, handles_);
   if (paths.size() > ops::KeepPaths::kMaxPaths) {
     keep_paths(paths.subspan(ops::KeepPaths::kMaxPaths));
     paths = paths.first(ops::KeepPaths::kMaxPaths);

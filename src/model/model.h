@@ -18,6 +18,7 @@
 namespace outrider {
 
 class DraftCheckpoint;
+class StepRunner;
 struct DraftConfig;
 
 struct ModelOptions {
@@ -67,6 +68,9 @@ class Model {
 
   // Throws ops::OutOfMemory.
   Model(const Checkpoint& checkpoint, ops::Device& device, const ModelOptions& options = {});
+  // Loads nothing, and gives its steps to `runner`, whose ranks hold the weights. It has no logits().
+  Model(const Checkpoint& checkpoint, ops::Device& device, const ModelOptions& options, ModelSizes sizes,
+        StepRunner& runner);
   Model(const Model&) = delete;
   Model& operator=(const Model&) = delete;
   ~Model();
@@ -122,6 +126,7 @@ class Model {
   ops::BoundStep bound_;
   ModelSizes sizes_;
   std::unique_ptr<Parts> parts_;
+  StepRunner* runner_ = nullptr;
 };
 
 }  // namespace outrider

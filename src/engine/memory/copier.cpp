@@ -4,6 +4,8 @@
 #include <exception>
 #include <utility>
 
+#include "engine/memory/mirror.h"
+
 namespace outrider {
 
 void Copier::Lane::copy(Direction direction, const Copy& copy) const {
@@ -18,7 +20,8 @@ void Copier::Lane::copy(Direction direction, const Copy& copy) const {
   }
 }
 
-Copier::Copier(ops::Device& device, std::size_t block_bytes, int threads) : transfers_(ops::Transfers::of(device)) {
+Copier::Copier(ops::Device& device, std::size_t block_bytes, int threads)
+    : transfers_(ops::Transfers::of(device)), mirror_(Mirror::of(device)) {
   lanes_.reserve(threads);
   for (int i = 0; i < threads; ++i) lanes_.emplace_back(device, block_bytes);
   for (const Lane& lane : lanes_)
@@ -41,6 +44,12 @@ void Copier::submit(Urgency urgency, std::size_t tasks, Task task, Done done) {
 }
 
 void Copier::submit(Urgency urgency, Direction direction, std::vector<Copy> copies, Done done) {
+  if (mirror_ != nullptr) {
+    const auto wait = [ended = mirror_->start_copies(urgency, direction, copies)](const Lane&, std::size_t) {
+      ended();
+    };
+    return submit(urgency, 1, wait, std::move(done));
+  }
   const std::size_t count = copies.size();
   submit(
       urgency, count,

@@ -19,6 +19,8 @@
 
 namespace outrider {
 
+class Mirror;
+
 // Threads that move blocks to and from the device while the engine's thread runs steps. Each has one block of
 // page-locked memory, taken at the start, so the blocks' homes can be ordinary memory or files: locking more later
 // would hold up the driver.
@@ -88,6 +90,7 @@ class Copier {
   void work(const Lane& lane, const std::stop_token& stop);
 
   ops::Transfers* transfers_;
+  Mirror* mirror_;
   std::vector<Lane> lanes_;
   std::int64_t submitted_ = 0;
   std::int64_t reported_ = 0;

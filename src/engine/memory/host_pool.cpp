@@ -7,6 +7,8 @@
 #include <cstdlib>
 #include <new>
 
+#include "engine/memory/mirror.h"
+
 namespace outrider {
 namespace {
 
@@ -28,7 +30,7 @@ std::vector<HostPool::Block> HostPool::take(std::size_t count) {
   while (free_.size() < count && count <= free()) {
     const std::size_t more = std::min(capacity_ - allocated_, 1 + kSlabBytes / block_bytes_);
     try {
-      std::byte* slab = slabs_.emplace_back(allocate_pageable(more * block_bytes_)).get();
+      std::byte* slab = slabs_.emplace_back(allocate_on(device_, MemoryKind::Pageable, more * block_bytes_)).get();
       for (std::size_t i = more; i-- > 0;) free_.push_back(slab + i * block_bytes_);
       allocated_ += more;
     } catch (const std::bad_alloc&) {

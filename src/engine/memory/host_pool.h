@@ -17,7 +17,8 @@ class HostPool {
   // It returns to the pool with its last owner, which must be on the engine's thread.
   using Block = std::shared_ptr<std::byte>;
 
-  HostPool(std::size_t bytes, std::size_t block_bytes) : block_bytes_(block_bytes), capacity_(bytes / block_bytes) {}
+  HostPool(ops::Device& device, std::size_t bytes, std::size_t block_bytes)
+      : device_(device), block_bytes_(block_bytes), capacity_(bytes / block_bytes) {}
 
   [[nodiscard]] std::size_t capacity() const { return capacity_; }
   [[nodiscard]] std::size_t free() const { return capacity_ - allocated_ + free_.size(); }
@@ -25,6 +26,7 @@ class HostPool {
   std::vector<Block> take(std::size_t count);
 
  private:
+  ops::Device& device_;
   std::size_t block_bytes_;
   std::size_t capacity_;
   std::size_t allocated_ = 0;

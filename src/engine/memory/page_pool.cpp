@@ -3,10 +3,16 @@
 #include <numeric>
 #include <ranges>
 
+#include "engine/memory/mirror.h"
+
 namespace outrider {
 
 PagePool::PagePool(ops::Device& device, int pages, std::size_t page_bytes)
-    : memory_(device.allocate(pages * page_bytes)), page_bytes_(page_bytes), holders_(pages), free_(pages) {
+    : memory_(
+          allocate_on(device, MemoryKind::Device, pages * page_bytes, {{static_cast<std::size_t>(pages), page_bytes}})),
+      page_bytes_(page_bytes),
+      holders_(pages),
+      free_(pages) {
   std::iota(free_.rbegin(), free_.rend(), 0);
 }
 

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "engine/memory/mirror.h"
 #include "engine/memory/request_memory.h"
 
 namespace outrider {
@@ -25,7 +26,9 @@ std::size_t bytes_beside_rooms(const PrefixCache::Limits& limits) {
 ops::Buffer allocate_rooms(ops::Device& device, const PrefixCache::Limits& limits) {
   const std::size_t bytes = room_count(limits) * aligned(limits.snapshot_bytes);
   if (bytes == 0) return {nullptr, nullptr};
-  return limits.on_device > 0 ? device.allocate(bytes) : device.allocate_host(bytes);
+  const Elements rooms{static_cast<std::size_t>(room_count(limits)), aligned(limits.snapshot_bytes),
+                       SharedPart::Recurrent, limits.snapshot_bytes};
+  return allocate_on(device, limits.on_device > 0 ? MemoryKind::Device : MemoryKind::Pinned, bytes, {rooms});
 }
 
 }  // namespace
@@ -40,7 +43,7 @@ PrefixCache::PrefixCache(ops::Device& device, ops::HandleTable& handles, PagePoo
       room_count_(room_count(limits)),
       host_snapshots_(limits.on_device + limits.on_host - room_count_),
       rooms_(allocate_rooms(device, limits)),
-      host_(bytes_beside_rooms(limits), pool.page_bytes()),
+      host_(device, bytes_beside_rooms(limits), pool.page_bytes()),
       pages_(pool) {}
 
 PrefixCache::Match PrefixCache::find(const Prefix& prefix, bool on_device) const {

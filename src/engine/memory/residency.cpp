@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "engine/memory/disk_tier.h"
+#include "engine/memory/mirror.h"
 #include "engine/memory/swap.h"
 
 namespace outrider {
@@ -69,7 +70,11 @@ void Residency::make_states(int count) {
   const int tree_rows = ops::kMaxTreeRows / sharing;
   const std::size_t set_bytes = layout_.bytes - layout_.pending;
   const std::size_t sets = (count + sharing - 1) / sharing;
-  std::byte* all = states_.emplace_back(device_.allocate(count * layout_.pending + sets * set_bytes)).get();
+  const std::vector<Elements> runs{
+      {static_cast<std::size_t>(count), layout_.pending, SharedPart::Recurrent, layout_.priors},
+      {sets, set_bytes, SharedPart::Pending}};
+  const std::size_t bytes = count * layout_.pending + sets * set_bytes;
+  std::byte* all = states_.emplace_back(allocate_on(device_, MemoryKind::Device, bytes, runs)).get();
   for (int i = 0; i < count; ++i) {
     std::byte* data = all + i * layout_.pending;
     std::byte* set = all + count * layout_.pending + i / sharing * set_bytes;

@@ -8,6 +8,7 @@
 #include <utility>
 #include <vector>
 
+#include "engine/memory/mirror.h"
 #include "engine/memory/residency.h"
 
 namespace outrider {
@@ -42,10 +43,10 @@ std::vector<Copier::Copy> Residency::state_copies(const StateBlock& state, const
 // The last pages are the request's own. They go first and in small jobs, since another request is waiting for one.
 void Residency::pause(RequestMemory& memory) {
   const std::size_t page_bytes = pool_.page_bytes();
-  const auto swap =
-      std::make_shared<Swap>(Swap{.data = allocate_pageable(layout_.bytes + memory.pages_.size() * page_bytes),
-                                  .pages = memory.pages_.size(),
-                                  .tree_rows = memory.state_.tree_rows});
+  const auto swap = std::make_shared<Swap>(
+      Swap{.data = allocate_on(device_, MemoryKind::Pageable, layout_.bytes + memory.pages_.size() * page_bytes),
+           .pages = memory.pages_.size(),
+           .tree_rows = memory.state_.tree_rows});
   memory.swap_ = swap;
   while (!memory.pages_.empty()) {
     std::vector<std::int32_t> pages;

@@ -18,6 +18,8 @@ namespace {
 using Bytes = std::span<const std::byte>;
 
 constexpr std::size_t kPieceBytes = std::size_t{16} << 20;
+constexpr std::size_t kSampleBytes = 4096;
+constexpr std::size_t kMostSamples = 2048;
 
 // A value is read in every way that the model's reader could read it.
 void add_metadata(Hasher& hasher, const Gguf& file) {
@@ -47,11 +49,17 @@ void add_configurations(Hasher& hasher, const std::filesystem::path& folder) {
   }
 }
 
-void add_tensors(Hasher& hasher, const StoredTensors& tensors) {
+void add_tensors(Hasher& hasher, const StoredTensors& tensors, bool sampled = false) {
+  const std::size_t period = 1 + tensors.size() / kMostSamples;
+  std::size_t index = 0;
   std::vector<Bytes> pieces;
   for (const auto& [name, tensor] : tensors) {
     hasher.add_text(name).add_text(tensor.type_name).add(tensor.shape.size());
     hasher.add_bytes(std::as_bytes(std::span(tensor.shape)));
+    if (sampled) {
+      if (index++ % period == 0) pieces.push_back(tensor.bytes.first(std::min(kSampleBytes, tensor.bytes.size())));
+      continue;
+    }
     for (std::size_t at = 0; at < tensor.bytes.size(); at += kPieceBytes) {
       pieces.push_back(tensor.bytes.subspan(at, std::min(kPieceBytes, tensor.bytes.size() - at)));
     }
@@ -102,12 +110,24 @@ Digest digest_files(std::span<const ModelFiles* const> all, const std::filesyste
   return hasher.finish();
 }
 
-Digest cache_identity(const Digest& files, const Model& model, const ops::Device& device,
-                      const EngineOptions& options) {
+Digest sample_files(const ModelFiles& files) {
+  Hasher hasher;
+  files.gguf() != nullptr ? add_metadata(hasher, *files.gguf()) : add_configurations(hasher, files.path());
+  add_tensors(hasher, files.tensors(), true);
+  return hasher.finish();
+}
+
+Digest build_identity() {
   Hasher hasher;
   for (const Bytes segment : own_code()) hasher.add(Hasher().add_bytes(segment).finish());
   // The C library's sines and exponentials may round differently from one version to the next.
-  hasher.add_text(gnu_get_libc_version());
+  return hasher.add_text(gnu_get_libc_version()).finish();
+}
+
+Digest cache_identity(const Digest& files, const Model& model, const ops::Device& device,
+                      const EngineOptions& options) {
+  Hasher hasher;
+  hasher.add(build_identity());
   // After its instruction set, a CPU's name counts its threads, which change no bit.
   const std::string name = device.name();
   hasher.add_text(name.substr(0, name.find(',')));

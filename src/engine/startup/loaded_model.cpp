@@ -7,6 +7,7 @@
 
 #include "engine/speculator.h"
 #include "engine/startup/cache_identity.h"
+#include "engine/startup/peers.h"
 #include "engine/startup/tuning_file.h"
 #include "model/checkpoint/draft_checkpoint.h"
 #include "ops/cpu/machine.h"
@@ -166,13 +167,14 @@ LoadedModel::LoadedModel(const std::filesystem::path& path, const EngineOptions&
                          std::vector<std::string>& notes)
     : LoadedModel(Checkpoint(path, options.rope_scale), options, notes) {}
 
-void LoadedModel::check(const std::filesystem::path& path, const EngineOptions& options) {
+bool LoadedModel::check(const std::filesystem::path& path, const EngineOptions& options) {
   std::vector<std::string> notes;
   const LoadedModel planned(Checkpoint(path, options.rope_scale), options, notes, false);
+  return planned.facts_.experts.on_host == 0;
 }
 
 LoadedModel::LoadedModel(const Checkpoint& checkpoint, const EngineOptions& options, std::vector<std::string>& notes,
-                         bool loads)
+                         bool loads, Peers* peers)
     : options_(options) {
   check_options(options);
   const ModelConfig& config = checkpoint.config();
@@ -184,7 +186,7 @@ LoadedModel::LoadedModel(const Checkpoint& checkpoint, const EngineOptions& opti
   const std::optional<DraftCheckpoint> draft = open_draft(options, config, notes);
   tower_.emplace(checkpoint, options, notes);
   device_ = open_device(options, notes);
-  free_at_start_ = device_->memory().free;
+  free_at_start_ = peers != nullptr ? peers->connect(*device_, options_) : device_->memory().free;
   note_unmet_options(options, checkpoint, *device_, notes);
 
   const std::vector<ops::TunedCodec> tuning = find_tuning(options, *device_, notes);
@@ -192,10 +194,15 @@ LoadedModel::LoadedModel(const Checkpoint& checkpoint, const EngineOptions& opti
   model_options.tuning = tuning;
   model_options.draft = draft ? &*draft : nullptr;
   measure(checkpoint, model_options);
+  if (peers != nullptr) {
+    peers->divide(checkpoint, *device_, available(), model_options, options_);
+    measure(checkpoint, model_options);
+  }
   fit_weights(checkpoint, model_options, notes);
   fit_tower(model_options, notes);
   fit_requests(checkpoint, model_options);
   fit_draft_head(checkpoint, model_options, notes);
+  if (peers != nullptr) facts_.weights = peers->agree(checkpoint, *device_, model_options);
   if (loads) model_.emplace(checkpoint, *device_, model_options);
   if (loads) tower_->load(*device_);
   if (loads && !options.cache_dir.empty()) {
@@ -212,7 +219,7 @@ void LoadedModel::measure(const Checkpoint& checkpoint, const ModelOptions& mode
             .own_memory = !device_->traits().shares_host_memory,
             .host_total = ops::cpu::usable_memory().total,
             .driver = device_->memory().context,
-            .page = sizes.page,
+            .page = std::max<std::size_t>(sizes.page, 1),  // a rank may have no attention layer
             .state = layout_->bytes,
             .pending = sizes.pending,
             .snapshot = layout_->snapshot_bytes(),

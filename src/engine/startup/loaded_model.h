@@ -14,6 +14,8 @@
 
 namespace outrider {
 
+class Peers;
+
 // Adds a note if it has to fall back on the CPU.
 std::unique_ptr<ops::Device> open_device(const EngineOptions& options, std::vector<std::string>& notes);
 
@@ -25,9 +27,12 @@ class LoadedModel {
   LoadedModel(const std::filesystem::path& path, const EngineOptions& options, std::vector<std::string>& notes);
   LoadedModel(const Checkpoint& checkpoint, const EngineOptions& options, std::vector<std::string>& notes)
       : LoadedModel(checkpoint, options, notes, true) {}
+  // Loads one rank's share.
+  LoadedModel(const Checkpoint& checkpoint, const EngineOptions& options, std::vector<std::string>& notes, Peers& peers)
+      : LoadedModel(checkpoint, options, notes, true, &peers) {}
 
-  // Makes every refusal that the constructor would, and reads no weights.
-  static void check(const std::filesystem::path& path, const EngineOptions& options);
+  // Makes every refusal that the constructor would, and reads no weights. Says whether all would be on the device.
+  static bool check(const std::filesystem::path& path, const EngineOptions& options);
 
   ops::Device& device() { return *device_; }
   Model& model() { return *model_; }
@@ -43,7 +48,8 @@ class LoadedModel {
   [[nodiscard]] MemoryFacts facts() const;
 
  private:
-  LoadedModel(const Checkpoint& checkpoint, const EngineOptions& options, std::vector<std::string>& notes, bool loads);
+  LoadedModel(const Checkpoint& checkpoint, const EngineOptions& options, std::vector<std::string>& notes, bool loads,
+              Peers* peers = nullptr);
 
   // These leave the sizes in `facts_`.
   void measure(const Checkpoint& checkpoint, const ModelOptions& model_options);
