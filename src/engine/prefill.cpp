@@ -128,6 +128,7 @@ void Prefill::add_chunk(Sequence& sequence, int rows, ops::Handle mask) {
   const spec::Text& text = sequence.text();
   const int start = sequence.prefilled();
   builder_.add_sequence(text.memory, start);
+  builder_.follow(text.tokens);
   for (int next = start + 1; next <= start + rows; ++next) {
     builder_.add_row(text.tokens[next - 1]);
     // A draw that may only take the prompt's next token gives that token's log-probability.

@@ -56,6 +56,7 @@ void Round::add(Sequence& sequence) {
   const spec::Text& text = sequence.text();
   const int start = text.size() - 1;
   builder_.add_sequence(text.memory, start, sequence.accepted_rows());
+  builder_.follow(text.tokens);
   const auto add_row = [&](int index, TokenId token, int parent, std::span<const TokenId> drafts) {
     ops::Row& row = builder_.add_row(token);
     row.parent = parent;

@@ -16,4 +16,5 @@ outrider_room(model
     decoder.cpp forward.cpp loader.cpp model.cpp state_layout.cpp weights.cpp
     draft/block_model.cpp draft/draft_head.cpp draft/shortlist.cpp draft/weights.cpp
     shards/cutter.cpp shards/lookup.cpp shards/plan.cpp shards/hand_over.cpp
+    ngram_table.cpp stream_residual.cpp
   LINKS outrider_checkpoint outrider_ops)

@@ -129,12 +129,22 @@ LayerWeights Loader::layer(int index) {
     result.mixer = delta_rule(index);
     result.mixer_out = own(DeltaOut);
   }
+  result.around_mixer.streams =
+      stream_mixer(result.around_mixer.norm, MixerStreamDown, MixerStreamUp, index, MixerStreamInject);
+  result.around_feed_forward.streams = stream_mixer(result.around_feed_forward.norm, FeedForwardStreamDown,
+                                                    FeedForwardStreamUp, index, FeedForwardStreamInject);
   if (table_.has(Router, index)) {
     result.feed_forward = experts(index);
   } else {
     result.feed_forward = ops::FeedForward{own(Gate), own(Up), own(Down)};
   }
   return result;
+}
+
+ops::StreamMixer Loader::stream_mixer(const float* norm, Tensor down, Tensor up, int layer,
+                                      std::optional<Tensor> inject) {
+  if (config_.streams.count == 0) return {};
+  return {norm, matrix(down, layer), matrix(up, layer), inject ? matrix(*inject, layer) : ops::Matrix{}};
 }
 
 ResidualWeights Loader::residual(Tensor norm, Tensor conv_base, Tensor conv_deltas, int layer) {

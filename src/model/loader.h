@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <vector>
 
 #include "model/checkpoint/tensor_table.h"
@@ -31,6 +32,9 @@ class Loader {
   // Puts single matrices of one shape one above the other. If their types differ, all become Q8_0.
   ops::Matrix stacked(const std::vector<StoredMatrices>& matrices);
   LayerWeights layer(int index);
+  // It is empty in a model with one residual stream, and has no `inject` unless that is named.
+  ops::StreamMixer stream_mixer(const float* norm, Tensor down, Tensor up, int layer,
+                                std::optional<Tensor> inject = {});
 
  private:
   ops::Matrix as_shard(ops::Matrix matrix, Tensor tensor, Arena& arena);

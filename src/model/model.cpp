@@ -13,6 +13,7 @@
 #include "model/draft/block_model.h"
 #include "model/draft/draft_head.h"
 #include "model/forward.h"
+#include "model/ngram_table.h"
 #include "model/shards/lookup.h"
 #include "model/step_runner.h"
 #include "model/weights.h"
@@ -25,6 +26,7 @@ namespace outrider {
 namespace {
 
 constexpr int kTargetProgram = 0;
+constexpr int kFromNgramsProgram = 7;
 int mtp_program(int shortlist) { return 1 + 2 * shortlist; }
 int block_program(int shortlist) { return 2 + 2 * shortlist; }
 
@@ -72,6 +74,9 @@ void add_layer(const LayerWeights& layer, bool is_target, const ops::Device& dev
     return bytes;
   };
   std::size_t dense = bytes_of(layer.mixer_in) + bytes_of({layer.mixer_out});
+  for (const ops::StreamMixer& mixer : {layer.around_mixer.streams, layer.around_feed_forward.streams}) {
+    if (mixer.down.rows > 0) dense += bytes_of({mixer.down, mixer.up, mixer.inject});
+  }
   if (const auto* op = std::get_if<ops::Experts>(&layer.feed_forward)) {
     const std::size_t routed = bytes_of({op->routed.gate, op->routed.up, op->routed.down});
     dense += bytes_of({op->router, op->shared_gate, op->shared.gate, op->shared.up, op->shared.down});
@@ -110,6 +115,10 @@ struct Model::Parts {
       lookup.emplace(weights.embedding, options.shard, std::max(options.max_prefill_rows, options.max_tree_rows),
                      arena);
     }
+    if (weights.ngram && !arena.is_counting()) {
+      ngrams.emplace(checkpoint.config().ngram, weights.ngram->table,
+                     std::max(options.max_prefill_rows, options.max_tree_rows), device);
+    }
     if (options.draft != nullptr) draft_config = options.draft->config();
     if (!options.shard.draws()) return;
     if (options.draft != nullptr) {
@@ -130,7 +139,8 @@ struct Model::Parts {
 
   Checkpoint checkpoint;
   ModelOptions options;
-  ops::Buffer host_block;  // outlasts `block`, whose release waits for the device
+  std::optional<NgramTable> ngrams;
+  ops::Buffer host_block;  // like `ngrams`, it outlasts `block`, whose release waits for the device
   ops::Buffer block;
   Arena arena;
   Arena host_arena;
@@ -154,9 +164,13 @@ ModelSizes Model::sizes(const Checkpoint& checkpoint, ops::Device& device, const
                    .pending = parts.weights.state.bytes().pending,
                    .pending_layers = parts.weights.state.pending_layers(),
                    .page = parts.weights.state.bytes().page,
-                   .hidden = checkpoint.config().width * sizeof(float),
+                   .hidden = checkpoint.config().residual_width() * sizeof(float),
                    .on_host = parts.host_arena.used(),
                    .token_dense = device.matrix_bytes(parts.weights.head)};
+  if (const auto& ngram = parts.weights.ngram) {
+    sizes.ngram_table = ngram->table.bytes();
+    sizes.token_dense += device.matrix_bytes(ngram->op.key) + device.matrix_bytes(ngram->op.value);
+  }
   if (options.shard.ranks > 1) sizes.duplicated = parts.arena.duplicates();
   for (const LayerWeights& layer : parts.weights.layers) add_layer(layer, true, device, sizes);
   if (parts.weights.mtp) add_layer(parts.weights.mtp->layer, false, device, sizes);
@@ -198,9 +212,20 @@ ops::StepId Model::run(const ops::Step& step) {
   if (runner_ != nullptr) return runner_->run(StepRunner::Network::Target, step, 0, handles_);
   Parts& parts = *parts_;
   parts.last_head = &parts.head;
-  return parts.arena.device().run(bind(step), parts.program(kTargetProgram), [&] {
-    parts.forward.target(parts.head, !step.draws.empty(), parts.block_model.get());
-  });
+  ops::Device& device = parts.arena.device();
+  const ops::BoundStep& bound = bind(step);
+  const auto begin = [&] { parts.forward.begin_target(parts.block_model.get()); };
+  const auto end = [&](const float* ngrams) {
+    parts.forward.end_target(ngrams, parts.head, !step.draws.empty(), parts.block_model.get());
+  };
+  if (!parts.ngrams) return device.run(bound, parts.program(kTargetProgram), [&] { begin(), end(nullptr); });
+  return parts.ngrams->feed(
+      step, [&] { return device.run(bound, parts.program(kTargetProgram), begin); },
+      [&](const float* ngrams) { return device.run(bound, parts.program(kFromNgramsProgram), [&] { end(ngrams); }); });
+}
+
+void Model::preload_ngram_table() {
+  if (parts_->ngrams) parts_->ngrams->preload();
 }
 
 ops::StepId Model::run_mtp(const ops::Step& step, int shortlist) {

@@ -43,14 +43,15 @@ struct ModelOptions {
 
 // In bytes, of device memory unless said otherwise.
 struct ModelSizes {
-  std::size_t loaded = 0;   // weights and buffers: all that a Model allocates. The device's scratch comes on top
-  std::size_t state = 0;    // StepSequence::state; 0 without DeltaNet layers
-  std::size_t pending = 0;  // StepSequence::pending; likewise
-  int pending_layers = 0;   // which have equal parts of it
-  std::size_t page = 0;     // one cache page, which holds every attention layer's part, MTP's and the draft's
-  std::size_t hidden = 0;   // Row::hidden_in and Row::hidden_out
-  std::size_t on_host = 0;  // weights, with ModelOptions::offload
-  int experts = 0;          // routed ones, in all layers
+  std::size_t loaded = 0;       // weights and buffers: all that a Model allocates. The device's scratch comes on top
+  std::size_t state = 0;        // StepSequence::state; 0 without DeltaNet layers
+  std::size_t pending = 0;      // StepSequence::pending; likewise
+  int pending_layers = 0;       // which have equal parts of it
+  std::size_t page = 0;         // one cache page, which holds every attention layer's part, MTP's and the draft's
+  std::size_t hidden = 0;       // Row::hidden_in and Row::hidden_out
+  std::size_t on_host = 0;      // weights, with ModelOptions::offload
+  std::size_t ngram_table = 0;  // in its mapped files
+  int experts = 0;              // routed ones, in all layers
   std::size_t largest_layer_experts = 0;
   // The weights that decoding one token reads.
   std::size_t token_dense = 0;
@@ -59,7 +60,7 @@ struct ModelSizes {
 };
 
 // A checkpoint's weights on a device, and the forward pass. It must not outlive the device, but may outlive the
-// checkpoint. It uses the device's programs 0 to 6, so a device serves one model.
+// checkpoint. It uses the device's programs 0 to 7, so a device serves one model.
 class Model {
  public:
   // This is quick, since it allocates nothing and reads no matrix. It throws FileError for a model past the device's
@@ -86,13 +87,17 @@ class Model {
   [[nodiscard]] std::size_t page_bytes() const { return sizes_.page; }
   [[nodiscard]] std::size_t hidden_bytes() const { return sizes_.hidden; }
 
+  // Starts to bring the n-gram table, if there is one, into the file cache.
+  void preload_ngram_table();
+
   // Steps name device memory by the handles of this table.
   ops::HandleTable& handles() { return handles_; }
 
   // These queue a step, whose draws the device gives. They throw std::invalid_argument if it is past the limits.
 
-  // The target model. Each row's state after the final norm goes to its hidden_out, and the block drafter's keys and
-  // values for it go to the cache.
+  // The target model. Each row's state after the final norm, or all its residual streams before the last mixer, go to
+  // its hidden_out, and the block drafter's keys and values for it go to the cache. A model with an n-gram layer queues
+  // two steps and gives the second. It needs each sequence's preceding tokens, and takes no row with a token_in.
   ops::StepId run(const ops::Step& step);
 
   // The MTP layer. The row made from the state of position t (hidden_in) and token t + 1 is at position t + 1, so a

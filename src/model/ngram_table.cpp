@@ -9,6 +9,7 @@
 #include <cstddef>
 #include <stdexcept>
 #include <stop_token>
+#include <utility>
 
 #include "formats/load_threads.h"
 
@@ -71,20 +72,34 @@ void find_ngram_rows(const NgramConfig& config, const ops::Step& step, std::vect
   }
 }
 
+NgramTable::NgramTable(const NgramConfig& config, RowTable table, int most_rows, ops::Device& device)
+    : config_(config),
+      table_(std::move(table)),
+      device_(device),
+      embeddings_(device.allocate_host(sizeof(float) * most_rows * config.heads() * config.head_width)) {}
+
 void NgramTable::preload() {
   preloader_ = std::jthread([this](const std::stop_token& stop) {
     for (const std::span<const std::byte> bytes : table_.mapped()) touch_pages(bytes, stop);
   });
 }
 
-void NgramTable::read(std::span<const std::int64_t> rows, float* out) {
+ops::StepId NgramTable::feed(const ops::Step& step, const std::function<ops::StepId()>& before,
+                             const std::function<ops::StepId(const float*)>& after) {
   constexpr std::size_t kBatch = 256;
   constexpr std::size_t kRowsWorthAThread = 512;
-  const auto read_one = [&](std::size_t batch) {
-    const std::size_t first = batch * kBatch;
-    read_batch(rows.subspan(first, std::min(kBatch, rows.size() - first)), out + first * table_.columns());
+  constexpr std::size_t kMostThreads = 16;
+  find_ngram_rows(config_, step, rows_);
+  const ops::StepId queued = before();
+  // A step that has left the device's queue has ended.
+  if (reader_ && queued - *reader_ < ops::kMaxQueuedSteps) device_.wait_for(*reader_);
+  auto* embeddings = reinterpret_cast<float*>(embeddings_.get());
+  const auto read = [&](std::size_t batch) {
+    const std::span rest = std::span(rows_).subspan(batch * kBatch);
+    read_batch(rest.first(std::min(kBatch, rest.size())), embeddings + batch * kBatch * table_.columns());
   };
-  on_load_threads((rows.size() + kBatch - 1) / kBatch, read_one, std::min<std::size_t>(rows.size() / kRowsWorthAThread, 16));
+  on_load_threads((rows_.size() + kBatch - 1) / kBatch, read, std::min(rows_.size() / kRowsWorthAThread, kMostThreads));
+  return reader_.emplace(after(embeddings));
 }
 
 // Page faults would read a disk one row after the other, and requests cost more than the rows that are in memory.

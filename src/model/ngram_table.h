@@ -2,13 +2,15 @@
 
 #include <atomic>
 #include <cstdint>
+#include <functional>
+#include <optional>
 #include <span>
 #include <thread>
 #include <vector>
 
 #include "formats/row_table.h"
 #include "model/checkpoint/config.h"
-#include "ops/step.h"
+#include "ops/device.h"
 
 namespace outrider {
 
@@ -19,17 +21,26 @@ void find_ngram_rows(const NgramConfig& config, const ops::Step& step, std::vect
 // The n-gram embeddings, which stay in their mapped files. The host reads the few that a step needs.
 class NgramTable {
  public:
-  explicit NgramTable(RowTable table) : table_(std::move(table)) {}
+  // `config` and `device` must outlive it.
+  NgramTable(const NgramConfig& config, RowTable table, int most_rows, ops::Device& device);
 
-  // Brings the whole table into the file cache, on a thread of its own. read() need not wait for that.
+  // Brings the whole table into the file cache, on a thread of its own. Steps need not wait for that.
   void preload();
-  // Many rows are read on several threads.
-  void read(std::span<const std::int64_t> rows, float* out);
+
+  // Reads the step's embeddings while the device runs what `before` queues, and then gives them to `after`, whose
+  // result it returns. So no kernel waits for the host, however slow the disk is. They are always at one address.
+  ops::StepId feed(const ops::Step& step, const std::function<ops::StepId()>& before,
+                   const std::function<ops::StepId(const float*)>& after);
 
  private:
   void read_batch(std::span<const std::int64_t> rows, float* out);
 
+  const NgramConfig& config_;
   RowTable table_;
+  ops::Device& device_;
+  std::vector<std::int64_t> rows_;
+  ops::Buffer embeddings_;
+  std::optional<ops::StepId> reader_;  // the last step that was given them
   // While this is above zero, rows are taken to come from a disk. It counts down the rows that are read quickly.
   std::atomic<int> wary_rows_ = 1;
   std::jthread preloader_;

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "model/arena.h"
+#include "ops/streams.h"
 
 namespace outrider {
 
@@ -13,6 +14,7 @@ struct ResidualWeights {
   const float* norm = nullptr;
   const float* conv_base = nullptr;  // DFlash2's, [before | after, kernel, width]
   ops::Matrix conv_deltas;
+  ops::StreamMixer streams;  // if the model has several
 };
 
 // The policy by which sublayers meet the residual stream. This is the usual one, x += sublayer(RMSNorm(x)), in which

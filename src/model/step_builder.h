@@ -60,6 +60,13 @@ class StepBuilder {
     if (step_.kind == ops::StepKind::Tree && memory.page_ids != nullptr) note_shared_pages(*memory.page_ids);
   }
 
+  // Every step of the target must say this of each sequence: `tokens` begin with those before the newest one's start.
+  void follow(std::span<const TokenId> tokens) {
+    ops::StepSequence& sequence = step_.sequences.back();
+    const int count = std::min(sequence.start, ops::kPrecedingTokens);
+    std::ranges::reverse_copy(tokens.subspan(sequence.start - count, count), sequence.preceding.begin());
+  }
+
   // The new row continues the one before it, unless the caller changes its parent.
   ops::Row& add_row(TokenId token) {
     return step_.rows.emplace_back(ops::Row{.token = token,

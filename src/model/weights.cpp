@@ -5,6 +5,24 @@
 #include "model/loader.h"
 
 namespace outrider {
+namespace {
+
+NgramWeights load_ngram(Loader& loader, const ModelConfig& config, int first_layer, StateLayout& state) {
+  const int layer = config.ngram.layer;
+  ops::NgramLayer op{.streams = {.count = config.streams.count, .width = config.width},
+                     .key = loader.matrix(Tensor::NgramKey, layer),
+                     .value = loader.matrix(Tensor::NgramValue, layer),
+                     .key_norm = loader.values(Tensor::NgramKeyNorm, layer),
+                     .query_norm = loader.values(Tensor::NgramQueryNorm, layer),
+                     .convolution_norm = loader.values(Tensor::NgramConvNorm, layer),
+                     .convolution = loader.values(Tensor::NgramConvolution, layer),
+                     .taps = config.ngram.kernel,
+                     .dilation = config.ngram.size};
+  op.state_offset = state.add({.bytes = {.state = op.state_bytes()}}).state;
+  return {layer - first_layer, op, loader.table().ngram_table(layer)};
+}
+
+}  // namespace
 
 Weights load_weights(const Checkpoint& checkpoint, const ModelOptions& options, Arena& arena, Arena& host) {
   const ModelConfig& config = checkpoint.config();
@@ -25,12 +43,20 @@ Weights load_weights(const Checkpoint& checkpoint, const ModelOptions& options, 
   const int end = std::min(shard.end_layer, layers);
   weights.final_norm = shard.draws() ? loader.values(Tensor::FinalNorm) : loader.values(Tensor::MixerNorm, end);
   for (int layer = shard.first_layer; layer < end; ++layer) weights.layers.push_back(loader.layer(layer));
+  if (shard.draws()) {
+    weights.final_mixer = loader.stream_mixer(weights.final_norm, Tensor::FinalStreamDown, Tensor::FinalStreamUp, 0);
+  }
+  if (config.ngram.layer >= shard.first_layer && config.ngram.layer < end) {
+    weights.ngram = load_ngram(loader, config, shard.first_layer, weights.state);
+  }
   if (options.mtp && shard.draws()) {
     weights.mtp = {.token_norm = loader.values(Tensor::MtpTokenNorm, layers),
                    .hidden_norm = loader.values(Tensor::MtpHiddenNorm, layers),
                    .input = loader.matrix(Tensor::MtpInput, layers),
                    .layer = loader.layer(layers),
                    .final_norm = loader.values(Tensor::MtpFinalNorm, layers)};
+    weights.mtp->final_mixer =
+        loader.stream_mixer(weights.mtp->final_norm, Tensor::MtpFinalStreamDown, Tensor::MtpFinalStreamUp, layers);
   }
   return weights;
 }

@@ -4,6 +4,7 @@
 #include <optional>
 #include <vector>
 
+#include "formats/row_table.h"
 #include "model/decoder.h"
 #include "model/model.h"
 
@@ -26,13 +27,22 @@ struct MtpWeights {
   ops::Matrix input;
   LayerWeights layer;
   const float* final_norm = nullptr;
+  ops::StreamMixer final_mixer;
+};
+
+struct NgramWeights {
+  int layer = 0;       // of Weights::layers, before which it runs
+  ops::NgramLayer op;  // without its buffers
+  RowTable table;
 };
 
 struct Weights {
   ops::Matrix embedding;
   std::vector<LayerWeights> layers;   // from Shard::first_layer on
   const float* final_norm = nullptr;  // or that of the next rank's first layer
+  ops::StreamMixer final_mixer;       // with several residual streams, it gives the head's input
   ops::Matrix head;
+  std::optional<NgramWeights> ngram;  // unless another rank has it
   std::optional<MtpWeights> mtp;
   StateLayout state;  // a block draft adds its layers too
 };

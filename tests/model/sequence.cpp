@@ -42,6 +42,7 @@ ops::Step Sequence::chain(ops::StepKind kind, std::span<const TokenId> tokens, i
   StepBuilder builder;
   builder.start(kind);
   builder.add_sequence(memory_, start, replay);
+  if (start <= std::ssize(kept_)) builder.follow(kept_);  // MTP's drafts go further
   for (int i = 0; i < std::ssize(tokens); ++i) {
     builder.add_row(tokens[i]).hidden_out = hidden_.at(start + i);
     builder.add_draw({.position = start + i + 1});
@@ -107,7 +108,7 @@ void Sequence::fill_mtp(ops::StepKind kind, int begin, int end) {
 Rows Sequence::draft(ops::StepKind kind, int begin, int end) {
   model_.run_mtp(mtp_chain(kind, begin, end), shortlist_);
   wait();
-  Rows states(end - begin, std::vector<float>(model_.config().width));
+  Rows states(end - begin, std::vector<float>(model_.config().residual_width()));
   for (int position = begin; position < end; ++position) {
     device_.download(std::as_writable_bytes(std::span(states[position - begin])),
                      model_.handles().address(mtp_hidden_.at(position)));

@@ -15,11 +15,12 @@
 #include "formats/codecs.h"
 #include "ops/device.h"
 #include "ops/drafting.h"
+#include "ops/streams.h"
 
 namespace outrider {
 
 // Wraps a device of either kind. The operator named `fault` reads one of its inputs multiplied by 1 + `error`.
-class FaultyDevice : public ops::Device, public ops::Drafting {
+class FaultyDevice : public ops::Device, public ops::Drafting, public ops::Streams {
  public:
   FaultyDevice(std::unique_ptr<ops::Device> device, std::string fault, float error)
       : device_(std::move(device)), fault_(std::move(fault)), factor_(1 + error) {}
@@ -86,6 +87,32 @@ class FaultyDevice : public ops::Device, public ops::Drafting {
     });
   }
 
+  void apply(const ops::UpdateStreams& op) override {
+    pass_on(*device_->streams(), "UpdateStreams", op,
+            [&](auto& wrong) { spoil(wrong.update.output, rows_ * op.streams.width); });
+  }
+  void apply(const ops::MixStreams& op) override {
+    ops::MixStreams wrong = op;
+    if (fault_ == "MixerDown") spoil(wrong.mixer.down);
+    if (fault_ == "MixerUp") spoil(wrong.mixer.up);
+    if (fault_ == "MixerInject" && op.mixer.inject.rows > 0) spoil(wrong.mixer.inject);
+    device_->streams()->apply(wrong);
+  }
+  void apply(const ops::StreamsHead& op) override {
+    pass_on(*device_->streams(), "StreamsHead", op, [&](auto& wrong) { spoil(wrong.head); });
+  }
+  void apply(const ops::MtpStreams& op) override {
+    pass_on(*device_->streams(), "MtpStreams", op,
+            [&](auto& wrong) { spoil(wrong.hidden_norm, op.streams.row_values()); });
+  }
+  void apply(const ops::NgramLayer& op) override {
+    ops::NgramLayer wrong = op;
+    if (fault_ == "NgramGate") spoil(wrong.key_norm, op.key.rows);
+    if (fault_ == "NgramValue") spoil(wrong.value);
+    if (fault_ == "NgramConvolution") spoil(wrong.convolution, op.key.rows * op.taps);
+    device_->streams()->apply(wrong);
+  }
+
   // No CUDA graph is used, since spoil() reads device memory in the middle of a step.
   ops::StepId run(const ops::BoundStep& step, int /*program*/, const std::function<void()>& operators) override {
     rows_ = static_cast<int>(step.rows.size());
@@ -108,6 +135,7 @@ class FaultyDevice : public ops::Device, public ops::Drafting {
   }
 
   ops::Drafting* drafting() override { return this; }
+  ops::Streams* streams() override { return this; }
   [[nodiscard]] std::string name() const override { return "faulty " + device_->name(); }
   [[nodiscard]] ops::DeviceTraits traits() const override { return device_->traits(); }
   [[nodiscard]] ops::MemoryInfo memory() const override { return device_->memory(); }

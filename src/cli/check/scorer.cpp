@@ -67,6 +67,7 @@ std::vector<double> Scorer::losses(std::span<const TokenId> tokens, const Readin
     const std::size_t end = std::min(start + step_rows, tokens.size() - 1);
     builder.start(reading.kind);
     builder.add_sequence(memory_, static_cast<int>(start), std::span(replay).first(start > 0 ? replay.size() : 0));
+    builder.follow(tokens);
     for (std::size_t index = start; index < end; ++index) {
       builder.add_row(tokens[index]).rope_offsets.fill(index >= reading.gap_start ? reading.gap : 0);
       builder.add_draw({.position = static_cast<int>(index) + 1});

@@ -272,6 +272,10 @@ void DraftCheckpoint::check_fit(const ModelConfig& target) {
   const auto compare = [&](std::string_view what, int own, int targets) {
     if (own != 0 && own != targets) refuse(fmt::format("it needs {} {}, and the model has {}", what, own, targets));
   };
+  if (target.streams.count > 0) {
+    refuse(fmt::format("a block draft reads one residual stream, and {} has {}; leave out --draft to use its MTP",
+                       target.architecture, target.streams.count));
+  }
   const int layers = static_cast<int>(target.layers.size());
   compare("a hidden size of", config_.width, target.width);
   compare("a layer count of", config_.target_layers, layers);
