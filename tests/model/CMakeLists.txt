@@ -8,6 +8,15 @@ add_executable(count_undraftable EXCLUDE_FROM_ALL count_undraftable.cpp)
 target_include_directories(count_undraftable PRIVATE ${PROJECT_SOURCE_DIR}/tests)
 target_link_libraries(count_undraftable PRIVATE outrider_model outrider_text)
 
+add_library(outrider_rank_script STATIC rank_script.cpp)
+target_include_directories(outrider_rank_script PUBLIC ${PROJECT_SOURCE_DIR}/tests)
+target_link_libraries(outrider_rank_script PUBLIC outrider_model)
+
+add_executable(measure_shards measure_shards.cpp)
+target_link_libraries(measure_shards PRIVATE outrider_rank_script)
+
+outrider_tests(shards SOURCES shards_test.cpp LINKS outrider_rank_script outrider_test_models outrider_test_workbench)
+
 outrider_tests(model
   SOURCES block_draft_test.cpp
           published_layouts_test.cpp

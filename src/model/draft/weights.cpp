@@ -56,6 +56,7 @@ DraftWeights load_draft_weights(const ModelOptions& options, StateLayout& state,
     std::ranges::copy(loader.table().values(Tensor::KeyNorm, index), std::back_inserter(key_norms));
   }
   weights.context_kv = loader.stacked(keys_and_values);
+  weights.context_kv.shard.whole_rows = static_cast<int>(keys_and_values.size()) * options.draft->layout().sizes.keys;
   weights.context.first.key_norm = arena.store(key_norms);
   weights.context.first.cache_only = true;
 

@@ -60,7 +60,7 @@ std::vector<int> deal_layers(const Checkpoint& checkpoint, ops::Device& device, 
   const int ranks = static_cast<int>(free_bytes.size());
   if (ranks > layers) {
     throw std::invalid_argument(
-        fmt::format("{} ranks cannot share {} layers; 2 to {} would work", ranks, layers, layers));
+        fmt::format("a split by layers takes at most one rank for each of the model's {}, not {}", layers, ranks));
   }
   options.offload = false;
   options.shard = {};
