@@ -10,7 +10,9 @@ FROM ${BUILD_IMAGE} AS build
 RUN apt-get update && apt-get install -y --no-install-recommends dpkg-dev file
 COPY . /source
 WORKDIR /source
-RUN ./run.sh --version && cd build && cpack -G DEB -B /package
+# No card is visible during a build, so run.sh would leave the kernels out.
+RUN bash -ec 'source tools/setup.sh; install_build_packages; without_a_card=$every_card build -DOUTRIDER_TESTS=OFF' \
+    && cd build && cpack -G DEB -B /package
 
 # The CUDA runtime is linked into the program, and the container engine mounts the driver.
 FROM docker.io/library/ubuntu:24.04
@@ -20,7 +22,7 @@ RUN apt-get update \
     && rm -r /tmp/*.deb /var/lib/apt/lists/* \
     && useradd --system --create-home --home-dir /var/lib/outrider outrider
 USER outrider
-ENV HOME=/var/lib/outrider OUTRIDER_HOST=0.0.0.0 NVIDIA_DRIVER_CAPABILITIES=compute
+ENV HOME=/var/lib/outrider OUTRIDER_HOST=0.0.0.0 NVIDIA_DRIVER_CAPABILITIES=compute,utility
 VOLUME /var/lib/outrider
 EXPOSE 8080
 ENTRYPOINT ["outrider"]
