@@ -9,7 +9,7 @@ outrider_room(cli
     bench/bench.cpp bench/measure.cpp bench/report.cpp bench/statistics.cpp bench/workloads.cpp
     check/check.cpp check/conventions.cpp check/divergence.cpp check/findings.cpp check/replies.cpp check/scorer.cpp
     check/subject.cpp check/texts.cpp
-    doctor.cpp table.cpp tune/crossovers.cpp tune/expert_bench.cpp tune/tune.cpp
+    choosing.cpp doctor.cpp table.cpp tune/crossovers.cpp tune/expert_bench.cpp tune/tune.cpp
   LINKS outrider_server outrider_chat outrider_engine outrider_hub CLI11::CLI11 PkgConfig::EDIT)
 set_source_files_properties(arguments.cpp check/check.cpp PROPERTIES
   COMPILE_DEFINITIONS OUTRIDER_VERSION="${PROJECT_VERSION}")
