@@ -4,6 +4,7 @@
 #include <functional>
 
 #include "engine/stopwatch.h"
+#include "ops/transfers.h"
 
 namespace outrider::cli {
 namespace {
@@ -36,7 +37,7 @@ double copy_bandwidth(ops::Device& device) {
 double bus_bandwidth(ops::Device& gpu) {
   const std::size_t bytes = large_bytes(gpu) / 4;
   const ops::Buffer block = gpu.allocate(bytes);
-  const ops::Buffer host = gpu.allocate_host(bytes);
+  const ops::Buffer host = ops::Transfers::of(gpu)->allocate_staging(bytes);
   return best_rate(gpu, bytes, [&] { gpu.upload(block.get(), {host.get(), bytes}); });
 }
 

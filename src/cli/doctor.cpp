@@ -11,6 +11,7 @@
 
 #include "chat/chat_format.h"
 #include "cli/bandwidth.h"
+#include "cli/choosing.h"
 #include "cli/console.h"
 #include "cli/downloads.h"
 #include "cli/load.h"
@@ -21,6 +22,7 @@
 #include "model/checkpoint/draft_checkpoint.h"
 #include "ops/cpu/machine.h"
 #include "ops/cpu/open.h"
+#include "ops/cuda/cards.h"
 #include "ops/cuda/open.h"
 
 namespace outrider::cli {
@@ -60,20 +62,54 @@ void examine_cpu(const EngineOptions& options, Rates& rates) {
   report("host reads", fmt::format("{} thread{}", fmt::join(points, ", "), cores == 1 ? "" : "s"));
 }
 
-void examine_gpu(Rates& rates) {
+void report_cards(const std::vector<ops::CardInfo>& cards) {
+  for (const ops::CardInfo& card : cards) {
+    report(fmt::format("cuda:{}", card.index),
+           fmt::format("{}; {}{}", describe(card),
+                       card.free ? memory_text({*card.free, card.total}) : format_bytes(card.total),
+                       card.is_supported() ? "" : "; too old"));
+  }
+}
+
+// The limit is known only by trying.
+std::string try_pinning(ops::Device& device) {
+  constexpr std::size_t kPiece = std::size_t{128} << 20;
+  const std::size_t most = std::min(ops::cpu::usable_memory().free / 2, std::size_t{4} << 30);
+  std::vector<ops::Buffer> pieces;
+  try {
+    while ((pieces.size() + 1) * kPiece <= most) pieces.push_back(device.allocate_host(kPiece));
+  } catch (const ops::CannotPin&) {
+    return "at most about " + format_bytes((pieces.size() + 1) * kPiece);
+  }
+  return "at least " + format_bytes(pieces.size() * kPiece);
+}
+
+// Gives what a model may take of both memories.
+Machine examine_gpu(const EngineOptions& options, Rates& rates) {
+  Machine machine{.host = ops::cpu::usable_memory().free};
+  std::vector<ops::CardInfo> cards;
   std::unique_ptr<ops::Device> device;
   try {
-    device = ops::open_cuda();
+    cards = ops::list_cards();
+    report_cards(cards);
+    device = ops::open_cuda({.index = options.gpu_index});
   } catch (const std::runtime_error& error) {
     report("GPU", fmt::format("none: {}", error.what()));
-    return;
+    return machine;
   }
-  report("GPU", ops::describe_cuda());
-  report("GPU memory", memory_text(device->memory()));
+  const ops::MemoryInfo memory = device->memory();
+  report("GPU", ops::describe_cuda({.index = options.gpu_index}));
+  report("GPU memory", memory_text(memory));
   rates.gpu = copy_bandwidth(*device);
   report("GPU copies", rate_text(rates.gpu) + ", reads and writes together");
   rates.bus = bus_bandwidth(*device);
   report("bus", rate_text(rates.bus) + " to the GPU");
+  if (cards.front().wsl) report("pinned memory", try_pinning(*device));
+  if (options.device == DeviceChoice::Cpu) return machine;
+  machine.gpu = std::min(memory.context + memory.free - std::min(memory.free, memory.display),
+                         options.gpu_memory_bytes.value_or(memory.total));
+  if (cards.front().integrated) machine.host = 0;
+  return machine;
 }
 
 // Gives the reason why there is no usable draft model, if so, and then takes it out of the options.
@@ -154,8 +190,12 @@ void examine_model(const hub::LocalModel& local, EngineOptions options, const Ra
 void doctor(const Arguments& arguments) {
   Rates rates;
   examine_cpu(arguments.engine, rates);
-  examine_gpu(rates);
-  if (arguments.model.empty()) return;
+  const Machine machine = examine_gpu(arguments.engine, rates);
+  if (arguments.model.empty()) {
+    const std::vector<std::string> lines = recommend(machine);
+    for (std::size_t i = 0; i < lines.size(); ++i) report(i == 0 ? "recommended" : "or", lines[i]);
+    return;
+  }
   // A draft that cannot run is a finding here, and no refusal.
   EngineOptions without_draft = arguments.engine;
   without_draft.draft.clear();

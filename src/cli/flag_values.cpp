@@ -153,9 +153,15 @@ LogLevel parse_log_level(std::string_view text) {
   return static_cast<LogLevel>(parse_choice(name == "warn" ? "warning" : name, kNames));
 }
 
-DeviceChoice parse_device(std::string_view text) {
+NamedDevice parse_device(std::string_view text) {
+  constexpr std::string_view kCard = "cuda:";
+  constexpr int kLastCard = 1023;
+  if (text.starts_with(kCard)) {
+    return {DeviceChoice::Cuda, parse_number(text.substr(kCard.size()), 0, kLastCard)};
+  }
   constexpr std::array<std::string_view, 3> kNames{"auto", "cpu", "cuda"};
-  return std::array{DeviceChoice::Auto, DeviceChoice::Cpu, DeviceChoice::Cuda}.at(parse_choice(text, kNames));
+  return {std::array{DeviceChoice::Auto, DeviceChoice::Cpu, DeviceChoice::Cuda}.at(parse_choice(text, kNames)),
+          std::nullopt};
 }
 
 CacheChoice parse_cache_type(std::string_view text) {

@@ -3,10 +3,12 @@
 
 #include <chrono>
 #include <cstddef>
+#include <optional>
 #include <span>
 #include <stdexcept>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "cli/bench/options.h"
@@ -42,7 +44,9 @@ std::size_t parse_choice(std::string_view text, std::span<const std::string_view
 std::vector<std::string> split_list(std::string_view text);
 
 LogLevel parse_log_level(std::string_view text);
-DeviceChoice parse_device(std::string_view text);
+// A kind of device, or cuda:N.
+using NamedDevice = std::pair<DeviceChoice, std::optional<int>>;
+NamedDevice parse_device(std::string_view text);
 CacheChoice parse_cache_type(std::string_view text);
 DrafterChoice parse_drafters(std::string_view text);
 std::vector<LadderRung> parse_ladder(std::string_view text);

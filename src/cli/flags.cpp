@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <limits>
+#include <tuple>
 #include <vector>
 
 #include "cli/bench/workloads.h"
@@ -22,8 +23,8 @@ constexpr std::chrono::minutes kIdleUnloadOfSeveral{5};
 
 void add_device_flags(Flags& command, EngineOptions& to) {
   FlagGroup add(command, "Device");
-  add.value("--device", "NAME", "auto, cpu or cuda (default auto)",
-            [&to](const std::string& given) { to.device = parse_device(given); });
+  add.value("--device", "NAME", "auto, cpu, cuda or cuda:N (default auto: the freest GPU)",
+            [&to](const std::string& given) { std::tie(to.device, to.gpu_index) = parse_device(given); });
   add.number("--threads", "CPU threads (default: by the cores and the memory bandwidth)", to.threads, 1, 1024);
   to.tuning_file = hub::user_cache_folder() / kTuningFile;
   add.text("--tuning", "FILE", "What outrider tune measured (default ~/.cache/outrider/tuning.json)", to.tuning_file);

@@ -12,6 +12,7 @@
 #include "formats/companions.h"
 #include "model/checkpoint/checkpoint.h"
 #include "model/checkpoint/draft_checkpoint.h"
+#include "ops/cuda/open.h"
 
 namespace outrider::cli {
 namespace {
@@ -41,6 +42,17 @@ void check_files(const fs::path& path) {
   const ChatFormat checked{Checkpoint(path)};
 }
 
+// Whoever has a GPU that cannot be used may not want the download.
+void note_unusable_gpu() {
+  try {
+    ops::open_cuda();
+  } catch (const ops::NoGpuDriver&) {
+    return;
+  } catch (const std::runtime_error& error) {
+    note(fmt::format("the model will run on the CPU: {}", error.what()));
+  }
+}
+
 }  // namespace
 
 void check_loadable(const fs::path& model, EngineOptions options, const ChatOptions& chat) {
@@ -62,6 +74,7 @@ hub::LocalModel fetch_loadable(const std::string& model, EngineOptions& options,
   };
   // The draft is fetched while the model is only a stand-in, so that a wrong draft does not cost the model's download.
   const auto check = [&](const fs::path& stand_in) {
+    if (options.device == DeviceChoice::Auto) note_unusable_gpu();
     fetch_draft(stand_in);
     check_loadable(stand_in, options, chat);
   };

@@ -1,6 +1,7 @@
 #include "engine/engine.h"
 
 #include <fmt/format.h>
+#include <spdlog/spdlog.h>
 
 #include <algorithm>
 #include <atomic>
@@ -10,6 +11,7 @@
 #include <thread>
 #include <utility>
 
+#include "engine/headroom_watch.h"
 #include "engine/memory/disk_tier.h"
 #include "engine/prompt_images.h"
 #include "engine/scheduler.h"
@@ -117,6 +119,7 @@ struct Engine::Worker {
       for (auto& sequence : mail.requests) scheduler.add(std::move(sequence));
       for (const RequestId id : mail.cancelled) scheduler.cancel(id);
       if (mail.stop) break;
+      if (const auto warning = headroom.look(loaded.device())) spdlog::warn("{}", *warning);
       scheduler.advance();
     }
     scheduler.cancel_all();
@@ -132,6 +135,7 @@ struct Engine::Worker {
   Residency residency;
   Scheduler scheduler;
   std::int64_t capacity;
+  HeadroomWatch headroom;
   // These are noted before the thread starts, since only it may ask the device and the speculator from then on.
   std::string device_name = loaded.device().name();
   bool on_gpu = !loaded.device().traits().shares_host_memory;

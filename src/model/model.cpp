@@ -81,6 +81,7 @@ void add_layer(const LayerWeights& layer, bool is_target, const ops::Device& dev
     const std::size_t routed = bytes_of({op->routed.gate, op->routed.up, op->routed.down});
     dense += bytes_of({op->router, op->shared_gate, op->shared.gate, op->shared.up, op->shared.down});
     sizes.experts += op->router.rows;
+    sizes.max_tree_rows = std::min(sizes.max_tree_rows, device.max_tree_rows(*op));
     sizes.largest_layer_experts = std::max(sizes.largest_layer_experts, routed);
     if (is_target) sizes.token_experts += routed / op->router.rows * op->active;
   } else {
@@ -166,7 +167,8 @@ ModelSizes Model::sizes(const Checkpoint& checkpoint, ops::Device& device, const
                    .page = parts.weights.state.bytes().page,
                    .hidden = checkpoint.config().residual_width() * sizeof(float),
                    .on_host = parts.host_arena.used(),
-                   .token_dense = device.matrix_bytes(parts.weights.head)};
+                   .token_dense = device.matrix_bytes(parts.weights.head),
+                   .max_tree_rows = device.traits().max_tree_rows};
   if (const auto& ngram = parts.weights.ngram) {
     sizes.ngram_table = ngram->table.bytes();
     sizes.token_dense += device.matrix_bytes(ngram->op.key) + device.matrix_bytes(ngram->op.value);

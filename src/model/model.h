@@ -56,6 +56,7 @@ struct ModelSizes {
   // The weights that decoding one token reads.
   std::size_t token_dense = 0;
   std::size_t token_experts = 0;
+  int max_tree_rows = ops::kMaxStepRows;  // that the device can take of this model; a count, not bytes
   std::map<std::string_view, std::size_t> duplicated;  // with several ranks, what of `loaded` others hold too, by name
 };
 

@@ -5,6 +5,7 @@
 #include <stdexcept>
 #include <utility>
 
+#include "ops/transfers.h"
 #include "vision/resize.h"
 
 namespace outrider::vision {
@@ -18,6 +19,14 @@ static_assert(kTokenSide == ops::kPatchSide * ops::kCellSide);
 int piece_patches(const ops::Device& device, const TowerOptions& options) {
   if (!device.traits().batches_cheaply) return 128;
   return options.sparing || options.max_tokens > 4096 ? 2048 : 8192;
+}
+
+ops::Buffer pinned_or(ops::Device& device, std::size_t bytes, const auto& otherwise) {
+  try {
+    return device.allocate_host(bytes);
+  } catch (const ops::CannotPin&) {
+    return otherwise();
+  }
 }
 
 ops::PatchHeads heads_of(const TowerConfig& config, std::byte* data = nullptr) {
@@ -139,8 +148,15 @@ TowerSizes Tower::sizes(const TowerConfig& config, ops::Device& device, const To
 Tower::Tower(const TowerFiles& files, ops::Device& device, const TowerOptions& options)
     : device_(device), config_(files.config()), options_(options), stages_(lay_out_stages(config_)) {
   const TowerSizes needed = sizes(config_, device, options);
-  weights_ = options.sparing ? device.allocate_host(needed.weights) : device.allocate(needed.weights);
-  rows_ = options.sparing ? device.allocate_host(needed.rows) : device.allocate(needed.rows);
+  if (options.sparing) {
+    // Kernels read the rows where they are, while the weights are only copied.
+    rows_ = pinned_or(device, needed.rows, [&] { return device.allocate(needed.rows); });
+    weights_ =
+        pinned_or(device, needed.weights, [&] { return ops::Transfers::of(device)->allocate_staging(needed.weights); });
+  } else {
+    weights_ = device.allocate(needed.weights);
+    rows_ = device.allocate(needed.rows);
+  }
   if (keeps_work()) work_ = device.allocate(needed.work);
   write_stages(files, stages_, device, weights_.get(), options.sparing);
 }

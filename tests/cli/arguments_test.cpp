@@ -81,6 +81,8 @@ TEST(Arguments, FlagsReachTheEngineAndTheServer) {
   EXPECT_EQ(got.server.max_body_bytes, 2U << 20);
   EXPECT_EQ(got.engine.context_tokens, 4096);
   EXPECT_EQ(got.engine.device, DeviceChoice::Cpu);
+  EXPECT_EQ(got.engine.gpu_index, std::nullopt);
+  EXPECT_EQ(parse({"doctor", "--device", "cuda:2"}).engine.gpu_index, 2);
   EXPECT_EQ(got.engine.threads, 3);
   EXPECT_EQ(got.engine.max_requests, 8);
   EXPECT_EQ(got.engine.prefix_host_bytes, 0U);
@@ -313,6 +315,8 @@ TEST(Arguments, EachMistakeIsNamed) {
       {{"run", "m", "--seed", "-1"}, "--seed: expected a whole number"},
       {{"run", "m", "--temperature", "nan"}, "--temperature: expected a number"},
       {{"run", "m", "--draft-tokens", "16"}, "from 1 to 15, not \"16\""},
+      {{"run", "m", "--device", "cuda:"}, "from 0 to"},
+      {{"run", "m", "--device", "cuda:-1"}, "from 0 to"},
       {{"run", "m", "--device", "gpu"}, "expected auto, cpu or cuda, not \"gpu\""},
       {{"run", "m", "--spec", "off", "--draft-tokens", "3"}, "--spec off"},
       {{"run", "m", "--draft-tokens", "3", "--draft-ladder", "1:1"}, "excludes"},

@@ -241,6 +241,7 @@ def test_doctor_reports_on_the_machine_and_the_model(call, outrider):
     assert re.match(r"\d+\.\d GB/s with 1", machine["host reads"])
     assert re.match(r"none: \w|.*compute capability", machine["GPU"])
     assert "model" not in machine
+    assert re.match(r"unsloth/\S+:\S+ \(\d|nothing", machine["recommended"])
 
     found = findings(call("doctor", "--device", "cpu", "--spec", "lookup", "--threads", "1024", "--draft", "./absent"))
     assert "context 1024" in found["memory plan"]

@@ -7,6 +7,7 @@
 #include <numbers>
 #include <numeric>
 
+#include "cards.h"
 #include "engine/harness.h"
 #include "engine/startup/loaded_model.h"
 #include "formats/companions.h"
@@ -207,6 +208,19 @@ TEST_P(Images, PassThroughTheGeluThatIsAskedFor) {
 }
 
 // The image takes several pieces, which a sparing tower cuts elsewhere.
+TEST_P(Images, NeedNoPinnedMemory) {
+  const TemporaryFolder folder;
+  const auto files = vision::TowerFiles::find(Checkpoint(kPocket), as_mmproj({"", 576, 8, 80, 1}).write(folder.path()));
+  vision::Pixels pixels({64, 96});
+  std::ranges::fill(pixels.rgb, 77);
+  ScopedStandIn card;
+  card->pinned_limit = 0;
+  const auto own = device();
+  vision::Tower resident(*files, *own, {.max_tokens = 256, .ring_rows = 256});
+  vision::Tower sparing(*files, *own, {.max_tokens = 256, .ring_rows = 256, .sparing = true});
+  EXPECT_EQ(encode(sparing, *own, pixels), encode(resident, *own, pixels));
+}
+
 TEST_P(Images, HaveTheSameRowsWhereverTheTowerLives) {
   const TemporaryFolder folder;
   const Checkpoint checkpoint(kPocket);

@@ -12,6 +12,7 @@
 #include "gpu.h"
 #include "model/sequence.h"
 #include "ops/cpu/open.h"
+#include "ops/cuda/stand_in.h"
 #include "ops/program.h"
 
 namespace outrider {
@@ -120,10 +121,11 @@ TEST_P(StoredBits, OnAGpuOfAnySize) {
   const std::string description = ops::describe_cuda();
   const std::size_t start = description.find("compute capability");
   const std::string kind = description.substr(start, description.find(',', start) - start);
-  // Hopper's own attention splits the keys differently, so without it the card counts as another kind.
+  // Hopper's own attention splits the keys differently, so without it the card counts as another kind. A stand-in
+  // for another card must give that kind's bits, whichever architecture its kernels were compiled for.
   for (const bool portable : {false, true}) {
     const Hashes hashes = hashes_of(GetParam(), ops::open_cuda({.portable = portable}));
-    const std::string key = kind + (portable ? " portable " : " ") + GetParam();
+    const std::string key = kind + (portable || ops::stand_in ? " portable " : " ") + GetParam();
     if (kStored.contains(key) || kind == "compute capability 9.0") {
       expect_stored(key, hashes);
     } else {

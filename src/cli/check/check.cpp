@@ -41,7 +41,8 @@ void describe_model(const std::string& name, const Subject& subject) {
 // Returns whether the model runs on a GPU.
 bool examine_replies(const Subject& subject, Findings& findings) {
   Engine engine(subject.checkpoint.path(), subject.options);
-  Findings::tell("runs on", engine.on_gpu() ? ops::describe_cuda() : engine.device_name());
+  Findings::tell("runs on",
+                 engine.on_gpu() ? ops::describe_cuda({.index = subject.options.gpu_index}) : engine.device_name());
   Findings::tell("memory plan", describe(engine.memory_plan()));
   for (const std::string& line : engine.notes()) Findings::tell("note", line);
   findings.attempt("known answers", [&] { examine_known_answers(subject, engine, findings); });

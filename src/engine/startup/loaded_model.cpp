@@ -132,6 +132,9 @@ void note_unmet_options(const EngineOptions& options, const Checkpoint& checkpoi
   if (!options.cpu_experts && !offloads(config, device)) {
     notes.emplace_back("--no-cpu-experts has no effect: it is for a mixture of experts on a GPU");
   }
+  if (const std::size_t display = device.memory().display; display > 0) {
+    notes.push_back(fmt::format("{} more stays free on the GPU, since it drives a display", format_bytes(display)));
+  }
   if (options.gpu_memory_bytes && device.traits().shares_host_memory)
     notes.emplace_back("--gpu-memory has no effect on a CPU");
 }
@@ -287,8 +290,9 @@ void LoadedModel::fit_requests(const Checkpoint& checkpoint, ModelOptions& model
       static_cast<int>(std::min<std::size_t>(options_.requests_at_once(), 1 + kStateShare.of(spare) / per_request));
   // Only a crowd needs the largest steps, and elsewhere their buffers would be taken from the KV cache.
   const bool crowd = requests > kUsualRequests && requests_within(facts_, options_, spare) > kUsualRequests;
-  size_trees(model_options, requests, crowd ? device_->traits().max_tree_rows : ops::kUsualStepRows);
-  if (model_options.max_tree_rows < ops::kUsualStepRows) facts_.most_requests = requests;
+  const int most_rows = Model::sizes(checkpoint, *device_, model_options).max_tree_rows;
+  size_trees(model_options, requests, std::min(most_rows, crowd ? ops::kMaxStepRows : ops::kUsualStepRows));
+  if (model_options.max_tree_rows < ops::kUsualStepRows) facts_.most_requests = std::min(requests, most_rows);
   facts_.weights = Model::sizes(checkpoint, *device_, model_options).loaded;
 }
 

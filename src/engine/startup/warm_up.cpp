@@ -27,7 +27,7 @@ std::vector<spec::StepShape> usual_shapes(int sequences, int most_rows) {
       if (2 * requests <= most_rows) shapes.push_back({2 * requests, requests});
       continue;
     }
-    const int most = std::min(requests * ops::kMaxTreeRows, ops::kUsualStepRows);
+    const int most = std::min({requests * ops::kMaxTreeRows, ops::kUsualStepRows, most_rows});
     for (int rows = requests; rows <= most; rows = ops::padded_rows(rows + 1)) {
       shapes.push_back({rows, requests});
       if (rows < most && 2 * rows >= requests * ops::kMaxTreeRows) shapes.push_back({rows + 1, requests});

@@ -1,6 +1,6 @@
 # The plans need no CUDA, so every build tests them.
 set(plans attention/tree_plan.cpp experts/expert_plan.cpp matmul/large_m_plan.cpp matmul/small_m_plan.cpp
-  runtime/step_data.cpp)
+  card_choice.cpp runtime/step_data.cpp)
 if(NOT OUTRIDER_CUDA)
   outrider_room(ops_cuda SOURCES absent.cpp ${plans})
   return()
@@ -20,6 +20,7 @@ outrider_room(ops_cuda
     offload/cache_plan.cu offload/expert_cache.cpp offload/expert_fetch.cu
     runtime/built_features.cu runtime/context.cpp runtime/graph.cpp runtime/step_copies.cu
     runtime/handles.cpp runtime/lookahead.cpp runtime/memory.cpp runtime/tensor_map.cpp
+    runtime/nvml.cpp runtime/select_card.cpp
     sample/sample.cu
     shards/exchange.cu shards/experts.cu shards/project.cpp
     streams/mixer.cu streams/ngram.cu streams/rows.cu

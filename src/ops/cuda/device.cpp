@@ -1,27 +1,23 @@
-#include <fmt/format.h>
-
 #include <algorithm>
 #include <array>
-#include <fstream>
 #include <functional>
 #include <map>
 #include <memory>
-#include <optional>
-#include <stdexcept>
 #include <string>
 #include <utility>
 #include <vector>
 
 #include "ops/cuda/delta_rule/state.h"
 #include "ops/cuda/drafting/drafting.h"
+#include "ops/cuda/experts/expert_plan.h"
 #include "ops/cuda/offload/expert_cache.h"
 #include "ops/cuda/open.h"
 #include "ops/cuda/operators.h"
-#include "ops/cuda/runtime/built_features.h"
 #include "ops/cuda/runtime/context.h"
 #include "ops/cuda/runtime/graph.h"
 #include "ops/cuda/runtime/handles.h"
 #include "ops/cuda/runtime/memory.h"
+#include "ops/cuda/runtime/select_card.h"
 #include "ops/cuda/streams/streams.h"
 #include "ops/cuda/vision/vision.h"
 #include "ops/cuda/weights/uploader.h"
@@ -31,47 +27,6 @@
 namespace outrider::ops {
 namespace cuda {
 namespace {
-
-constexpr int kSmallestSharedBytes = 99 << 10;  // sm_86, sm_89 and sm_120
-// Every block of the experts' kernels sorts a step's choices in shared memory. The largest step needs this much.
-constexpr int kRoomySharedBytes = 160 << 10;
-
-int calm_pace(const cudaDeviceProp& properties, int index) {
-  constexpr double kShareOfPeak = 0.88;
-  int clock = 0;
-  int memory_clock = 0;
-  check(cudaDeviceGetAttribute(&clock, cudaDevAttrClockRate, index));
-  check(cudaDeviceGetAttribute(&memory_clock, cudaDevAttrMemoryClockRate, index));
-  if (memory_clock == 0) return 0;
-  const double bytes_per_cycle = 2.0 * memory_clock / clock * properties.memoryBusWidth / 8;
-  return static_cast<int>(1024 * properties.multiProcessorCount / (kShareOfPeak * bytes_per_cycle));
-}
-
-// The driver does not say what a context takes. It is all that is in use if this process has the card to itself, and
-// otherwise no more than a fixed part and a stack for every thread that the card can run.
-std::size_t context_bytes(const cudaDeviceProp& properties) {
-  constexpr std::size_t kFixedBytes = std::size_t{320} << 20;
-  constexpr std::size_t kThreadBytes = 1280;
-  MemoryInfo info;
-  check(cudaMemGetInfo(&info.free, &info.total));
-  return std::min(info.total - info.free,
-                  kFixedBytes + kThreadBytes * properties.multiProcessorCount * properties.maxThreadsPerMultiProcessor);
-}
-
-cudaDeviceProp select_card(int index) {
-  const cudaError_t status = cudaSetDevice(index);
-  if (status == cudaErrorInsufficientDriver || status == cudaErrorStubLibrary) {
-    const int needed = CUDART_VERSION / 1000;
-    if (int version = 0; cudaDriverGetVersion(&version) == cudaSuccess && version > 0) {
-      throw std::runtime_error(fmt::format("the NVIDIA driver is too old for CUDA {}", needed));
-    }
-    throw NoGpuDriver(fmt::format("no NVIDIA driver for CUDA {} is installed", needed));
-  }
-  check(status);
-  cudaDeviceProp properties{};
-  check(cudaGetDeviceProperties(&properties, index));
-  return properties;
-}
 
 // What the host and the GPU exchange for one step in the queue.
 struct QueuedStep {
@@ -93,30 +48,23 @@ struct QueuedStep {
 
 class CudaDevice final : public Device, public Offload, public Transfers, public LaunchQueue {
  public:
-  CudaDevice(const cudaDeviceProp& properties, const BuiltFeatures& built, const CudaOptions& options)
-      : index_(options.index.value_or(0)), name_(properties.name) {
+  explicit CudaDevice(const SelectedCard& selected)
+      : index_(selected.info.index), info_(selected.info), context_bytes_(selected.context_bytes) {
     cudaStream_t stream = nullptr;
     check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
     stream_.reset(stream);
     context_.stream = stream;
-    context_.card = {
-        .sm_count = options.sm_count > 0 ? options.sm_count : properties.multiProcessorCount,
-        .l2_bytes = properties.l2CacheSize,
-        .shared_bytes = options.portable ? kSmallestSharedBytes : static_cast<int>(properties.sharedMemPerBlockOptin),
-        .cycles_per_kilobyte = calm_pace(properties, index_),
-        .has_pdl = !options.portable && built.capability_9,
-        .has_wgmma = !options.portable && built.warpgroups,
-        .has_tma = !options.portable && built.capability_9,
-        .always_large_m = options.always_large_m};
+    context_.card = selected.card;
     context_.step = device_step();
-    context_bytes_ = context_bytes(properties);
+    *gave_up_ = 0;
+    if (info_.watchdog) context_.host_wait.gave_up = gave_up_.get();
   }
 
   CudaDevice(const CudaDevice&) = delete;
   CudaDevice& operator=(const CudaDevice&) = delete;
   ~CudaDevice() override { cudaStreamSynchronize(stream_.get()); }
 
-  [[nodiscard]] std::string name() const override { return name_; }
+  [[nodiscard]] std::string name() const override { return info_.name; }
   [[nodiscard]] DeviceTraits traits() const override {
     return {.asynchronous = true,
             .records_graphs = true,
@@ -129,9 +77,14 @@ class CudaDevice final : public Device, public Offload, public Transfers, public
 
   [[nodiscard]] MemoryInfo memory() const override {
     select();
-    MemoryInfo info{.context = context_bytes_};
-    check(cudaMemGetInfo(&info.free, &info.total));
+    MemoryInfo info = card_memory();
+    info.context = context_bytes_;
+    info.display = info_.display ? kDisplayBytes : 0;
     return info;
+  }
+
+  [[nodiscard]] int max_tree_rows(const Experts& op) const override {
+    return most_expert_rows(context_.card, op, traits().max_tree_rows);
   }
 
   Offload* offload() override { return this; }
@@ -256,7 +209,7 @@ class CudaDevice final : public Device, public Offload, public Transfers, public
 
   std::span<const Drawn> wait_for(StepId step) override {
     const QueuedStep& queued = queue_[step % kMaxQueuedSteps];
-    check(cudaEventSynchronize(queued.done.get()));
+    check_steps(cudaEventSynchronize(queued.done.get()));
     finished_ = std::max(finished_, step + 1);
     if (finished_ == steps_) experts_.end_step();
     return queued.draws();
@@ -265,7 +218,7 @@ class CudaDevice final : public Device, public Offload, public Transfers, public
   std::span<const Drawn> wait() override {
     const cudaError_t status = cudaStreamSynchronize(stream_.get());
     experts_.end_step();
-    check(status);
+    check_steps(status);
     finished_ = steps_;
     return queue_[(steps_ + kMaxQueuedSteps - 1) % kMaxQueuedSteps].draws();
   }
@@ -304,6 +257,13 @@ class CudaDevice final : public Device, public Offload, public Transfers, public
   // The current card is a setting of the calling thread.
   void select() const { check(cudaSetDevice(index_)); }
 
+  void check_steps(cudaError_t status) const {
+    if (status == cudaSuccess || *gave_up_ == 0) return check(status);
+    throw DeviceLost(
+        "a kernel waited too long for the CPU, and ended before the display's watchdog could reset the card. The "
+        "program was suspended or is swapped out; start it again");
+  }
+
   cudaStream_t stream() {
     select();
     return stream_.get();
@@ -312,7 +272,9 @@ class CudaDevice final : public Device, public Offload, public Transfers, public
   StepData* device_step() { return reinterpret_cast<StepData*>(device_step_.get()); }
 
   int index_;
-  std::string name_;
+  CardInfo info_;
+  std::size_t context_bytes_;
+  Pinned<std::uint32_t> gave_up_ = allocate_pinned<std::uint32_t>(1);  // see HostWait
   Stream stream_;
   std::array<QueuedStep, kMaxQueuedSteps> queue_;
   StepId steps_ = 0;
@@ -324,7 +286,6 @@ class CudaDevice final : public Device, public Offload, public Transfers, public
   CudaVision vision_{context_};
   Uploader uploader_;
   ExpertCache experts_;
-  std::size_t context_bytes_ = 0;
   std::map<std::pair<int, StepSize>, GraphExec> graphs_;
 };
 
@@ -332,31 +293,7 @@ class CudaDevice final : public Device, public Offload, public Transfers, public
 }  // namespace cuda
 
 std::unique_ptr<Device> open_cuda(const CudaOptions& options) {
-  const cudaDeviceProp properties = cuda::select_card(options.index.value_or(0));
-  if (properties.major < 8) {
-    throw std::runtime_error(
-        fmt::format("the {} is too old; compute capability 8.0 is the least", std::string(properties.name)));
-  }
-  const std::optional<cuda::BuiltFeatures> built = cuda::built_features();
-  if (!built) {
-    throw std::runtime_error(fmt::format(
-        "this build has no kernels for the {}; build it with -DOUTRIDER_CUDA_ARCHITECTURES={}{}{}",
-        std::string(properties.name), properties.major, properties.minor, properties.major == 9 ? "a" : ""));
-  }
-  cuda::set_memory_rules(
-      {.registers_in_place = properties.canUseHostPointerForRegisteredMem != 0, .pinned_limit = options.pinned_limit});
-  return std::make_unique<cuda::CudaDevice>(properties, *built, options);
-}
-
-std::string describe_cuda(const CudaOptions& options) {
-  const cudaDeviceProp properties = cuda::select_card(options.index.value_or(0));
-  int version = 0;
-  cuda::check(cudaDriverGetVersion(&version));
-  std::string driver;
-  if (std::ifstream("/sys/module/nvidia/version") >> driver) driver += ' ';
-  return fmt::format("{}, compute capability {}.{}, {} multiprocessors, driver {}for CUDA {}.{}",
-                     std::string(properties.name), properties.major, properties.minor, properties.multiProcessorCount,
-                     driver, version / 1000, version % 1000 / 10);
+  return std::make_unique<cuda::CudaDevice>(cuda::select_card(options));
 }
 
 }  // namespace outrider::ops

@@ -23,7 +23,8 @@ std::optional<BuiltFeatures> built_features() {
   void* arguments = static_cast<void*>(&address);
   const cudaError_t status =
       cudaLaunchKernel(reinterpret_cast<const void*>(features_kernel), 1, 1, &arguments, 0, cudaStreamPerThread);
-  if (status == cudaErrorNoKernelImageForDevice || status == cudaErrorInvalidDeviceFunction) {
+  if (status == cudaErrorNoKernelImageForDevice || status == cudaErrorInvalidDeviceFunction ||
+      status == cudaErrorUnsupportedPtxVersion) {
     cudaGetLastError();
     return std::nullopt;
   }

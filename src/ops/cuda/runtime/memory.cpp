@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 #include <sys/mman.h>
 
+#include <algorithm>
 #include <cstdlib>
 #include <map>
 #include <mutex>
@@ -10,6 +11,7 @@
 
 #include "formats/load_threads.h"
 #include "ops/cuda/runtime/handles.h"
+#include "ops/cuda/runtime/nvml.h"
 
 namespace outrider::ops::cuda {
 namespace {
@@ -108,6 +110,11 @@ void set_memory_rules(const MemoryRules& rules) { ledger().set(rules); }
 MemoryInfo card_memory() {
   MemoryInfo info;
   check(cudaMemGetInfo(&info.free, &info.total));
+  if (!ledger().rules().pages_silently) return info;
+  // Under WSL2, CUDA also counts as free what Windows could move out of the way.
+  int index = 0;
+  check(cudaGetDevice(&index));
+  info.free = std::min(info.free, nvml::free_bytes(index).value_or(info.free));
   return info;
 }
 
