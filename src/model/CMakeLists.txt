@@ -14,6 +14,7 @@ target_include_directories(outrider_checkpoint PRIVATE ${CMAKE_CURRENT_BINARY_DI
 outrider_room(model
   SOURCES
     decoder.cpp forward.cpp loader.cpp model.cpp state_layout.cpp weights.cpp
+    stream_plan.cpp streamed_weights.cpp
     draft/block_model.cpp draft/draft_head.cpp draft/shortlist.cpp draft/weights.cpp
     shards/cutter.cpp shards/lookup.cpp shards/plan.cpp shards/hand_over.cpp
     ngram_table.cpp stream_residual.cpp

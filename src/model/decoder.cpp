@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "model/streamed_weights.h"
+
 namespace outrider {
 
 Decoder::Decoder(std::span<const LayerWeights> layers, int rows, ResidualStream& residual, const StateLayout& state,
@@ -24,11 +26,13 @@ void Decoder::run(std::span<const LayerWeights> layers, const float* final_norm,
                   const std::function<void(int)>& after_layer) {
   for (int i = 0; i < std::ssize(layers); ++i) {
     const LayerWeights& layer = layers[i];
+    if (layer.streamed != nullptr) layer.streamed->enter(layer);
     device_.apply(
         ops::Project{.in = residual_.enter(layer.around_mixer), .matrices = layer.mixer_in, .out = projected_});
     const ops::Operand mixed = std::visit([&](const auto& mixer) { return mix(mixer); }, layer.mixer);
     residual_.leave(layer.around_mixer, mixed, layer.mixer_out, layer.around_feed_forward.norm);
     feed_forward(layer, i + 1 < std::ssize(layers) ? layers[i + 1].around_mixer.norm : final_norm);
+    if (layer.streamed != nullptr) layer.streamed->leave();
     if (after_layer) after_layer(i);
   }
 }

@@ -11,6 +11,8 @@
 
 namespace outrider {
 
+class StreamedWeights;
+
 // An operator that takes weights is kept here, with everything but its buffers filled in.
 struct LayerWeights {
   ResidualWeights around_mixer;
@@ -19,6 +21,7 @@ struct LayerWeights {
   ops::Matrix mixer_out;
   ResidualWeights around_feed_forward;
   std::variant<ops::FeedForward, ops::Experts> feed_forward;
+  StreamedWeights* streamed = nullptr;  // unless null, it has the layer's large matrices
 };
 
 // Runs the layers of a target, of MTP or of a block draft. Its buffers never move, since a CUDA graph records their

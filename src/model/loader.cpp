@@ -11,19 +11,15 @@
 #include "ops/offload.h"
 
 namespace outrider {
-namespace {
 
 using enum Tensor;
 
-// Lets go of pages of a mapped file, which are read again if they are needed.
 void release_pages(std::span<const std::byte> mapped) {
   static const std::size_t page = sysconf(_SC_PAGESIZE);
   const std::size_t skipped = -reinterpret_cast<std::uintptr_t>(mapped.data()) % page;
   if (mapped.size() <= skipped) return;
   madvise(const_cast<std::byte*>(mapped.data() + skipped), (mapped.size() - skipped) / page * page, MADV_DONTNEED);
 }
-
-}  // namespace
 
 void write_matrices(ops::Device& device, const ops::Matrix& to, const StoredMatrices& from) {
   for (int index = 0; const MatrixData& piece : from.pieces) {
@@ -91,6 +87,9 @@ ops::Matrix Loader::matrix(Tensor tensor, int layer) {
   const StoredMatrices from = stored(tensor, layer);
   if (quantise_) return as_shard(stacked({from}), tensor, arena_);
   const MatrixData& first = from.pieces.front();
+  if (place_(tensor, layer) == Placement::Streamed) {
+    return as_shard({nullptr, first.type, from.rows, first.columns}, tensor, arena_);
+  }
   Arena& arena = place_(tensor, layer) == Placement::Host ? host_ : arena_;
   const ops::Matrix result =
       as_shard(arena.take_matrix(first.type, from.rows, first.columns, from.count), tensor, arena);

@@ -11,7 +11,7 @@
 
 namespace outrider {
 
-enum class Placement : std::uint8_t { Device, Host };
+enum class Placement : std::uint8_t { Device, Host, Streamed };
 
 // Brings the weights of a target or a draft to the device. With an arena that only counts, it reads no matrix.
 class Loader {
@@ -55,6 +55,8 @@ class Loader {
   const float* frequencies_;
 };
 
+// Lets go of pages of a mapped file, which are read again if they are needed.
+void release_pages(std::span<const std::byte> mapped);
 void write_matrices(ops::Device& device, const ops::Matrix& to, const StoredMatrices& from);
 // Fills `out` with rows of `from` in this type: the chosen ones, or the first ones if none is chosen.
 void convert_rows(const MatrixData& from, WeightType type, std::span<std::byte> out, std::span<const TokenId> chosen);

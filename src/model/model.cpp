@@ -13,9 +13,11 @@
 #include "model/draft/block_model.h"
 #include "model/draft/draft_head.h"
 #include "model/forward.h"
+#include "model/loader.h"
 #include "model/ngram_table.h"
 #include "model/shards/lookup.h"
 #include "model/step_runner.h"
+#include "model/streamed_weights.h"
 #include "model/weights.h"
 #include "ops/bind.h"
 #include "ops/keep_paths.h"
@@ -112,6 +114,8 @@ struct Model::Parts {
         forward(checkpoint.config(), weights, options, arena),
         head{.matrix = weights.head, .columns = options.token_count},
         shortlists(options.token_count, shortest_shortlist(options)) {
+    if (options.stream) streamed.emplace(device, weights.layers);
+    if (streamed && !arena.is_counting()) streamed->stand_in();
     if (options.shard.cuts_tensors()) {
       lookup.emplace(weights.embedding, options.shard, std::max(options.max_prefill_rows, options.max_tree_rows),
                      arena);
@@ -154,6 +158,7 @@ struct Model::Parts {
   std::optional<DraftConfig> draft_config;  // also on a rank that only passes its taps on
   std::unique_ptr<BlockModel> block_model;
   std::optional<SharedLookup> lookup;
+  std::optional<StreamedWeights> streamed;
   const Head* last_head = &head;
 };
 
@@ -176,6 +181,7 @@ ModelSizes Model::sizes(const Checkpoint& checkpoint, ops::Device& device, const
   if (options.shard.ranks > 1) sizes.duplicated = parts.arena.duplicates();
   for (const LayerWeights& layer : parts.weights.layers) add_layer(layer, true, device, sizes);
   if (parts.weights.mtp) add_layer(parts.weights.mtp->layer, false, device, sizes);
+  if (parts.streamed) sizes.streamed = parts.streamed->plan();
   return sizes;
 }
 
@@ -199,6 +205,19 @@ const ModelConfig& Model::config() const { return parts_->checkpoint.config(); }
 const ModelOptions& Model::options() const { return parts_->options; }
 const DraftConfig* Model::block_draft() const { return parts_->draft_config ? &*parts_->draft_config : nullptr; }
 
+StreamedWeights& Model::load_streamed(std::size_t bytes, std::size_t page_bytes,
+                                      std::unique_ptr<ops::CopyStream> copies) {
+  if (!parts_->streamed) throw std::invalid_argument("the model streams no weights");
+  TensorTable table(parts_->checkpoint);
+  const Cutter cutter(config(), parts_->checkpoint.layout(), options().shard);
+  parts_->streamed->load(bytes, page_bytes, std::move(copies), [&](Tensor role, int layer, const ops::Matrix& to) {
+    const StoredMatrices from = table.matrices(role, options().shard.first_layer + layer, cutter.part(role));
+    write_matrices(parts_->arena.device(), to, from);
+    std::ranges::for_each(from.mapped, release_pages);
+  });
+  return *parts_->streamed;
+}
+
 const ops::BoundStep& Model::bind(const ops::Step& step) {
   const int max_rows = step.kind == ops::StepKind::Prefill ? options().max_prefill_rows : options().max_tree_rows;
   require_within("a step's row count", std::ssize(step.rows), 1, max_rows);
@@ -220,10 +239,12 @@ ops::StepId Model::run(const ops::Step& step) {
   const auto end = [&](const float* ngrams) {
     parts.forward.end_target(ngrams, parts.head, !step.draws.empty(), parts.block_model.get());
   };
-  if (!parts.ngrams) return device.run(bound, parts.program(kTargetProgram), [&] { begin(), end(nullptr); });
+  const bool streams = parts.streamed && !parts.streamed->all_resident();
+  const auto program = [&](int own) { return streams ? ops::Device::kUnrecorded : parts.program(own); };
+  if (!parts.ngrams) return device.run(bound, program(kTargetProgram), [&] { begin(), end(nullptr); });
   return parts.ngrams->feed(
-      step, [&] { return device.run(bound, parts.program(kTargetProgram), begin); },
-      [&](const float* ngrams) { return device.run(bound, parts.program(kFromNgramsProgram), [&] { end(ngrams); }); });
+      step, [&] { return device.run(bound, program(kTargetProgram), begin); },
+      [&](const float* ngrams) { return device.run(bound, program(kFromNgramsProgram), [&] { end(ngrams); }); });
 }
 
 void Model::preload_ngram_table() {

@@ -12,6 +12,8 @@
 #include "model/draft/shortlist.h"
 #include "model/shard.h"
 #include "model/step_builder.h"
+#include "model/stream_plan.h"
+#include "ops/copy_stream.h"
 #include "ops/device.h"
 #include "text/token.h"
 
@@ -20,6 +22,7 @@ namespace outrider {
 class DraftCheckpoint;
 class StepRunner;
 struct DraftConfig;
+class StreamedWeights;
 
 struct ModelOptions {
   int max_prefill_rows = 2048;
@@ -39,6 +42,8 @@ struct ModelOptions {
   // Leaves the routed experts and the embedding in host memory, with no expert kept on the GPU; see ops::Offload.
   bool offload = false;
   Shard shard;  // every rank must be given the same steps; see plan_shard()
+  // Leaves a dense model's large matrices to StreamedWeights; Model::load_streamed() must then follow.
+  bool stream = false;
 };
 
 // In bytes, of device memory unless said otherwise.
@@ -58,6 +63,7 @@ struct ModelSizes {
   std::size_t token_experts = 0;
   int max_tree_rows = ops::kMaxStepRows;  // that the device can take of this model; a count, not bytes
   std::map<std::string_view, std::size_t> duplicated;  // with several ranks, what of `loaded` others hold too, by name
+  StreamPlan streamed;  // with ModelOptions::stream; its matrices are not part of `loaded`
 };
 
 // A checkpoint's weights on a device, and the forward pass. It must not outlive the device, but may outlive the
@@ -90,6 +96,8 @@ class Model {
 
   // Starts to bring the n-gram table, if there is one, into the file cache.
   void preload_ngram_table();
+  // With ModelOptions::stream, steps compute nonsense until this is called. See StreamedWeights::load().
+  StreamedWeights& load_streamed(std::size_t bytes, std::size_t page_bytes, std::unique_ptr<ops::CopyStream> copies);
 
   // Steps name device memory by the handles of this table.
   ops::HandleTable& handles() { return handles_; }

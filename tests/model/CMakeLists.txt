@@ -22,6 +22,7 @@ outrider_tests(model
           published_layouts_test.cpp
           cache_type_test.cpp checkpoint_test.cpp logits_test.cpp draft_rounds_test.cpp model_test.cpp sequence.cpp
           shortlist_test.cpp
+          streamed_weights_test.cpp
   LINKS outrider_model outrider_test_models outrider_text)
 
 # This is a program of its own because it replaces some of the C library's mathematics.

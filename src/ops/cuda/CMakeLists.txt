@@ -21,6 +21,7 @@ outrider_room(ops_cuda
     runtime/built_features.cu runtime/context.cpp runtime/graph.cpp runtime/step_copies.cu
     runtime/handles.cpp runtime/lookahead.cpp runtime/memory.cpp runtime/tensor_map.cpp
     runtime/nvml.cpp runtime/select_card.cpp
+    runtime/copy_stream.cpp
     sample/sample.cu
     shards/exchange.cu shards/experts.cu shards/project.cpp
     streams/mixer.cu streams/ngram.cu streams/rows.cu

@@ -14,6 +14,7 @@
 #include "ops/cuda/open.h"
 #include "ops/cuda/operators.h"
 #include "ops/cuda/runtime/context.h"
+#include "ops/cuda/runtime/copy_stream.h"
 #include "ops/cuda/runtime/graph.h"
 #include "ops/cuda/runtime/handles.h"
 #include "ops/cuda/runtime/memory.h"
@@ -46,7 +47,7 @@ struct QueuedStep {
   Event done;
 };
 
-class CudaDevice final : public Device, public Offload, public Transfers, public LaunchQueue {
+class CudaDevice final : public Device, public CopyStreams, public Offload, public Transfers, public LaunchQueue {
  public:
   explicit CudaDevice(const SelectedCard& selected)
       : index_(selected.info.index), info_(selected.info), context_bytes_(selected.context_bytes) {
@@ -154,6 +155,8 @@ class CudaDevice final : public Device, public Offload, public Transfers, public
     launch(stream());
     context_.separate();
   }
+
+  std::unique_ptr<CopyStream> open_copy_stream() override { return cuda::open_copy_stream(context_, index_); }
 
   void keep(const KeepPaths& op) override {
     select();
