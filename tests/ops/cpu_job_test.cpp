@@ -6,10 +6,10 @@
 #include <cmath>
 #include <memory>
 #include <random>
+#include <tuple>
 
 #include "ops/expert_arithmetic.h"
 #include "ops/offload/job_runner.h"
-#include "ops/offload/x86/tile_kernels.h"
 
 namespace outrider::ops {
 namespace {
@@ -20,18 +20,12 @@ class CpuJobs : public testing::Test {
  protected:
   static constexpr int kExperts = 12;
 
-  void SetUp() override {
-    if (!cpu_multiplies({.type = Q8_0, .columns = kLargestChunk})) GTEST_SKIP() << "this processor lacks AVX2";
-  }
-
-  // Any bytes are weights, as long as the FP16 numbers among them are finite. With `tame` they are all small, too.
-  Matrix random_stack(WeightType type, int rows, int columns, bool tame) {
+  // In tiles any bytes are weights, as long as the FP16 numbers among them are small.
+  Matrix random_stack(WeightType type, int rows, int columns, ExpertLayout layout) {
     Matrix matrix{.type = type, .rows = rows, .columns = columns, .count = kExperts};
-    std::vector<std::byte>& bytes = memory_.emplace_back(kExperts * rows * row_bytes(type, columns));
-    for (std::size_t i = 0; i < bytes.size(); ++i) {
-      const unsigned byte = random_() >> 8;
-      bytes[i] = static_cast<std::byte>(i % 2 == 0 ? byte : (tame ? byte & 0x8f : byte & ~(byte >> 1 & 0x04)));
-    }
+    std::vector<std::byte>& bytes = memory_.emplace_back(kExperts * rows / kTileRows * tile_stride(matrix, layout));
+    for (std::size_t i = 0; i < bytes.size(); ++i)
+      bytes[i] = static_cast<std::byte>(random_() >> 8 & (i % 2 == 0 ? 0xff : 0x8f));
     matrix.data = bytes.data();
     return matrix;
   }
@@ -44,7 +38,7 @@ class CpuJobs : public testing::Test {
 
   // expert_arithmetic.h in plain words, in the order of int8_mma.cuh.
   static std::vector<HostQuantSlab> rounded(const std::vector<float>& values) {
-    std::vector<HostQuantSlab> slabs(values.size() / kSlab);
+    std::vector<HostQuantSlab> slabs((values.size() + kSlab - 1) / kSlab);
     for (std::size_t block = 0; block < values.size() / kInputBlock; ++block) {
       const std::span own(&values[block * kInputBlock], kInputBlock);
       const float largest = std::abs(std::ranges::max(own, {}, [](float value) { return std::abs(value); }));
@@ -59,22 +53,24 @@ class CpuJobs : public testing::Test {
     return slabs;
   }
 
-  static std::vector<float> times(const Matrix& stack, int expert, const HostQuantSlab* row, int partial_sums,
-                                  TileProduct (*product)(WeightType) = avx2_tile_product) {
-    const Tiles tiles(stack);
-    Prefetcher idle;
+  static std::vector<float> times(const Matrix& stack, ExpertLayout layout, int expert, const HostQuantSlab* row,
+                                  int partial_sums) {
+    std::vector<ExpertInput> blocks(stack.columns / kInputBlock);
+    for (int i = 0; i < std::ssize(blocks); ++i) blocks[i] = expert_input(row, i);
     std::vector<float> out(stack.rows);
-    for (int tile = 0; tile < tiles.tiles; ++tile) {
-      product(stack.type)(tiles, tiles.tile(tile, expert), row, partial_sums, &out[tile * kTileRows], idle);
-    }
+    const ExpertInput* input = blocks.data();
+    float* output = out.data();
+    Prefetcher idle;
+    const std::byte* weights = stack.data + expert * stack.rows / kTileRows * tile_stride(stack, layout);
+    multiply_expert({weights, stack.type, layout, stack.rows, stack.columns, partial_sums, 1, &input, &output}, idle);
     return out;
   }
 
-  static std::vector<float> apply(const FeedForward& layer, int expert, const HostQuantSlab* row) {
-    const std::vector<float> gate = times(layer.gate, expert, row, kExpertSplits);
-    std::vector<float> hidden = times(layer.up, expert, row, kExpertSplits);
+  static std::vector<float> apply(const FeedForward& layer, ExpertLayout layout, int expert, const HostQuantSlab* row) {
+    const std::vector<float> gate = times(layer.gate, layout, expert, row, kExpertSplits);
+    std::vector<float> hidden = times(layer.up, layout, expert, row, kExpertSplits);
     for (std::size_t i = 0; i < hidden.size(); ++i) hidden[i] *= expert_silu(gate[i]);
-    return times(layer.down, expert, rounded(hidden).data(), 1);
+    return times(layer.down, layout, expert, rounded(hidden).data(), 1);
   }
 
   int below(int end) { return static_cast<int>(random_() % end); }
@@ -83,34 +79,25 @@ class CpuJobs : public testing::Test {
   std::vector<std::vector<std::byte>> memory_;
 };
 
-TEST_F(CpuJobs, Avx512GivesTheBitsOfAvx2) {
-  if (!has_avx512_tile_products()) GTEST_SKIP() << "this processor lacks AVX-512 with VNNI";
-  for (const WeightType type : {Q4_K, Q5_K, Q6_K, Q8_0}) {
-    const Matrix stack = random_stack(type, 32, 1280, false);
-    for (int expert = 0; expert < kExperts; ++expert) {
-      const std::vector<HostQuantSlab> row = rounded(random_values(stack.columns));
-      const int partial_sums = expert % 2 == 0 ? 1 : kExpertSplits;
-      ASSERT_EQ(times(stack, expert, row.data(), partial_sums, avx512_tile_product),
-                times(stack, expert, row.data(), partial_sums))
-          << static_cast<int>(type);
-    }
-  }
-}
-
 // More threads than cores make some of them late, so that others take over their tasks.
 TEST_F(CpuJobs, AnyNumberOfThreadsGivesTheSameResultsWhateverWasPredicted) {
-  constexpr int kWidth = 256;
   constexpr int kRows = 3;
-  std::vector<FeedForward> layers;
-  for (const auto& [type, hidden] : {std::pair{Q4_K, 256}, {Q5_K, 512}, {Q6_K, 256}, {Q8_0, 256}}) {
-    layers.push_back({random_stack(type, hidden, kWidth, true), random_stack(Q4_K, hidden, kWidth, true),
-                      random_stack(type, kWidth, hidden, true)});
-  }
-  for (const int threads : {1, 2, 5, 23}) {
+  for (const auto& [threads, width, layout] : {std::tuple{1, 256, ExpertLayout::Tiles},
+                                               {2, 160, ExpertLayout::File},
+                                               {3, 160, ExpertLayout::Tiles},
+                                               {5, 256, ExpertLayout::File},
+                                               {23, 256, ExpertLayout::Tiles}}) {
+    std::vector<FeedForward> layers;
+    for (const auto& [type, hidden] : {std::pair{Q4_K, 256}, {IQ3_S, 512}, {IQ4_NL, 96}, {Q8_0, 640}}) {
+      layers.push_back({random_stack(width == 256 ? type : Q5_0, hidden, width, layout),
+                        random_stack(width == 256 ? Q6_K : Q8_0, hidden, width, layout),
+                        random_stack(type, width, hidden, layout)});
+    }
+    const int row_slabs = ceil_div(width, kSlab);
     const auto cpu_job = std::make_unique<CpuJob>();
-    std::vector<Sequenced<std::uint32_t>> sent_rows(kRows * kWidth / kSlab * kSlabWords);
-    std::vector<float> results(std::size_t{kRows} * kExperts * kWidth);
-    JobRunner runner(layers, threads, *cpu_job, sent_rows.data(), results.data());
+    std::vector<Sequenced<std::uint32_t>> sent_rows(kRows * row_slabs * kSlabWords);
+    std::vector<float> results(std::size_t{kRows} * kExperts * width);
+    JobRunner runner(layers, threads, *cpu_job, sent_rows.data(), results.data(), layout);
     runner.expect_cpu_jobs(true);
     for (std::uint32_t seqno = 1; seqno <= 48; seqno += 1 + below(3)) {
       Prediction prediction{.layer = below(4), .warmed_count = below(Prediction::kMostWarmed + 1)};
@@ -124,7 +111,7 @@ TEST_F(CpuJobs, AnyNumberOfThreadsGivesTheSameResultsWhateverWasPredicted) {
         items.push_back({static_cast<std::int16_t>(expert), static_cast<std::int8_t>(choice / kExperts),
                          static_cast<std::int8_t>(predicted ? expert / 2 : Prediction::kMostWarmed)});
       }
-      const std::vector<HostQuantSlab> inputs = rounded(random_values(kRows * kWidth));
+      const std::vector<HostQuantSlab> inputs = rounded(random_values(kRows * row_slabs * kSlab));
       // The bus keeps no order.
       const CpuJobHeader header{static_cast<std::int16_t>(prediction.layer), static_cast<std::int16_t>(items.size())};
       std::atomic_ref(cpu_job->header).store({header, seqno});
@@ -136,8 +123,8 @@ TEST_F(CpuJobs, AnyNumberOfThreadsGivesTheSameResultsWhateverWasPredicted) {
 
       while (std::atomic_ref(cpu_job->done_seqno).load() != seqno) std::this_thread::yield();
       for (std::size_t i = 0; i < items.size(); ++i) {
-        ASSERT_EQ(std::vector(&results[i * kWidth], &results[i * kWidth] + kWidth),
-                  apply(layers[prediction.layer], items[i].expert, &inputs[items[i].row * kWidth / kSlab]))
+        ASSERT_EQ(std::vector(&results[i * width], &results[i * width] + width),
+                  apply(layers[prediction.layer], layout, items[i].expert, &inputs[items[i].row * row_slabs]))
             << threads << " threads, cpu_job " << seqno;
       }
     }

@@ -4,26 +4,14 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
-#include <bit>
 #include <vector>
 
 #include "formats/half.h"
+#include "ops/host_chunks.h"
 #include "ops/weights.h"
 
 namespace outrider::ops {
 namespace {
-
-struct Host {
-  static Word pick_bytes(Word low, Word high, Word selector) {
-    const std::uint64_t both = std::uint64_t{high} << 32 | low;
-    Word result = 0;
-    for (int i = 0; i < 4; ++i) result |= (both >> (8 * (selector >> (4 * i) & 15)) & 255) << (8 * i);
-    return result;
-  }
-  static float from_half(Word word) { return float_from_f16(word); }
-  static float from_bits(Word word) { return std::bit_cast<float>(word); }
-  static Word grid(Word index) { return kCodeBooks.points[index]; }
-};
 
 template <class Format>
 using Share = GenericShare<Format, Host>;

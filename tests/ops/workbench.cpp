@@ -10,7 +10,8 @@ namespace outrider::ops {
 namespace {
 
 std::unique_ptr<Device> open_named_cpu(const std::string& name) {
-  const InstructionSet instructions = name == "cpu_vnni"     ? InstructionSet::Avx512Vnni
+  const InstructionSet instructions = name == "cpu_neon"     ? InstructionSet::Neon
+                                      : name == "cpu_vnni"   ? InstructionSet::Avx512Vnni
                                       : name == "cpu_avx512" ? InstructionSet::Avx512
                                       : name == "cpu_avx2"   ? InstructionSet::Avx2
                                                              : InstructionSet::Portable;

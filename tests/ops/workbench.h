@@ -95,9 +95,14 @@ class DeviceTest : public testing::TestWithParam<std::string> {
   std::unique_ptr<Workbench> bench_;
 };
 
-#define OUTRIDER_ON_EVERY_DEVICE(Suite)                                                                        \
-  INSTANTIATE_TEST_SUITE_P(                                                                                    \
-      , Suite, testing::Values("cpu_portable", "cpu_avx2", "cpu_avx512", "cpu_vnni", "cuda", "cuda_portable"), \
-      [](const auto& test) { return test.param; })
+#ifdef __aarch64__
+#define OUTRIDER_VECTOR_CPUS "cpu_neon"
+#else
+#define OUTRIDER_VECTOR_CPUS "cpu_avx2", "cpu_avx512", "cpu_vnni"
+#endif
+
+#define OUTRIDER_ON_EVERY_DEVICE(Suite)                                                                             \
+  INSTANTIATE_TEST_SUITE_P(, Suite, testing::Values("cpu_portable", OUTRIDER_VECTOR_CPUS, "cuda", "cuda_portable"), \
+                           [](const auto& test) { return test.param; })
 
 }  // namespace outrider::ops

@@ -1,22 +1,35 @@
 outrider_room(ops_cpu
   SOURCES attention.cpp delta_rule.cpp device.cpp drafting.cpp experts.cpp machine.cpp panels.cpp products.cpp
           regrouped.cpp sample.cpp shards.cpp streams.cpp thread_pool.cpp vision.cpp
+  SOURCES attention.cpp delta_rule.cpp device.cpp drafting.cpp experts.cpp instruction_set.cpp machine.cpp panels.cpp
+          products.cpp regrouped.cpp sample.cpp thread_pool.cpp vision.cpp
   LINKS outrider_formats)
 
-# The kernels are written once and compiled for each instruction set, into a namespace of its name.
-function(outrider_kernels name)
-  add_library(outrider_kernels_${name} OBJECT
-    kernels/attention.cpp kernels/delta_rule.cpp kernels/float_product.cpp kernels/quantised_product.cpp
-    kernels/rows.cpp kernels/staged_product.cpp)
-  target_include_directories(outrider_kernels_${name} PRIVATE ${PROJECT_SOURCE_DIR}/src)
-  target_compile_options(outrider_kernels_${name} PRIVATE -DOUTRIDER_ISA=${name} -fno-math-errno ${ARGN})
-  target_sources(outrider_ops_cpu PRIVATE $<TARGET_OBJECTS:outrider_kernels_${name}>)
+# Kernels are written once and compiled for each instruction set, into a namespace of its name.
+# outrider_kernels(ROOM SETS names... SOURCES files...) adds those of the sets that the target processor can have.
+function(outrider_kernels room)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SETS;SOURCES")
+  set(flags_portable -DOUTRIDER_LANES=4)
+  if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
+    set(flags_avx2 -DOUTRIDER_LANES=8 -mavx2 -mfma -mf16c)
+    set(flags_avx512 -DOUTRIDER_LANES=16 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c)
+    set(flags_avx512_vnni ${flags_avx512} -DOUTRIDER_VNNI -mavx512vnni)
+  elseif(CMAKE_SYSTEM_PROCESSOR STREQUAL "aarch64")
+    # Scheduling before the registers are allocated would spill the tiles' sums.
+    set(flags_neon -DOUTRIDER_LANES=4 -DOUTRIDER_NEON -march=armv8.2-a+dotprod -fno-schedule-insns)
+  endif()
+  foreach(name IN LISTS arg_SETS)
+    if(DEFINED flags_${name})
+      set(target outrider_${room}_${name})
+      add_library(${target} OBJECT ${arg_SOURCES})
+      target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR}/src)
+      target_compile_options(${target} PRIVATE -DOUTRIDER_ISA=${name} -fno-math-errno ${flags_${name}})
+      target_sources(outrider_${room} PRIVATE $<TARGET_OBJECTS:${target}>)
+    endif()
+  endforeach()
 endfunction()
 
-outrider_kernels(portable -DOUTRIDER_LANES=4)
-if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
-  outrider_kernels(avx2 -DOUTRIDER_LANES=8 -mavx2 -mfma -mf16c)
-  set(avx512 -DOUTRIDER_LANES=16 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c)
-  outrider_kernels(avx512 ${avx512})
-  outrider_kernels(avx512_vnni ${avx512} -DOUTRIDER_VNNI -mavx512vnni)
-endif()
+outrider_kernels(ops_cpu
+  SETS portable avx2 avx512 avx512_vnni neon
+  SOURCES kernels/attention.cpp kernels/delta_rule.cpp kernels/float_product.cpp kernels/quantised_product.cpp
+          kernels/rows.cpp kernels/staged_product.cpp)

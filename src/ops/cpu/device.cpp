@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "ops/cpu/drafting.h"
+#include "ops/cpu/instruction_set.h"
 #include "ops/cpu/machine.h"
 #include "ops/cpu/open.h"
 #include "ops/cpu/operators.h"
@@ -201,24 +202,6 @@ class CpuDevice final : public Device {
   CpuStreams streams_{context_};
   CpuVision vision_{context_};
 };
-
-const Kernels& kernels_for(InstructionSet wanted) {
-  const bool best = wanted == InstructionSet::Best;
-#ifdef __x86_64__
-  const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  const bool has_avx512 = has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-                          __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-  const bool has_vnni = has_avx512 && __builtin_cpu_supports("avx512vnni");
-  if (has_vnni && (best || wanted == InstructionSet::Avx512Vnni)) return avx512_vnni::kKernels;
-  if (has_avx512 && (best || wanted == InstructionSet::Avx512)) return avx512::kKernels;
-  if (has_avx2 && (best || wanted == InstructionSet::Avx2)) return avx2::kKernels;
-#endif
-  if (best || wanted == InstructionSet::Portable) return portable::kKernels;
-  const char* name = wanted == InstructionSet::Avx2     ? "AVX2"
-                     : wanted == InstructionSet::Avx512 ? "AVX-512"
-                                                        : "AVX-512 VNNI";
-  throw std::runtime_error(fmt::format("this processor lacks {}", name));
-}
 
 }  // namespace
 }  // namespace cpu

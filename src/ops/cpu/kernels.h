@@ -1,5 +1,5 @@
 // The CPU's inner loops, as one table of functions for each instruction set. Each call runs on one thread. The vector
-// width decides the order of some sums, so AVX-512, AVX2 and the portable loops each have bits of their own.
+// width decides the order of some sums, so AVX-512, AVX2, NEON and the portable loops each have their own bits.
 #pragma once
 
 #include <cstddef>
@@ -21,7 +21,8 @@ enum class InputBits : std::uint8_t { Sixteen, Eight };
 
 // kInputBlock inputs of a quantised matrix.
 struct InputBlock {
-  // Each four are stored in the order 0, 2, 1, 3, which is how the bytes of a word split into pairs.
+  // Each four are stored in the order 0, 2, 1, 3, which is how the bytes of a word split into pairs. NEON keeps
+  // their high bytes here, and their low bytes in `bytes`.
   std::int16_t quants[kInputBlock];
   float scale;
   float sum;  // of the quants
@@ -125,6 +126,9 @@ namespace avx512 {
 extern const Kernels kKernels;
 }
 namespace avx512_vnni {
+extern const Kernels kKernels;
+}
+namespace neon {
 extern const Kernels kKernels;
 }
 

@@ -8,7 +8,7 @@
 
 namespace outrider::ops {
 
-enum class InstructionSet : std::uint8_t { Best, Portable, Avx2, Avx512, Avx512Vnni };
+enum class InstructionSet : std::uint8_t { Best, Portable, Avx2, Avx512, Avx512Vnni, Neon };
 
 struct CpuOptions {
   int threads = 0;  // 0 takes default_threads() of machine.h

@@ -13,12 +13,6 @@ namespace {
 constexpr std::chrono::microseconds kSpin{30};
 constexpr std::chrono::microseconds kSpinAndYield{500};
 
-void relax() {
-#ifdef __x86_64__
-  __builtin_ia32_pause();
-#endif
-}
-
 }  // namespace
 
 template <class Condition>
@@ -29,7 +23,7 @@ void ThreadPool::Waiting::until(const Condition& condition) {
     if (now - start > kSpin) std::this_thread::yield();
     for (int i = 0; i < 16; ++i) {
       if (condition()) return;
-      relax();
+      spin_pause();
     }
   }
   std::unique_lock lock(mutex_);

@@ -9,6 +9,15 @@
 
 namespace outrider::ops::cpu {
 
+// A short pause in a loop that polls memory.
+inline void spin_pause() {
+#ifdef __x86_64__
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("isb");  // `yield` takes no time on a core with one thread
+#endif
+}
+
 // Threads claim tasks one by one, and a job waits for its tasks rather than for the threads. So a thread that the
 // system has set aside delays nothing unless it holds a task.
 class ThreadPool {

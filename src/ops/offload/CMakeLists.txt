@@ -1,3 +1,6 @@
 outrider_room(ops_offload
-  SOURCES job_runner.cpp job_worker.cpp x86/tile_product.cpp x86/tile_product_avx512.cpp
+  SOURCES expert_product.cpp job_runner.cpp job_worker.cpp
   LINKS outrider_ops_cpu)
+
+# Without VNNI, AVX-512 would gain too little over AVX2.
+outrider_kernels(ops_offload SETS portable avx2 avx512_vnni neon SOURCES kernels/product.cpp)

@@ -10,8 +10,8 @@
 namespace outrider::ops {
 
 JobRunner::JobRunner(std::vector<FeedForward> layers, int threads, CpuJob& cpu_job, Sequenced<std::uint32_t>* inputs,
-                     float* results)
-    : board_(std::move(layers), threads, cpu_job, inputs, results) {
+                     float* results, ExpertLayout layout)
+    : board_(std::move(layers), threads, cpu_job, inputs, results, layout) {
   try {
     for (int i = 0; i < threads; ++i) threads_.emplace_back([this, i] { watch(i); });
   } catch (const std::system_error& error) {

@@ -15,7 +15,7 @@ class JobRunner {
  public:
   // CPU jobs name `layers` by their index.
   JobRunner(std::vector<FeedForward> layers, int threads, CpuJob& cpu_job, Sequenced<std::uint32_t>* inputs,
-            float* results);
+            float* results, ExpertLayout layout = ExpertLayout::Tiles);
   JobRunner(const JobRunner&) = delete;
   JobRunner& operator=(const JobRunner&) = delete;
   ~JobRunner() { stop(); }

@@ -7,8 +7,7 @@
 #include <thread>
 #include <utility>
 
-#include "ops/cpu/kernels.h"
-#include "ops/expert_arithmetic.h"
+#include "ops/cpu/thread_pool.h"
 
 namespace outrider::ops {
 namespace {
@@ -19,24 +18,26 @@ constexpr int kBlockTiles = kInputBlock / kTileRows;
 constexpr int kPartTiles = 8;  // of a down matrix
 
 int blocks_of(const FeedForward& layer) { return layer.gate.rows / kInputBlock; }
-int pieces_of(const FeedForward& layer) { return blocks_of(layer) + layer.down.rows / kTileRows / kPartTiles; }
+int pieces_of(const FeedForward& layer) { return blocks_of(layer) + ceil_div(layer.down.rows / kTileRows, kPartTiles); }
 
 // The first of the pieces that `owner` has of an expert; it has every `threads`-th from there.
 int first_piece(int expert, int owner, int threads) { return (owner + expert) % threads; }
 
 // Calls `use` for each range of a task, in the order in which they are multiplied.
-void for_each_range(const FeedForward& layer, int expert, int piece, const auto& use) {
-  const int part = piece - blocks_of(layer);
-  if (part >= 0) return use(TileRange{Tiles(layer.down), expert, part * kPartTiles, kPartTiles});
-  use(TileRange{Tiles(layer.gate), expert, piece * kBlockTiles, kBlockTiles});
-  use(TileRange{Tiles(layer.up), expert, piece * kBlockTiles, kBlockTiles});
+void for_each_range(const FeedForward& layer, ExpertLayout layout, int expert, int piece, const auto& use) {
+  if (const int first = (piece - blocks_of(layer)) * kPartTiles; first >= 0) {
+    return use(TileRange{layer.down, layout, expert, first, std::min(kPartTiles, layer.down.rows / kTileRows - first)});
+  }
+  use(TileRange{layer.gate, layout, expert, piece * kBlockTiles, kBlockTiles});
+  use(TileRange{layer.up, layout, expert, piece * kBlockTiles, kBlockTiles});
 }
 
 }  // namespace
 
 CpuJobBoard::CpuJobBoard(std::vector<FeedForward> all_layers, int threads, CpuJob& mailbox,
-                         Sequenced<std::uint32_t>* rows, float* out)
+                         Sequenced<std::uint32_t>* rows, float* out, ExpertLayout host_layout)
     : layers(std::move(all_layers)),
+      layout(host_layout),
       cpu_job(mailbox),
       inputs(rows),
       results(out),
@@ -48,7 +49,7 @@ JobWorker::JobWorker(CpuJobBoard& board, int index)
     : board_(board),
       index_(index),
       threads_(static_cast<int>(board.claims.size())),
-      hidden_(static_cast<std::size_t>(kMostCpuJobRows) * board.widest_hidden / kSlab) {}
+      hidden_(static_cast<std::size_t>(kMostCpuJobRows) * board.widest_hidden / kInputBlock) {}
 
 bool JobWorker::work() {
   constexpr int kBetweenLooks = 4 << 10;
@@ -60,7 +61,7 @@ bool JobWorker::work() {
   }
   Prefetcher& queue = latest_warming().queue;
   if (queue.asked() == queue.added()) {
-    __builtin_ia32_pause();
+    cpu::spin_pause();
     return false;
   }
   queue.ask_until(queue.asked() + kBetweenLooks);
@@ -78,7 +79,7 @@ JobWorker::Warming& JobWorker::latest_warming() {
     const int expert = hint.expert(warm_index);
     warming.first_ranges[warm_index] = warming.ends.size();
     for (int piece = first_piece(expert, index_, threads_); piece < pieces_of(layer); piece += threads_) {
-      for_each_range(layer, expert, piece, [&](const TileRange& range) {
+      for_each_range(layer, board_.layout, expert, piece, [&](const TileRange& range) {
         warming.queue.add(range.bytes());
         warming.ends.push_back(warming.queue.added());
       });
@@ -102,14 +103,17 @@ bool JobWorker::receive(Sequenced<Value>& sent, void* to) const {
 
 bool JobWorker::read_row(int row) {
   constexpr int kLineWords = 8;
-  const int words = board_.layers[layer_].gate.columns / kSlab * kSlabWords;
+  const int blocks = board_.layers[layer_].gate.columns / kInputBlock;
+  received_.resize(ceil_div(blocks, 2));
+  const int words = static_cast<int>(received_.size()) * kSlabWords;
   Sequenced<std::uint32_t>* from = board_.inputs + row * words;
-  rows_.resize(std::max<std::size_t>(rows_.size(), (row + 1) * words / kSlabWords));
-  auto* to = reinterpret_cast<std::uint32_t*>(rows_.data()) + row * words;
+  auto* to = reinterpret_cast<std::uint32_t*>(received_.data());
   for (int i = 0; i < words; i += kLineWords) __builtin_prefetch(from + i);
   for (int i = 0; i < words; ++i) {
     if (!receive(from[i], to + i)) return false;
   }
+  rows_.resize(std::max<std::size_t>(rows_.size(), (row + 1) * blocks));
+  for (int block = 0; block < blocks; ++block) rows_[row * blocks + block] = expert_input(received_.data(), block);
   return true;
 }
 
@@ -171,7 +175,7 @@ void JobWorker::plan_reads() {
     const bool predicted =
         hint.layer() == layer_ && batch.warm_index < hint.count() && hint.expert(batch.warm_index) == batch.expert;
     first_reads_.push_back(reads_.size());
-    for_each_range(board_.layers[layer_], batch.expert, task.piece, [&](const TileRange& range) {
+    for_each_range(board_.layers[layer_], board_.layout, batch.expert, task.piece, [&](const TileRange& range) {
       if (!predicted || warming.ends[next_ranges[batch.warm_index]++] > warming.queue.asked()) cold_.add(range.bytes());
       work += std::ssize(range.bytes()) * (batch.end - batch.first);
       reads_.push_back({cold_.added(), work});
@@ -190,7 +194,7 @@ void JobWorker::run_cpu_job() {
     while (try_task(index_, tasks_)) {
     }
     report_tasks();
-    for (const auto idle_since = Clock::now(); !is_done() && !try_task(index_, tasks_); __builtin_ia32_pause()) {
+    for (const auto idle_since = Clock::now(); !is_done() && !try_task(index_, tasks_); cpu::spin_pause()) {
       const auto idle = Clock::now() - idle_since;
       if (idle > kPatience && !try_others() && idle > kLongWait) std::this_thread::yield();
     }
@@ -245,7 +249,7 @@ bool JobWorker::has_hidden(const Batch& batch) const {
 
 // Memory should stay busy while cached tiles are multiplied. So the prefetch of the uncached ranges is spread over all
 // the work, each finished before it is needed, and the next layer's predicted experts follow.
-Prefetcher& JobWorker::pace_prefetches(std::span<const std::byte> weights, int slabs, bool own) {
+Prefetcher& JobWorker::pace_prefetches(std::span<const std::byte> weights, int slabs, int rows, bool own) {
   constexpr int kFreePace = 192;  // bytes that memory delivers in about the time of a slab's arithmetic
   if (!own) {
     stolen_.clear();
@@ -256,7 +260,7 @@ Prefetcher& JobWorker::pace_prefetches(std::span<const std::byte> weights, int s
   const std::int64_t work_before = next_read_ > 0 ? reads_[next_read_ - 1].work_end : 0;
   const Read& read = reads_[next_read_++];
   cold_.ask_until(read.cold_end);
-  std::int64_t bytes = std::int64_t{kFreePace} * slabs;
+  std::int64_t bytes = std::int64_t{kFreePace} * slabs * rows;
   constexpr std::size_t kLookAhead = 24;
   for (std::size_t i = next_read_; i < std::min(reads_.size(), next_read_ + kLookAhead); ++i) {
     const std::int64_t due = reads_[i].cold_end - cold_.asked();
@@ -269,32 +273,38 @@ Prefetcher& JobWorker::pace_prefetches(std::span<const std::byte> weights, int s
 
 void JobWorker::multiply(const TileRange& range, const Batch& batch, bool own, const auto& row_of, int partial_sums,
                          const auto& out_of) {
-  const Tiles& weights = range.weights;
   const int rows = batch.end - batch.first;
-  const int tile_slabs = weights.chunks * chunk_columns(weights.type) / kSlab;
-  Prefetcher& ahead = pace_prefetches(range.bytes(), range.count * tile_slabs * rows, own);
-  const TileProduct product = tile_product(weights.type);
-  for (int tile = 0; tile < range.count; ++tile) {
-    for (int i = 0; i < rows; ++i) {
-      product(weights, weights.tile(range.first + tile, range.expert), row_of(i), partial_sums,
-              out_of(i) + tile * kTileRows, ahead);
-    }
+  std::array<const ExpertInput*, kMostCpuJobRows> inputs;
+  std::array<float*, kMostCpuJobRows> outputs;
+  for (int i = 0; i < rows; ++i) {
+    inputs[i] = row_of(i);
+    outputs[i] = out_of(i);
   }
+  const std::span<const std::byte> weights = range.bytes();
+  multiply_expert({.weights = weights.data(),
+                   .type = range.stack.type,
+                   .layout = range.layout,
+                   .rows = range.count * kTileRows,
+                   .columns = range.stack.columns,
+                   .partial_sums = partial_sums,
+                   .count = rows,
+                   .inputs = inputs.data(),
+                   .outputs = outputs.data()},
+                  pace_prefetches(weights, ceil_div(range.count * range.stack.columns, kSlab), rows, own));
 }
 
 void JobWorker::make_hidden(const Batch& batch, int block, bool own) {
   const FeedForward& layer = board_.layers[layer_];
   std::array<std::array<float, std::size_t{2} * kInputBlock>, kMostCpuJobRows> values;  // gate, then up
-  const auto input = [&](int i) { return &rows_[items_[batch.first + i].sent.row * layer.gate.columns / kSlab]; };
+  const auto input = [&](int i) { return &rows_[items_[batch.first + i].sent.row * layer.gate.columns / kInputBlock]; };
   int column = 0;
-  for_each_range(layer, batch.expert, block, [&](const TileRange& range) {
+  for_each_range(layer, board_.layout, batch.expert, block, [&](const TileRange& range) {
     multiply(range, batch, own, input, kExpertSplits, [&](int i) { return &values[i][column]; });
     column += kInputBlock;
   });
   for (int i = 0; i < batch.end - batch.first; ++i) {
-    cpu::avx2::kKernels.silu_gate(values[i].data(), &values[i][kInputBlock], kInputBlock, values[i].data());
     CpuJobBoard::HiddenBlock& made = board_.hidden[(batch.first + i) * blocks_of(layer) + block];
-    made.block = round_block(values[i].data());
+    made.block = hidden_input(values[i].data(), &values[i][kInputBlock]);
     made.seqno.store(seqno_, std::memory_order_release);
   }
 }
@@ -304,11 +314,11 @@ void JobWorker::make_results(const Batch& batch, int part, bool own) {
   const int blocks = blocks_of(layer);
   if (std::exchange(gathered_, &batch) != &batch) {
     for (int i = 0; i < (batch.end - batch.first) * blocks; ++i) {
-      place_block(board_.hidden[batch.first * blocks + i].block, i, hidden_.data());
+      hidden_[i] = board_.hidden[batch.first * blocks + i].block;
     }
   }
-  for_each_range(layer, batch.expert, blocks + part, [&](const TileRange& range) {
-    const auto input = [&](int i) { return &hidden_[i * blocks / 2]; };
+  for_each_range(layer, board_.layout, batch.expert, blocks + part, [&](const TileRange& range) {
+    const auto input = [&](int i) { return &hidden_[i * blocks]; };
     float* first_result = board_.results + range.first * kTileRows;
     multiply(range, batch, own, input, 1,
              [&](int i) { return first_result + items_[batch.first + i].place * layer.down.rows; });

@@ -13,11 +13,13 @@
 #include <vector>
 
 #include "ops/offload/cpu_job.h"
-#include "ops/offload/tile_product.h"
+#include "ops/offload/expert_product.h"
 
 namespace outrider::ops {
 
 inline constexpr int kSlabWords = sizeof(HostQuantSlab) / sizeof(std::uint32_t);
+
+static_assert(kMostCpuJobRows <= kMostExpertInputs);
 
 // What the threads share.
 struct CpuJobBoard {
@@ -26,14 +28,15 @@ struct CpuJobBoard {
   };
 
   struct alignas(64) HiddenBlock {
-    RoundedBlock block;
+    ExpertInput block;
     std::atomic<std::uint32_t> seqno = 0;
   };
 
   CpuJobBoard(std::vector<FeedForward> all_layers, int threads, CpuJob& mailbox, Sequenced<std::uint32_t>* rows,
-              float* out);
+              float* out, ExpertLayout host_layout);
 
   std::vector<FeedForward> layers;
+  ExpertLayout layout;
   CpuJob& cpu_job;
   Sequenced<std::uint32_t>* inputs;
   float* results;
@@ -44,13 +47,15 @@ struct CpuJobBoard {
 };
 
 struct TileRange {
-  Tiles weights;
+  const Matrix& stack;
+  ExpertLayout layout;
   int expert;
   int first;
   int count;
 
   [[nodiscard]] std::span<const std::byte> bytes() const {
-    return {weights.tile(first, expert), static_cast<std::size_t>(count) * weights.tile_bytes()};
+    const std::size_t stride = tile_stride(stack, layout);
+    return {stack.data + (expert * (stack.rows / kTileRows) + first) * stride, count * stride};
   }
 };
 
@@ -106,7 +111,7 @@ class JobWorker {
   void report_tasks();
   [[nodiscard]] bool is_done() const;
   [[nodiscard]] bool has_hidden(const Batch& batch) const;
-  Prefetcher& pace_prefetches(std::span<const std::byte> weights, int slabs, bool own);
+  Prefetcher& pace_prefetches(std::span<const std::byte> weights, int slabs, int rows, bool own);
   void multiply(const TileRange& range, const Batch& batch, bool own, const auto& row_of, int partial_sums,
                 const auto& out_of);
   void make_hidden(const Batch& batch, int block, bool own);
@@ -119,7 +124,8 @@ class JobWorker {
   int layer_ = 0;
   std::vector<Item> items_;  // sorted by batch
   std::vector<Batch> batches_;
-  std::vector<HostQuantSlab> rows_;
+  std::vector<HostQuantSlab> received_;
+  std::vector<ExpertInput> rows_;
   std::vector<Task> tasks_;
   std::vector<Task> others_tasks_;
   int unreported_ = 0;
@@ -130,7 +136,7 @@ class JobWorker {
   std::array<Warming, 2> warmings_;  // the next layer's hint may come before this one's CPU job
   Prefetcher stolen_;
   const Batch* gathered_ = nullptr;  // whose rows are in `hidden_`
-  std::vector<HostQuantSlab> hidden_;
+  std::vector<ExpertInput> hidden_;
 };
 
 }  // namespace outrider::ops

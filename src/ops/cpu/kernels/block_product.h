@@ -9,7 +9,8 @@
 
 namespace outrider::ops::cpu::OUTRIDER_ISA {
 
-// How inputs are multiplied. 8-bit quants can go either way.
+// How inputs are multiplied. 8-bit quants can go either way. NEON has no quick product of pairs, and takes them as
+// their low bytes and their high bytes.
 enum class Dot : std::uint8_t { Bytes, Pairs };
 
 // A routed expert seldom has many rows.
@@ -17,14 +18,6 @@ constexpr int tile_rows(Dot dot) { return dot == Dot::Bytes && kQuantisedTileRow
 
 // From here on it pays to unpack weights once for all tiles.
 inline constexpr int kLeastWidenedRows = 2 * kQuantisedTileRows + 1;
-
-// Keeps the compiler from reordering a chain of integer sums into one that needs a register for every term.
-OUTRIDER_INLINE Ints settled(Ints sum) {
-#if OUTRIDER_LANES > 4
-  asm volatile("" : "+v"(sum));
-#endif
-  return sum;
-}
 
 template <class Codec, int kRows>
 OUTRIDER_INLINE void add_bytes(const Codec (&codecs)[2], int block, int part, const InputBlock* const (&inputs)[kRows],
@@ -40,9 +33,10 @@ OUTRIDER_INLINE void add_bytes(const Codec (&codecs)[2], int block, int part, co
       const Words weights[2] = {codecs[0].quants(block, group), codecs[1].quants(block, group)};
       OUTRIDER_UNROLL
       for (int r = 0; r < kRows; ++r) {
-        const Ints input = splat(load<std::int32_t>(inputs[r]->bytes + 4L * group));
-        sums[r][0] = settled(add_byte_products(sums[r][0], weights[0], input));
-        sums[r][1] = settled(add_byte_products(sums[r][1], weights[1], input));
+        const Ints first_sum = add_byte_products(sums[r][0], weights[0], inputs[r]->bytes, group);
+        const Ints second_sum = add_byte_products(sums[r][1], weights[1], inputs[r]->bytes, group);
+        sums[r][0] = settled(first_sum);
+        sums[r][1] = settled(second_sum);
       }
     }
     OUTRIDER_UNROLL
@@ -52,6 +46,26 @@ OUTRIDER_INLINE void add_bytes(const Codec (&codecs)[2], int block, int part, co
       dot = settled(kMultipliesWholeBytes ? dot + sum : add_pair_products(dot, as<Words>(sum), splat(0x00010001)));
     }
   }
+}
+
+template <class Codec, int kRows>
+OUTRIDER_INLINE void add_low_and_high_bytes(const Codec (&codecs)[2], int block, int part,
+                                            const InputBlock* const (&inputs)[kRows], Ints (&dots)[kRows][2]) {
+  constexpr int kPartGroups = kBlockGroups / Codec::kParts;
+  Ints highs[kRows][2] = {};
+  OUTRIDER_UNROLL
+  for (int group = part * kPartGroups; group < (part + 1) * kPartGroups; ++group) {
+    const Words weights[2] = {codecs[0].quants(block, group), codecs[1].quants(block, group)};
+    OUTRIDER_UNROLL
+    for (int i = 0; i < 2 * kRows; ++i) {
+      const InputBlock& input = *inputs[i / 2];
+      const auto* high_bytes = reinterpret_cast<const std::int8_t*>(input.quants);
+      dots[i / 2][i % 2] = add_byte_products(dots[i / 2][i % 2], weights[i % 2], input.bytes, group);
+      highs[i / 2][i % 2] = add_byte_products(highs[i / 2][i % 2], weights[i % 2], high_bytes, group);
+    }
+  }
+  OUTRIDER_UNROLL
+  for (int i = 0; i < 2 * kRows; ++i) dots[i / 2][i % 2] += highs[i / 2][i % 2] * 256;
 }
 
 template <class Codec, int kRows>
@@ -86,6 +100,8 @@ OUTRIDER_INLINE void add_block(const Codec (&codecs)[2], int block, const InputB
     for (int r = 0; r < kRows; ++r) dots[r][0] = dots[r][1] = splat(codecs[0].start(*inputs[r], part));
     if constexpr (kDot == Dot::Bytes) {
       add_bytes(codecs, block, part, inputs, dots);
+    } else if constexpr (kIsNeon) {
+      add_low_and_high_bytes(codecs, block, part, inputs, dots);
     } else {
       OUTRIDER_UNROLL
       for (int group = part * kPartGroups; group < (part + 1) * kPartGroups; ++group) {

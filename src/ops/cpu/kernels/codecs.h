@@ -38,11 +38,16 @@ class Q8 {
   static constexpr int kScalesAhead = 0;  // of the quants, in bytes
   static constexpr int kParts = 1;        // of a block, each with its own scale
   static constexpr bool kHasMinimum = false;
+  static constexpr int kTopQuant = 127;
 
   OUTRIDER_INLINE explicit Q8(Span span) : span_(span) {}
   OUTRIDER_INLINE static int offset() { return 0; }
   OUTRIDER_INLINE static int start(const InputBlock& /*input*/, int /*part*/) { return 0; }
   [[nodiscard]] OUTRIDER_INLINE Floats scale(int block, int /*part*/) const { return span_.half(34L * block); }
+  // These are signed, which only NEON multiplies.
+  [[nodiscard]] OUTRIDER_INLINE Words quants(int block, int group) const {
+    return span_.words(34L * block + 2 + 4L * group);
+  }
   [[nodiscard]] OUTRIDER_INLINE Words pairs(int block, int group, int odd) const {
     // Read from one byte earlier, the even columns are the upper halves too.
     const Span shifted{span_.start + odd - 1, span_.vector};

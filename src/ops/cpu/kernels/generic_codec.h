@@ -34,11 +34,11 @@ OUTRIDER_INLINE PanelReader reader_of(const std::byte* panel, unsigned block, in
   return {{panel + block / kBlocksOf<Format> * kBytes, vector}};
 }
 
-// What makes every quant positive, and keeps it below 64 if that is possible.
+// What makes every quant positive, and keeps it below 64 if that is possible. NEON takes larger ones signed.
 template <class Format>
 inline constexpr int kQuantOffset = [] {
   for (int code = 0; code < 1 << Format::kCodeBits; ++code) {
-    if (Format::quant(code) < -32 || Format::quant(code) > 31) return 128;
+    if (Format::quant(code) < -32 || Format::quant(code) > 31) return kIsNeon ? 0 : 128;
   }
   return Format::kHasMinimum ? 0 : 32;
 }();

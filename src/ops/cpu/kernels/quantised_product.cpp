@@ -50,7 +50,11 @@ void multiply(const PanelProduct& product) {
 
 template <class Codec>
 void multiply_by_bits(const PanelProduct& product) {
-  product.bits == InputBits::Eight ? multiply<Dot::Bytes, Codec>(product) : multiply<Dot::Pairs, Codec>(product);
+  // Elsewhere Q8_0's signed bytes are multiplied as pairs.
+  if constexpr (Codec::kTopQuant < 64 || kIsNeon) {
+    if (product.bits == InputBits::Eight) return multiply<Dot::Bytes, Codec>(product);
+  }
+  multiply<Dot::Pairs, Codec>(product);
 }
 
 constexpr int pair_order(int lane) { return (lane & ~3) | (lane & 1) << 1 | (lane & 2) >> 1; }
@@ -62,7 +66,7 @@ void multiply_quantised(const PanelProduct& product) {
   if (product.type > WeightType::Q6_K || product.rows >= (is_q8 ? kLeastPatchedRows : kLeastWidenedRows)) {
     multiply_staged(product);
   } else if (is_q8) {
-    multiply<Dot::Pairs, Q8>(product);  // products of two whole bytes would overflow their 16-bit sums
+    multiply_by_bits<Q8>(product);
   } else if (product.type == WeightType::Q4_K) {
     multiply_by_bits<Q4OrQ5<4>>(product);
   } else if (product.type == WeightType::Q5_K) {
@@ -73,7 +77,8 @@ void multiply_quantised(const PanelProduct& product) {
 }
 
 void quantise(const float* values, int count, InputBits bits, InputBlock* blocks) {
-  const float top_quant = bits == InputBits::Eight ? 127.0F : 32767.0F;
+  constexpr float kTopPair = kIsNeon ? 127 * 256 + 127 : 32767;  // on NEON both of its bytes are signed
+  const float top_quant = bits == InputBits::Eight ? 127.0F : kTopPair;
   for (InputBlock* block = blocks; block < blocks + count / kInputBlock; ++block, values += kInputBlock) {
     Floats sizes{};
     OUTRIDER_UNROLL
@@ -87,8 +92,12 @@ void quantise(const float* values, int count, InputBits bits, InputBlock* blocks
     for (int i = 0; i < kInputBlock; i += kLanes) {
       const Ints quants = to_ints(rounded(load(values + i) * quants_per_unit));
       halves[2 * i / kInputBlock] += as<Words>(quants);
-      store(block->quants + i, __builtin_convertvector(rearrange<pair_order>(quants), Halves));
-      if (bits == InputBits::Eight) store(block->bytes + i, __builtin_convertvector(quants, Bytes));
+      if constexpr (kIsNeon) {
+        store(block->quants + i / 2, __builtin_convertvector((as<Words>(quants) + 128) >> 8, Bytes));
+      } else {
+        store(block->quants + i, __builtin_convertvector(rearrange<pair_order>(quants), Halves));
+      }
+      if (bits == InputBits::Eight || kIsNeon) store(block->bytes + i, __builtin_convertvector(quants, Bytes));
     }
     // Unsigned, so that inputs that are not finite give nonsense rather than an overflow.
     const std::uint32_t first = sum_of_lanes(halves[0])[0];

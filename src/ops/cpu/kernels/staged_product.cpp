@@ -97,12 +97,7 @@ template <class Codec>
   add_staged<Dot::Pairs, Wide<Codec::kParts, Codec::kHasMinimum>>({wide[0]}, {wide[1]}, span);
 }
 
-template <class Codec>
-void add_pair_span(const SpanProduct& span) {
-  add_widened<Codec>({Codec({span.weights, 0}), Codec({span.weights, 1})}, span);
-}
-
-template <class Codec>
+template <class Codec, Dot kDot = Dot::Bytes>
 void add_byte_span(const SpanProduct& span) {
   UnpackedSpan vectors[2];
   for (int v = 0; v < 2; ++v) {
@@ -118,7 +113,16 @@ void add_byte_span(const SpanProduct& span) {
     }
   }
   using Staged = Unpacked<Codec::kParts, Codec::kHasMinimum, Codec::kTopQuant>;
-  add_staged<Dot::Bytes, Staged>({vectors, Codec::offset() / 32}, {vectors + 1, Codec::offset() / 32}, span);
+  add_staged<kDot, Staged>({vectors, Codec::offset() / 32}, {vectors + 1, Codec::offset() / 32}, span);
+}
+
+template <class Codec>
+void add_pair_span(const SpanProduct& span) {
+  if constexpr (kIsNeon) {
+    add_byte_span<Codec, Dot::Pairs>(span);
+  } else {
+    add_widened<Codec>({Codec({span.weights, 0}), Codec({span.weights, 1})}, span);
+  }
 }
 
 template <class Format>
@@ -129,9 +133,9 @@ void add_generic_span(const SpanProduct& span) {
   const Codec codecs[2] = {{vectors, kQuantOffset<Format> / 32}, {vectors + 1, kQuantOffset<Format> / 32}};
   if (span.bits == InputBits::Eight && (kQuantOffset<Format> < 128 || kMultipliesWholeBytes)) {
     add_staged<Dot::Bytes>(codecs[0], codecs[1], span);
-  } else if (span.rows < kLeastWidenedRows) {
+  } else if (span.rows < kLeastWidenedRows || kIsNeon) {
     add_staged<Dot::Pairs>(codecs[0], codecs[1], span);
-  } else {
+  } else if constexpr (!kIsNeon) {
     add_widened(codecs, span);
   }
 }
@@ -144,7 +148,7 @@ struct Staging {
 template <WeightType kType, class Codec>
 Staging staging_of(bool bytes) {
   constexpr BlockSize kStored = block_size(kType);
-  if constexpr (kType == WeightType::Q8_0) {
+  if constexpr (kType == WeightType::Q8_0 && !kIsNeon) {
     return {add_pair_span<Codec>, kStored};
   } else if constexpr (is_generic(kType)) {
     return {add_generic_span<Codec>, kStored};

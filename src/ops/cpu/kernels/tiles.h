@@ -9,8 +9,8 @@
 namespace outrider::ops::cpu::OUTRIDER_ISA {
 
 // A tile has as many rows as the registers hold.
-inline constexpr int kFloatTileRows = kLanes == 16 ? 8 : kLanes == 8 ? 6 : 4;
-inline constexpr int kQuantisedTileRows = kLanes == 16 ? 8 : kLanes == 8 ? 5 : 2;
+inline constexpr int kFloatTileRows = kLanes == 16 || kIsNeon ? 8 : kLanes == 8 ? 6 : 4;
+inline constexpr int kQuantisedTileRows = kLanes == 16 ? 8 : kLanes == 8 ? 5 : kIsNeon ? 4 : 2;
 
 template <int kRows, class Tile>
 OUTRIDER_INLINE void run_tile(int first, int rows, const Tile& tile) {

@@ -3,7 +3,7 @@
 #include "ops/cuda/experts/int8_mma.cuh"
 #include "ops/cuda/experts/routing.cuh"
 #include "ops/cuda/offload/cache_plan.h"
-#include "ops/offload/tile_product.h"
+#include "ops/offload/expert_product.h"
 
 namespace outrider::ops::cuda {
 namespace {
