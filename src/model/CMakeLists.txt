@@ -18,4 +18,5 @@ outrider_room(model
     draft/block_model.cpp draft/draft_head.cpp draft/shortlist.cpp draft/weights.cpp
     shards/cutter.cpp shards/lookup.cpp shards/plan.cpp shards/hand_over.cpp
     ngram_table.cpp stream_residual.cpp
+    sparse_layer.cpp
   LINKS outrider_checkpoint outrider_ops)

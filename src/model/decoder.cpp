@@ -39,7 +39,14 @@ void Decoder::run(std::span<const LayerWeights> layers, const float* final_norm,
 
 void Decoder::fill_cache(const LayerWeights& layer) {
   const ops::Operand in = residual_.enter(layer.around_mixer);
-  device_.apply(ops::Project{.in = in, .matrices = {layer.mixer_in[1], layer.mixer_in[2]}, .out = projected_});
+  device_.apply(
+      ops::Project{.in = in, .matrices = {layer.mixer_in.begin() + 1, layer.mixer_in.end()}, .out = projected_});
+  if (const auto* sparse = std::get_if<ops::SparseAttention>(&layer.mixer)) {
+    ops::SparseAttention op = *sparse;
+    op.attention.cache_only = true;
+    mix(op);
+    return;
+  }
   ops::Attention attention = std::get<ops::Attention>(layer.mixer);
   attention.cache_only = true;
   mix(attention);
@@ -60,6 +67,12 @@ ops::Operand Decoder::mix(const ops::Attention& op) {
 ops::Operand Decoder::mix(ops::BlockAttention op) {
   op.attention = with_buffers(op.attention);
   device_.drafting()->apply(op);
+  return attended_;
+}
+
+ops::Operand Decoder::mix(ops::SparseAttention op) {
+  op.attention = with_buffers(op.attention);
+  ops::SparseMixer::of(device_)->apply(op);
   return attended_;
 }
 

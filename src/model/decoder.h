@@ -8,6 +8,7 @@
 #include "model/residual.h"
 #include "model/state_layout.h"
 #include "ops/drafting.h"
+#include "ops/sparse_attention.h"
 
 namespace outrider {
 
@@ -16,8 +17,8 @@ class StreamedWeights;
 // An operator that takes weights is kept here, with everything but its buffers filled in.
 struct LayerWeights {
   ResidualWeights around_mixer;
-  std::vector<ops::Matrix> mixer_in;  // query, key, value; or qkv, z, a, b
-  std::variant<ops::Attention, ops::DeltaRule, ops::BlockAttention> mixer;
+  std::vector<ops::Matrix> mixer_in;  // query, key, value and any indexer; or qkv, z, a, b
+  std::variant<ops::Attention, ops::DeltaRule, ops::BlockAttention, ops::SparseAttention> mixer;
   ops::Matrix mixer_out;
   ResidualWeights around_feed_forward;
   std::variant<ops::FeedForward, ops::Experts> feed_forward;
@@ -42,6 +43,7 @@ class Decoder {
   [[nodiscard]] ops::Attention with_buffers(ops::Attention op) const;
   ops::Operand mix(const ops::Attention& op);
   ops::Operand mix(ops::BlockAttention op);
+  ops::Operand mix(ops::SparseAttention op);
   ops::Operand mix(ops::DeltaRule op);
   void feed_forward(const LayerWeights& layer, const float* next_norm);
 

@@ -122,6 +122,7 @@ LayerWeights Loader::layer(int index) {
   if (table_.has(Query, index)) {
     result.mixer_in = {own(Query), own(Key), own(Value)};
     result.mixer = attention(index);
+    if (table_.has(IndexKey, index)) add_indexer(index, result);
     result.mixer_out = own(AttentionOut);
   } else {
     result.mixer_in = {own(DeltaQkv), own(DeltaZ), own(DeltaA), own(DeltaB)};

@@ -40,6 +40,8 @@ class Loader {
   ops::Matrix as_shard(ops::Matrix matrix, Tensor tensor, Arena& arena);
   ResidualWeights residual(Tensor norm, Tensor conv_base, Tensor conv_deltas, int layer);
   ops::Attention attention(int layer);
+  ops::Matrix indexer_matrix(int layer);
+  void add_indexer(int layer, LayerWeights& weights);
   ops::DeltaRule delta_rule(int layer);
   ops::Experts experts(int layer);
 

@@ -41,6 +41,9 @@ void require_within(std::string_view what, std::int64_t value, int lowest, int h
 ModelOptions resolved(ModelOptions options, const ModelConfig& config) {
   if (options.token_count == 0) options.token_count = config.vocabulary;
   options.mtp = options.mtp && config.has_mtp;
+  // Start-up runs the largest chunk at any context, and a tree may reach past a context's end.
+  options.max_context =
+      std::max(options.max_context > 0 ? options.max_context : config.context, ops::kMaxPrefillRows) + ops::kPageTokens;
   require_within("max_prefill_rows", options.max_prefill_rows, 1, ops::kMaxPrefillRows);
   require_within("max_tree_rows", options.max_tree_rows, 1, ops::kMaxStepRows);
   require_within("max_draws", options.max_draws, 1, ops::kMaxStepRows);
@@ -223,6 +226,10 @@ const ops::BoundStep& Model::bind(const ops::Step& step) {
   require_within("a step's row count", std::ssize(step.rows), 1, max_rows);
   require_within("a step's draw count", std::ssize(step.draws), 0, options().max_draws);
   for (const ops::Row& row : step.rows) require_within("a token id", row.token, 0, config().vocabulary - 1);
+  for (const ops::StepSequence& part : step.sequences) {
+    if (config().indexer.heads == 0) break;
+    require_within("a sequence's length", part.start + part.row_count, 1, options().max_context);
+  }
   ops::bind(step, handles_, bound_);
   parts_->forward.hand_over().begin(step);
   if (parts_->lookup) parts_->lookup->embed(bound_);

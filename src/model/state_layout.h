@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "ops/keep_paths.h"
+#include "ops/sparse_attention.h"
 
 namespace outrider {
 
@@ -22,6 +23,7 @@ struct LayerState {
 };
 
 LayerState kv_cache_state(const ops::AttentionShape& shape, ops::CacheType type);
+LayerState indexer_state(const ops::IndexerShape& shape);
 
 class StateLayout {
  public:
@@ -34,6 +36,8 @@ class StateLayout {
   [[nodiscard]] int pending_layers() const { return pending_layers_; }
 
  private:
+  void commit(const ops::Strips& own);
+
   StateBytes bytes_;
   int pending_layers_ = 0;
   ops::KeepPaths keeper_;

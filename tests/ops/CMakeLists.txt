@@ -13,4 +13,6 @@ outrider_tests(ops
     attention_test.cpp cpu_test.cpp delta_rule_test.cpp drafting_test.cpp program_test.cpp project_test.cpp
     sample_test.cpp sum_order_test.cpp tree_plan_test.cpp
     cpu_job_test.cpp expert_product_test.cpp experts_test.cpp generic_chunk_test.cpp
+    sample_test.cpp sparse_attention_test.cpp sum_order_test.cpp tree_plan_test.cpp
+    cpu_job_test.cpp experts_test.cpp generic_chunk_test.cpp
   LINKS outrider_test_workbench outrider_ops_offload)

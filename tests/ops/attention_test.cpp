@@ -5,6 +5,7 @@
 #include <cmath>
 #include <cstdint>
 #include <numeric>
+#include <span>
 #include <vector>
 
 #include "formats/half.h"
@@ -27,6 +28,19 @@ const std::vector<Variant> kVariants = {{{2, 2, 128, 128}},
                                         {{16, 1, 64, 32, true, true}},
                                         {{8, 2, 128, 64}, true}};
 
+// Sylvester's definition, H(2n) = [[H(n), H(n)], [H(n), -H(n)]] / sqrt(2).
+void hadamard(std::span<double> x) {
+  const std::size_t half = x.size() / 2;
+  if (half == 0) return;
+  hadamard(x.first(half));
+  hadamard(x.last(half));
+  for (std::size_t i = 0; i < half; ++i) {
+    const double upper = x[i];
+    x[i] = (upper + x[half + i]) / std::sqrt(2.0);
+    x[half + i] = (upper - x[half + i]) / std::sqrt(2.0);
+  }
+}
+
 // One attention layer over a pool of shuffled pages, which starts out full of random keys and values.
 class Rig {
  public:
@@ -36,10 +50,11 @@ class Rig {
         size_(shape_.head_size),
         observer_(bench.observer(most_rows, shape_.heads * size_)),
         projected_(bench.floats(most_rows, width(false))),
-        findings(fmt::format(
-            "Attention, {} heads on {}, size {}, rotary {}{}{}{}, first key {}{}", shape_.heads, shape_.kv_heads, size_,
-            shape_.rotary_size, shape_.rotate_neighbours ? " in neighbours" : "", shape_.gated ? ", gated" : "",
-            variant.norms ? ", normed" : "", variant.first_key, variant.cache_type == CacheType::Q8 ? ", Q8" : "")) {
+        findings(fmt::format("Attention, {} heads on {}, size {}, rotary {}{}{}{}, first key {}{}", shape_.heads,
+                             shape_.kv_heads, size_, shape_.rotary_size,
+                             shape_.rotate_neighbours ? " in neighbours" : "", shape_.gated ? ", gated" : "",
+                             variant.norms ? ", normed" : "", variant.first_key,
+                             std::array{"", ", Q8", ", Q4"}.at(static_cast<int>(variant.cache_type)))) {
     for (int pair = 0; pair < shape_.rotary_size / 2; ++pair) {
       frequencies_.push_back(static_cast<float>(std::pow(1e5, -2.0 * pair / shape_.rotary_size)));
     }
@@ -129,7 +144,8 @@ class Rig {
   }
   void download_pool() { bench_.device.download(std::as_writable_bytes(std::span(pool_)), cache_); }
 
-  [[nodiscard]] bool rounds() const { return op_.cache_type == CacheType::Q8; }
+  [[nodiscard]] bool rounds() const { return op_.cache_type != CacheType::F16; }
+  [[nodiscard]] bool has_four_bits() const { return op_.cache_type == CacheType::Q4; }
 
   // Where in the pool one token's values are and how much they take, and likewise any scales.
   // Heads count on from the keys into the values.
@@ -137,7 +153,7 @@ class Rig {
     const std::size_t first = (pages_[sequence][index / kPageTokens] * op_.page_bytes + op_.page_offset +
                                head * head_page_bytes(size_, op_.cache_type)) /
                               2;
-    const int values = rounds() ? size_ / 2 : size_;
+    const int values = rounds() ? size_ / (has_four_bits() ? 4 : 2) : size_;
     const int scales = rounds() ? size_ / kCacheBlock : 0;
     const int offset = index % kPageTokens;
     return {{{first + offset * values, values}, {first + kPageTokens * values + offset * scales, scales}}};
@@ -146,9 +162,11 @@ class Rig {
     const auto [values, scales] = ranges(sequence, head, index);
     const auto* quants = reinterpret_cast<const std::int8_t*>(&pool_[values.first]);
     for (int i = 0; i < size_; ++i) {
-      to[i] =
-          float_from_f16(rounds() ? f16_from_float(quants[i] * float_from_f16(pool_[scales.first + i / kCacheBlock]))
-                                  : pool_[values.first + i]);
+      const auto level = [&] {
+        return has_four_bits() ? (quants[i / 32 * 16 + i % 16] >> i % 32 / 16 * 4 & 15) - 8 : quants[i];
+      };
+      to[i] = float_from_f16(rounds() ? f16_from_float(level() * float_from_f16(pool_[scales.first + i / kCacheBlock]))
+                                      : pool_[values.first + i]);
     }
   }
 
@@ -164,6 +182,7 @@ class Rig {
       turned[0][a] = x[0][a] * std::cos(angle) - x[0][b] * std::sin(angle);
       turned[0][b] = x[0][b] * std::cos(angle) + x[0][a] * std::sin(angle);
     }
+    if (has_four_bits()) hadamard(turned.values);
     return turned;
   }
 
@@ -182,9 +201,30 @@ class Rig {
         }
       }
     }
-    const Tolerance tolerance =
-        rounds() ? Tolerance{.rms = 8e-3, .slope = 3e-4} : Tolerance{.rms = 4e-4, .slope = 1e-4};
+    const Tolerance tolerance = rounds() ? Tolerance{.rms = has_four_bits() ? 0.11 : 8e-3, .slope = 3e-4}
+                                         : Tolerance{.rms = 4e-4, .slope = 1e-4};
     findings.add(where + ", cached keys | values", difference(actual, expected, tolerance));
+    if (has_four_bits()) check_four_bit_blocks(actual, expected, where);
+  }
+
+  // Each block's error is orthogonal to it, and its levels fit it at least as well as those of Q4_0's plain rounding.
+  void check_four_bit_blocks(const Grid& actual, const Grid& expected, const std::string& where) {
+    for (std::size_t first = 0; first < actual.values.size(); first += kCacheBlock) {
+      const double* wanted = &expected.values[first];
+      const double extreme = std::ranges::max(std::span(wanted, kCacheBlock), {}, [](double x) { return std::abs(x); });
+      std::array<double, kCacheBlock> plain{};
+      for (int i = 0; i < kCacheBlock; ++i) plain.at(i) = std::min(std::rint(-8 * wanted[i] / extreme), 7.0);
+      const auto fit = [&](const double* x) {
+        return std::pow(dot(x, wanted, kCacheBlock), 2) / dot(x, x, kCacheBlock);
+      };
+      const double* cached = &actual.values[first];
+      const double slope = dot(cached, wanted, kCacheBlock) / dot(wanted, wanted, kCacheBlock);
+      if (std::abs(slope - 1) > 1.5e-3 || fit(cached) < 0.9997 * fit(plain.data())) {
+        return findings.add(where,
+                            fmt::format("block {} has a slope of {}, and fits {} times as well as plain rounding",
+                                        first / kCacheBlock, slope, fit(cached) / fit(plain.data())));
+      }
+    }
   }
 
   // From the cache as the device wrote it.
@@ -398,15 +438,18 @@ TEST_P(AttentionTest, SeveralPrompts) {
   rig.findings.add("three prompts, one at a time", bit_difference(apart, together));
 }
 
-TEST_P(AttentionTest, EightBitCache) {
+void check_quantised_cache(Workbench& bench, CacheType type) {
   for (const int index : {1, 3, 5}) {
     Variant variant = kVariants[index];
-    variant.cache_type = CacheType::Q8;
-    check_trees(bench(), variant, {{0, 13}, {61, 16}, {300, 5}});
-    check_trees(bench(), variant, {{index == 1 ? 8300 : 200, 1}});
-    check_prefill(bench(), variant, 64, {64, 70});
+    variant.cache_type = type;
+    check_trees(bench, variant, {{0, 13}, {61, 16}, {300, 5}});
+    check_trees(bench, variant, {{index == 1 ? 8300 : 200, 1}});
+    check_prefill(bench, variant, 64, {64, 70});
   }
 }
+
+TEST_P(AttentionTest, EightBitCache) { check_quantised_cache(bench(), CacheType::Q8); }
+TEST_P(AttentionTest, FourBitCache) { check_quantised_cache(bench(), CacheType::Q4); }
 
 TEST_P(AttentionTest, CacheOnly) {
   for (const auto& variant : {kVariants[1], kVariants[2]}) {

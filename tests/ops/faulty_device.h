@@ -15,12 +15,13 @@
 #include "formats/codecs.h"
 #include "ops/device.h"
 #include "ops/drafting.h"
+#include "ops/sparse_attention.h"
 #include "ops/streams.h"
 
 namespace outrider {
 
 // Wraps a device of either kind. The operator named `fault` reads one of its inputs multiplied by 1 + `error`.
-class FaultyDevice : public ops::Device, public ops::Drafting, public ops::Streams {
+class FaultyDevice : public ops::Device, public ops::Drafting, public ops::Streams, public ops::SparseMixer {
  public:
   FaultyDevice(std::unique_ptr<ops::Device> device, std::string fault, float error)
       : device_(std::move(device)), fault_(std::move(fault)), factor_(1 + error) {}
@@ -44,6 +45,13 @@ class FaultyDevice : public ops::Device, public ops::Drafting, public ops::Strea
   }
   void apply(const ops::Attention& op) override {
     pass_on(*device_, "Attention", op, [&](auto& wrong) { spoil(wrong.frequencies, op.shape.rotary_size / 2); });
+  }
+  void apply(const ops::SparseAttention& op) override {
+    // A small error in the scores may change no choice, so a faulty indexer chooses one block too few.
+    ops::SparseAttention own = op;
+    if (fault_ == "Indexer") --own.indexer.shape.budget;
+    pass_on(*ops::SparseMixer::of(*device_), "SparseAttention", own,
+            [&](auto& wrong) { spoil(wrong.attention.frequencies, op.attention.shape.rotary_size / 2); });
   }
   void apply(const ops::DeltaRule& op) override {
     pass_on(*device_, "DeltaRule", op, [&](auto& wrong) { spoil(wrong.norm, ops::kDeltaHeadSize); });

@@ -147,7 +147,9 @@ ModelOptions asked_model_options(const EngineOptions& options, const ModelConfig
                      .token_count = std::min(options.token_count, config.vocabulary),
                      .mtp = config.has_mtp && (drafters == DrafterChoice::Auto || drafters == DrafterChoice::Mtp),
                      .whole_draft_head = false,
-                     .cache_type = options.cache_type == CacheChoice::Q8 ? ops::CacheType::Q8 : ops::CacheType::F16};
+                     .cache_type = std::array{ops::CacheType::F16, ops::CacheType::Q8, ops::CacheType::Q4}.at(
+                         static_cast<int>(options.cache_type)),
+                     .max_context = longest_context(options, config)};
   size_trees(asked, 1);
   return asked;
 }

@@ -1,6 +1,6 @@
 // Attention over the paged KV cache on the CPU. Keys go through an online softmax page by page, in ranges that begin at
 // fixed positions and that threads take apart. A row off the main chain of its tree gets a copy of the last pages with
-// its own path put in place, so its sums are those of a chain.
+// its own path put in place, so its sums are those of a chain. In sparse attention every row gathers its own pages.
 #include <algorithm>
 #include <array>
 #include <cmath>
@@ -8,32 +8,16 @@
 #include <span>
 #include <vector>
 
+#include "ops/cpu/attention_rows.h"
 #include "ops/cpu/cached_head.h"
 #include "ops/cpu/operators.h"
+#include "ops/four_bit_cache.h"
 
 namespace outrider::ops::cpu {
 namespace {
 
 constexpr int kPrefillQueries = 96;                // this many share each reading of a page
 constexpr std::size_t kPartialsAtOnce = 4U << 20;  // floats
-
-struct Place {
-  const BoundSequence* sequence;
-  int index;  // in the KV cache
-  int position;
-};
-
-std::vector<Place> places_of(const BoundStep& step) {
-  std::vector<Place> places;
-  for (const BoundSequence& sequence : step.sequences) {
-    for (int i = 0; i < sequence.row_count; ++i) {
-      const int parent = step.rows[sequence.first_row + i].parent;
-      const int position = parent < 0 ? sequence.start : places[sequence.first_row + parent].position + 1;
-      places.push_back({&sequence, sequence.start + i, position});
-    }
-  }
-  return places;
-}
 
 // The queries of some rows of one sequence that read one key-value head.
 struct Group {
@@ -54,18 +38,21 @@ struct Partial {
 
 class AttentionRun {
  public:
-  AttentionRun(Context& context, const Attention& op, AttentionScratch& scratch, const BlockMask& mask)
+  AttentionRun(Context& context, const Attention& op, AttentionScratch& scratch, const BlockMask& mask,
+               const ChosenKeys* chosen)
       : context_(context),
         kernels_(context.kernels),
         op_(op),
         mask_(mask),
+        chosen_(chosen),
         scratch_(scratch),
         places_(places_of(*context.step)),
         size_(op.shape.head_size),
         sharing_(op.shape.heads / op.shape.kv_heads),
         query_stride_(op.shape.gated ? 2 * size_ : size_),
         first_key_column_(op.cache_only ? 0 : op.shape.heads * query_stride_),
-        projected_{op.projected, first_key_column_ + 2 * op.shape.kv_heads * size_},
+        projected_{op.projected,
+                   first_key_column_ + 2 * op.shape.kv_heads * size_ + (chosen != nullptr ? chosen->extra_columns : 0)},
         queries_{scratch.queries.take(places_.size() * op.shape.heads * size_), sharing_ * size_},
         range_keys_(context.step->kind == StepKind::Tree ? kCpuAttentionPages * kPageTokens : 1 << 30) {}
 
@@ -77,7 +64,8 @@ class AttentionRun {
     context_.for_each(context_.rows(), projected_.width, [&](int row) { prepare_row(row); });
     if (op_.cache_only) return;
 
-    const int group_rows = context_.step->kind == StepKind::Tree ? kMaxTreeRows : divide_up(kPrefillQueries, sharing_);
+    const int dense_rows = context_.step->kind == StepKind::Tree ? kMaxTreeRows : divide_up(kPrefillQueries, sharing_);
+    const int group_rows = chosen_ != nullptr ? 1 : dense_rows;
     std::vector<Group> groups;
     std::size_t partials = 0;
     for (const BoundSequence& sequence : context_.step->sequences) {
@@ -85,7 +73,8 @@ class AttentionRun {
       for (int end = sequence.row_count; end > 0; end -= group_rows) {
         const int rows = std::min(end, group_rows);
         const int first_range = first_key(places_[sequence.first_row + end - rows]) / range_keys_;
-        const int ranges = std::max(0, (sequence.start + end - 1) / range_keys_ - first_range) + 1;
+        const int last = chosen_ != nullptr ? last_key(sequence.first_row + end - 1) : sequence.start + end - 1;
+        const int ranges = std::max(0, last / range_keys_ - first_range) + 1;
         for (int head = 0; head < op_.shape.kv_heads; ++head) {
           groups.push_back({sequence.first_row + end - rows, rows, head, first_range, ranges, partials});
           partials += ranges * partial_floats(groups.back());
@@ -101,10 +90,14 @@ class AttentionRun {
   }
 
  private:
+  // In sparse attention these two count within the row's list of keys.
   [[nodiscard]] int first_key(const Place& place) const {
+    if (chosen_ != nullptr) return 0;
     return std::max(op_.first_key, mask_.first_key(place.sequence->start, place.position));
   }
-  [[nodiscard]] int last_key(const Place& place) const {
+  [[nodiscard]] int last_key(int row) const {
+    if (chosen_ != nullptr) return chosen_->counts[row] - 1;
+    const Place& place = places_[row];
     return mask_.causal ? place.position : place.sequence->start + place.sequence->row_count - 1;
   }
 
@@ -113,32 +106,16 @@ class AttentionRun {
     scratch_.rope.resize(places_.size() * rotary);
     scratch_.rope_frequencies = op_.frequencies;
     const Rows rope{scratch_.rope.data(), rotary};
-    context_.for_each(context_.rows(), 1 + 32 * rotary, [&](int row) {
-      for (int pair = 0; pair < rotary / 2; ++pair) {
-        const int position = places_[row].position + context_.step->rows[row].rope_offsets[pair % 3];
-        const float angle = static_cast<float>(position) * op_.frequencies[pair];
-        rope[row][pair] = std::cos(angle) * op_.rope_scale;
-        rope[row][rotary / 2 + pair] = std::sin(angle) * op_.rope_scale;
-      }
-    });
+    context_.for_each(context_.rows(), 1 + 32 * rotary,
+                      [&](int row) { find_turns(op_, places_[row].rope, rope[row]); });
   }
 
-  void norm_and_rope(int row, const float* in, const float* norm, float* out) const {
-    if (norm != nullptr) {
-      kernels_.rms_norm(in, norm, op_.epsilon, size_, out);
-    } else {
-      std::copy_n(in, size_, out);
-    }
-    const int pairs = op_.shape.rotary_size / 2;
-    const float* cosines = ConstRows{scratch_.rope.data(), 2 * pairs}[row];
-    const float* sines = cosines + pairs;
-    const int stride = op_.shape.rotate_neighbours ? 2 : 1;
-    const int partner = op_.shape.rotate_neighbours ? 1 : pairs;
-    for (int pair = 0; pair < pairs; ++pair, out += stride) {
-      const float first = out[0];
-      const float second = out[partner];
-      out[0] = first * cosines[pair] - second * sines[pair];
-      out[partner] = second * cosines[pair] + first * sines[pair];
+  // For a query or a key.
+  void prepare_head(int row, const float* in, const float* norm, float* out) const {
+    norm_and_rope(kernels_, op_, ConstRows{scratch_.rope.data(), op_.shape.rotary_size}[row], in, norm, size_, out);
+    if (op_.cache_type != CacheType::Q4) return;
+    for (int distance = 1; distance < size_; distance *= 2) {
+      for (int step = 0; step < size_ / 2; ++step) hadamard_step(out, size_, distance, step);
     }
   }
 
@@ -157,7 +134,7 @@ class AttentionRun {
     std::array<float, kLargestHead> head;
     for (int kv_head = 0; kv_head < op_.shape.kv_heads; ++kv_head) {
       const auto [keys, values] = page_at(*places_[row].sequence, kv_head, places_[row].index);
-      norm_and_rope(row, keys_and_values[kv_head], op_.key_norm, head.data());
+      prepare_head(row, keys_and_values[kv_head], op_.key_norm, head.data());
       keys.write(places_[row].index % kPageTokens, head.data());
       values.write(places_[row].index % kPageTokens, keys_and_values[op_.shape.kv_heads + kv_head]);
     }
@@ -165,7 +142,7 @@ class AttentionRun {
     const float scale = 1 / std::sqrt(static_cast<float>(size_));
     for (int j = 0; j < op_.shape.heads; ++j) {
       float* query = Rows{queries_of(j / sharing_, row), size_}[j % sharing_];
-      norm_and_rope(row, ConstRows{projected_[row], query_stride_}[j], op_.query_norm, head.data());
+      prepare_head(row, ConstRows{projected_[row], query_stride_}[j], op_.query_norm, head.data());
       std::fill_n(query, size_, 0.0F);
       kernels_.add_scaled(head.data(), scale, size_, query);
     }
@@ -200,6 +177,7 @@ class AttentionRun {
     std::fill(partial.sums, partial.peaks, 0.0F);
     std::fill_n(partial.peaks, count, kNoScore);
     std::fill_n(partial.totals, count, 0.0F);
+    if (chosen_ != nullptr) return attend_chosen(group, range, partial);
 
     const std::span places = std::span(places_).subspan(group.first_row, group.rows);
     const int chain_rows =
@@ -209,7 +187,7 @@ class AttentionRun {
     std::vector<int> ends(count);
     for (int base = std::max(begin, first_key(places[0]) / kPageTokens * kPageTokens);
          base <= last_position && base - begin < range_keys_; base += kPageTokens) {
-      for (int i = 0; i < count; ++i) ends[i] = last_key(places[i / sharing_]) + 1 - base;
+      for (int i = 0; i < count; ++i) ends[i] = last_key(group.first_row + i / sharing_) + 1 - base;
       const auto attend_rows = [&](int first, int rows, const Half* keys, const Half* values) {
         const int query = first * sharing_;
         kernels_.attend_page({.head_size = size_,
@@ -244,6 +222,31 @@ class AttentionRun {
     }
   }
 
+  void attend_chosen(const Group& group, int range, const Partial& partial) const {
+    const int row = group.first_row;
+    const int end = std::min(chosen_->counts[row], (range + 1) * range_keys_);
+    alignas(64) std::array<HeadHalves, 2> gathered{};
+    std::vector<int> ends;
+    for (int base = range * range_keys_; base < end; base += kPageTokens) {
+      ends.assign(sharing_, std::min(kPageTokens, end - base));
+      for (int nth = 0; nth < ends[0]; ++nth) {
+        const int index = chosen_->indices[row][base + nth];
+        const auto page = page_at(*places_[row].sequence, group.kv_head, index);
+        page[0].read(index % kPageTokens, 1, RowsOf<Half>{gathered[0].data(), size_}[nth]);
+        page[1].read(index % kPageTokens, 1, RowsOf<Half>{gathered[1].data(), size_}[nth]);
+      }
+      kernels_.attend_page({.head_size = size_,
+                            .keys = gathered[0].data(),
+                            .values = gathered[1].data(),
+                            .count = sharing_,
+                            .queries = queries_of(group.kv_head, row),
+                            .ends = ends.data(),
+                            .peaks = partial.peaks,
+                            .totals = partial.totals,
+                            .sums = partial.sums});
+    }
+  }
+
   // Puts the row and its ancestors at their positions in the page that begins at `base`.
   void place_path(int row, int kv_head, int base, Half* keys, Half* values) const {
     const BoundSequence& sequence = *places_[row].sequence;
@@ -260,7 +263,7 @@ class AttentionRun {
     for (int query = 0; query < group.rows * sharing_; ++query) {
       const int row = group.first_row + query / sharing_;
       const int head = group.kv_head * sharing_ + query % sharing_;
-      const int ranges = last_key(places_[row]) / range_keys_ - group.first_range + 1;
+      const int ranges = last_key(row) / range_keys_ - group.first_range + 1;
       float peak = kNoScore;
       for (int range = 0; range < ranges; ++range) peak = std::max(peak, partial_of(group, range).peaks[query]);
       float total = 0;
@@ -284,6 +287,7 @@ class AttentionRun {
   const Kernels& kernels_;
   const Attention& op_;
   BlockMask mask_;
+  const ChosenKeys* chosen_;  // null unless the attention is sparse
   AttentionScratch& scratch_;
   std::vector<Place> places_;
   int size_;
@@ -299,8 +303,8 @@ class AttentionRun {
 }  // namespace
 
 void attend(Context& context, const Attention& op, AttentionScratch& scratch, const BlockMask& mask,
-            const ChosenKeys* /*chosen*/) {
-  AttentionRun(context, op, scratch, mask).run();
+            const ChosenKeys* chosen) {
+  AttentionRun(context, op, scratch, mask, chosen).run();
 }
 
 }  // namespace outrider::ops::cpu

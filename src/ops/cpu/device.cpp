@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "ops/cpu/drafting.h"
+#include "ops/cpu/indexer.h"
 #include "ops/cpu/instruction_set.h"
 #include "ops/cpu/machine.h"
 #include "ops/cpu/open.h"
@@ -44,7 +45,7 @@ Buffer allocate_zeroed(std::size_t bytes) {
   return {data, [](std::byte* aligned) { std::free(reinterpret_cast<std::byte**>(aligned)[-1]); }};
 }
 
-class CpuDevice final : public Device {
+class CpuDevice final : public Device, public SparseMixer {
  public:
   CpuDevice(const Kernels& kernels, int threads) : context_{.kernels = kernels, .pool = ThreadPool(threads)} {}
 
@@ -150,6 +151,10 @@ class CpuDevice final : public Device {
   }
 
   void apply(const Attention& op) override { attend(context_, op, attention_); }
+  void apply(const SparseAttention& op) override {
+    const ChosenKeys chosen = choose_keys(context_, op, indexer_);
+    attend(context_, op.attention, attention_, {}, &chosen);
+  }
   void apply(const DeltaRule& op) override { run_delta_rule(context_, op, values_); }
   void apply(const Experts& op) override { run_experts(context_, op, experts_); }
 
@@ -194,6 +199,7 @@ class CpuDevice final : public Device {
   Scratch<float> values_;
   Scratch<InputBlock> blocks_;
   AttentionScratch attention_;
+  IndexerScratch indexer_;
   ExpertScratch experts_;
   std::vector<Drawn> drawn_;
   std::array<std::vector<Drawn>, kMaxQueuedSteps> results_;
