@@ -54,7 +54,8 @@ struct MemoryInfo {
 
 // What callers may plan by. They never ask which kind of device it is.
 struct DeviceTraits {
-  bool shares_host_memory = false;  // its allocations compete with the host's
+  bool shares_host_memory = false;  // its allocations compete with the host's, as on a CPU or a GB10
+  bool commits_memory = false;      // an allocation is slow, and takes all its memory at once
   bool asynchronous = false;        // the host can work while a step runs
   bool records_graphs = false;      // the first step of each size is slow
   bool batches_cheaply = false;     // a step of hundreds of rows takes little longer than one of few

@@ -67,7 +67,9 @@ class CudaDevice final : public Device, public CopyStreams, public Offload, publ
 
   [[nodiscard]] std::string name() const override { return info_.name; }
   [[nodiscard]] DeviceTraits traits() const override {
-    return {.asynchronous = true,
+    return {.shares_host_memory = info_.integrated,
+            .commits_memory = true,
+            .asynchronous = true,
             .records_graphs = true,
             .batches_cheaply = true,
             .has_crossovers = true,
@@ -88,7 +90,7 @@ class CudaDevice final : public Device, public CopyStreams, public Offload, publ
     return most_expert_rows(context_.card, op, traits().max_tree_rows);
   }
 
-  Offload* offload() override { return this; }
+  Offload* offload() override { return info_.integrated ? nullptr : this; }
 
   Buffer allocate_host(std::size_t bytes) override {
     select();

@@ -14,6 +14,7 @@ struct StandIn {
   bool display = false;       // with its watchdog
   bool wsl = false;
   std::optional<std::size_t> pinned_limit;
+  bool integrated = false;  // the card's memory counts as the host's
 };
 
 // It holds for every GPU that the process opens from then on. Only test programs set it.

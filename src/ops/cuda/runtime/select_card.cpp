@@ -58,7 +58,7 @@ CardInfo read_card(int index) {
                 .sm_count = pretended.sm_count > 0 ? pretended.sm_count : properties.multiProcessorCount,
                 .total = properties.totalGlobalMem,
                 .free = nvml::free_bytes(index),
-                .integrated = properties.integrated != 0,
+                .integrated = pretended.integrated || properties.integrated != 0,
                 .wsl = pretended.wsl || std::filesystem::exists("/dev/dxg", ignored)};
   card.watchdog = pretended.display || card.wsl || attribute(cudaDevAttrKernelExecTimeout, index) != 0;
   card.display = card.watchdog || nvml::drives_display(index);
