@@ -5,14 +5,7 @@ target_link_libraries(outrider_test_workbench PUBLIC outrider_ops GTest::gtest)
 
 outrider_tests(ops
   SOURCES
-    cards_test.cpp row_check.cpp
-    attention_test.cpp cpu_test.cpp delta_rule_test.cpp drafting_test.cpp program_test.cpp project_test.cpp
-    sample_test.cpp streams_test.cpp sum_order_test.cpp tree_plan_test.cpp
-    cpu_job_test.cpp experts_test.cpp generic_chunk_test.cpp
-    host_chunks.cpp row_check.cpp
-    attention_test.cpp cpu_test.cpp delta_rule_test.cpp drafting_test.cpp program_test.cpp project_test.cpp
-    sample_test.cpp sum_order_test.cpp tree_plan_test.cpp
-    cpu_job_test.cpp expert_product_test.cpp experts_test.cpp generic_chunk_test.cpp
-    sample_test.cpp sparse_attention_test.cpp sum_order_test.cpp tree_plan_test.cpp
-    cpu_job_test.cpp experts_test.cpp generic_chunk_test.cpp
+    attention_test.cpp cards_test.cpp cpu_job_test.cpp cpu_test.cpp delta_rule_test.cpp drafting_test.cpp
+    expert_product_test.cpp experts_test.cpp generic_chunk_test.cpp host_chunks.cpp program_test.cpp project_test.cpp
+    row_check.cpp sample_test.cpp sparse_attention_test.cpp streams_test.cpp sum_order_test.cpp tree_plan_test.cpp
   LINKS outrider_test_workbench outrider_ops_offload)
