@@ -125,7 +125,7 @@ build() {
 # build_tests ARGUMENTS installs what the tests need and builds them, from the root. ctest gives each the ARGUMENTS.
 build_tests() {
   install_build_packages
-  install_packages dpkg-dev file libgmock-dev libgtest-dev librapidcheck-dev python3-venv
+  install_packages dpkg-dev file iproute2 libgmock-dev libgtest-dev librapidcheck-dev python3-venv
   if ! cmp --silent tests/requirements.txt .venv/requirements.txt; then
     python3 -m venv .venv
     .venv/bin/pip install --quiet --disable-pip-version-check --requirement tests/requirements.txt

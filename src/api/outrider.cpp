@@ -10,7 +10,7 @@
 #include "chat/chat_format.h"
 #include "chat/prompt/images.h"
 #include "engine/engine.h"
-#include "engine/startup/loaded_model.h"
+#include "engine/ranks/loaded_ranks.h"
 #include "engine/startup/tuning_file.h"
 #include "engine/updates.h"
 #include "formats/hub/resolve.h"
@@ -152,7 +152,7 @@ Llm::Llm(const std::string& model, const LlmOptions& options) {
   };
   const auto check = [&](const std::filesystem::path& stand_in) {
     read_chat(stand_in);
-    LoadedModel::check(stand_in, engine_options);
+    LoadedRanks::check(stand_in, engine_options);
   };
   const hub::Reporter reporter{.note = [&](const std::string& line) { notes.push_back(line); }};
   const std::filesystem::path path =

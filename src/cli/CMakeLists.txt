@@ -5,7 +5,7 @@ outrider_room(cli
   SOURCES
     arguments.cpp bandwidth.cpp chat_commands.cpp connect.cpp console.cpp downloads.cpp figures.cpp flag_values.cpp
     flags.cpp line_editor.cpp load.cpp log_queue.cpp prompt_text.cpp run.cpp serve.cpp settings.cpp show.cpp
-    suggestion.cpp
+    follow.cpp suggestion.cpp
     bench/bench.cpp bench/measure.cpp bench/report.cpp bench/statistics.cpp bench/workloads.cpp
     check/check.cpp check/conventions.cpp check/divergence.cpp check/findings.cpp check/replies.cpp check/scorer.cpp
     check/subject.cpp check/texts.cpp

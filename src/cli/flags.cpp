@@ -30,6 +30,26 @@ void add_device_flags(Flags& command, EngineOptions& to) {
   add.text("--tuning", "FILE", "What outrider tune measured (default ~/.cache/outrider/tuning.json)", to.tuning_file);
 }
 
+void add_rank_flags(Flags& command, RankOptions& to) {
+  constexpr int kMost = 64;
+  FlagGroup add(command, "Several GPUs or machines (the same text as one)");
+  add.list("--devices", "GPUs of this machine, such as 0,1 (default: one, or all of a kind if needed)", to.devices,
+           [](const std::string& item) { return parse_number(item, 0, kMost - 1); });
+  add.number("--tensor-parallel", "Split every layer over N ranks (default: split by layers)", to.tensor_parallel, 1,
+             kMost);
+  add.toggle("--expert-parallel", "Split every layer, and give each rank whole experts",
+             [&to] { to.expert_parallel = true; });
+  add.number("--nodes", "Machines that share the model (default 1)", to.nodes, 1, kMost);
+  add.number("--node-rank", "This machine's number; 0 leads (default 0)", to.node_rank, 0, kMost - 1);
+  add.nonempty("--leader", "HOST:PORT", fmt::format("Where node 0 listens for the others (default {})", to.leader),
+               to.leader);
+  add.value("--rank-secret-file", "FILE", "A secret that every node has, on the file's first line",
+            [&to](const std::string& given) { to.secret = read_key_file(given).front(); });
+  add.number("--rank-timeout",
+             fmt::format("Seconds until a silent rank counts as lost (default {})", to.timeout_seconds),
+             to.timeout_seconds, 2, 86'400);
+}
+
 void add_memory_flags(Flags& command, EngineOptions& to) {
   FlagGroup add(command, "Memory");
   add.tokens("--ctx", "Tokens of prompt and reply, such as 32k (default: the model's, or what fits)", to.context_tokens,
@@ -245,6 +265,9 @@ void check_serve(Arguments& arguments) {
                                .max_tokens = serve.max_tokens == -1 ? std::nullopt : serve.max_tokens};
   if (serve.models.size() > 1) arguments.server.idle_unload = kIdleUnloadOfSeveral;
   if (serve.idle_unload) arguments.server.idle_unload = *serve.idle_unload;
+  if (arguments.engine.ranks.nodes > 1 && (serve.models.size() > 1 || arguments.server.idle_unload.count() > 0)) {
+    throw UsageError("with --nodes one model stays loaded, so it excludes further models and --idle-unload");
+  }
 }
 
 void check_bench(BenchOptions& bench, SpeculationOptions& speculation) {
@@ -310,6 +333,7 @@ std::list<CommandFlags> describe_commands(Arguments& to) {
   FlagGroup(pull, "Images").toggle("--no-images", "Leave out the mmproj file", [&to] { to.engine.images = false; });
   for (Flags* command : {&run, &serve, &bench, &tune, &doctor, &check}) add_device_flags(*command, to.engine);
   for (Flags* command : {&run, &serve, &bench, &doctor, &check}) add_memory_flags(*command, to.engine);
+  for (Flags* command : {&run, &serve, &bench}) add_rank_flags(*command, to.engine.ranks);
   for (Flags* command : {&run, &serve}) add_cache_dir_flags(*command, to.engine);
   add_log_flag(run, "info", to);
   add_log_flag(serve, "debug", to);
@@ -327,6 +351,7 @@ void check_together(Arguments& arguments) {
   const bool may_see = arguments.command == Command::Serve || arguments.command == Command::Doctor ||
                        arguments.command == Command::Pull || !arguments.run.images.empty();
   arguments.engine.images = arguments.engine.images && may_see;
+  arguments.engine.ranks.program = "/proc/self/exe";
   if (arguments.command == Command::Serve) check_serve(arguments);
   if (arguments.command == Command::Bench) check_bench(arguments.bench, speculation);
 }

@@ -7,7 +7,7 @@
 
 #include "cli/console.h"
 #include "cli/downloads.h"
-#include "engine/startup/loaded_model.h"
+#include "engine/ranks/loaded_ranks.h"
 #include "engine/stopwatch.h"
 #include "formats/companions.h"
 #include "model/checkpoint/checkpoint.h"
@@ -57,7 +57,7 @@ void note_unusable_gpu() {
 
 void check_loadable(const fs::path& model, EngineOptions options, const ChatOptions& chat) {
   options.token_count = open_chat(model, chat).tokenizer().size();
-  LoadedModel::check(model, options);
+  LoadedRanks::check(model, options);
 }
 
 hub::LocalModel fetch_loadable(const std::string& model, EngineOptions& options, bool rehash, const ChatOptions& chat) {

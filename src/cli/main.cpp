@@ -10,17 +10,20 @@
 #include "cli/console.h"
 #include "cli/doctor.h"
 #include "cli/downloads.h"
+#include "cli/follow.h"
 #include "cli/load.h"
 #include "cli/run.h"
 #include "cli/serve.h"
 #include "cli/show.h"
 #include "cli/tune/tune.h"
+#include "engine/ranks/follower.h"
 #include "formats/mapped_file.h"
 
 namespace outrider::cli {
 namespace {
 
 void carry_out(const Arguments& arguments) {
+  if (arguments.engine.ranks.node_rank > 0) return follow_leader(arguments);
   switch (arguments.command) {
     case Command::Print:
       print(stdout, arguments.text);
@@ -74,7 +77,8 @@ int main(int argc, char** argv) {
   try {
     cli::start_log();
     outrider::exit_when_a_file_is_cut_short("outrider: ");
-    cli::carry_out(cli::parse_arguments({argv, static_cast<std::size_t>(argc)}));
+    const bool follows = argc == 2 && std::string(argv[1]) == outrider::ranks::kFollowCommand;
+    follows ? cli::follow_parent() : cli::carry_out(cli::parse_arguments({argv, static_cast<std::size_t>(argc)}));
     return 0;
   } catch (const cli::UsageError& error) {
     return cli::fail(error.what(), 2);

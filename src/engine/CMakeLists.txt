@@ -9,6 +9,8 @@ outrider_room(engine
     memory/hashes.cpp memory/host_pool.cpp memory/page_pool.cpp memory/prefix.cpp memory/prefix_cache.cpp
     memory/prefix_eviction.cpp memory/residency.cpp memory/swap.cpp
     image_rows.cpp prompt_images.cpp
+    ranks/all_ranks.cpp ranks/follower.cpp ranks/join.cpp ranks/loaded_ranks.cpp ranks/pieces.cpp ranks/rank.cpp
+    ranks/rank_memory.cpp ranks/rank_start.cpp ranks/settings.cpp ranks/socket.cpp ranks/team.cpp
     startup/cache_identity.cpp startup/loaded_tower.cpp startup/self_check.cpp
     startup/loaded_model.cpp startup/memory_plan.cpp startup/tuning_file.cpp startup/warm_up.cpp
   LINKS outrider_spec outrider_vision OpenSSL::Crypto spdlog::spdlog nlohmann_json::nlohmann_json)

@@ -14,9 +14,9 @@
 #include "engine/headroom_watch.h"
 #include "engine/memory/disk_tier.h"
 #include "engine/prompt_images.h"
+#include "engine/ranks/loaded_ranks.h"
 #include "engine/scheduler.h"
 #include "engine/startup/cache_identity.h"
-#include "engine/startup/loaded_model.h"
 #include "engine/startup/warm_up.h"
 #include "ops/offload.h"
 
@@ -56,11 +56,9 @@ struct Engine::Worker {
 
   MemoryPlan warm_up_and_plan() {
     settle_scratch(loaded.model(), loaded.device(), loaded.layout());
-    loaded.keep_experts(notes);
-    const MemoryFacts facts = loaded.facts();
-    warm_up(loaded.model(), loaded.device(), loaded.layout(), facts.available,
-            std::min(loaded.options().requests_at_once(), facts.most_requests), speculator);
-    return plan_memory(loaded.facts(), loaded.options(), notes);
+    const LoadedRanks::Room room = loaded.keep_experts();
+    warm_up(loaded.model(), loaded.device(), loaded.layout(), room.bytes, room.requests, speculator);
+    return loaded.plan();
   }
 
   std::unique_ptr<DiskOptions> disk_options() {
@@ -70,7 +68,7 @@ struct Engine::Worker {
       notes.emplace_back("--cache-dir has no effect while the prefix cache is off");
       return nullptr;
     }
-    const Digest identity = cache_identity(loaded.files_digest(), loaded.model(), loaded.device(), options);
+    const Digest identity = cache_identity(loaded.own().files_digest(), loaded.model(), loaded.device(), options);
     return std::make_unique<DiskOptions>(DiskOptions{options.cache_dir, options.cache_dir_bytes, identity});
   }
 
@@ -127,7 +125,7 @@ struct Engine::Worker {
   }
 
   std::vector<std::string> notes;
-  LoadedModel loaded;
+  LoadedRanks loaded;
   EngineStats stats;
   Masks masks;
   Speculator speculator;
@@ -208,7 +206,8 @@ EngineStats Engine::stats() const {
 
 std::optional<std::string> Engine::failure() const {
   const std::scoped_lock lock(worker_->mutex);
-  return worker_->failure;
+  // An idle engine makes no call that would find a lost rank.
+  return worker_->failure ? worker_->failure : worker_->loaded.failure();
 }
 
 int Engine::context_tokens() const { return worker_->plan.context_tokens; }

@@ -245,7 +245,7 @@ TEST(Arguments, OtherEnginesFlagsGetTheRightHint) {
       {{"serve", "m", "-hx"}, "unknown flag -hx"},
       {{"serve", "m", "-np", "4"}, "unknown flag -np; did you mean --max-requests?"},
       {{"run", "m", "-ngl", "99"}, "all layers go on the GPU"},
-      {{"run", "m", "-sm", "row"}, "one GPU"},
+      {{"run", "m", "-sm", "row"}, "use --devices"},
       {{"run", "m", "-seed", "1"}, "did you mean --seed?"},
       {{"serve", "m", "--jinja"}, "that is always so"},
       {{"serve", "m", "--served-model-name", "x"}, "did you mean --alias?"},

@@ -1,7 +1,8 @@
-// Writes the named test models, or "pocket", as safetensors folders under the given one. Run it in the project's root.
-// A name such as dense+tiny adds a tower to a model.
+// Writes the named test models, "pocket" or "fourfold", as safetensors folders under the given one. Run it in the
+// project's root. A name such as dense+tiny adds a tower to a model.
 #include <fmt/core.h>
 
+#include "model/fourfold.h"
 #include "model/test_models.h"
 #include "model/test_towers.h"
 
@@ -17,7 +18,8 @@ int main(int argc, char** argv) {
       continue;
     }
     const std::size_t plus = name.find('+');
-    outrider::FolderModel model = outrider::as_folder(outrider::test_model(name.substr(0, plus)));
+    outrider::FolderModel model = outrider::as_folder(name == "fourfold" ? outrider::fourfold_model()
+                                                                         : outrider::test_model(name.substr(0, plus)));
     if (plus != std::string::npos) model = with_tower(model, outrider::test_tower(name.substr(plus + 1)));
     static_cast<void>(model.write(folder));
   }

@@ -1,6 +1,7 @@
 // The collectives that need no library: copies between threads, and none at all.
 #include <condition_variable>
 #include <cstddef>
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <vector>
@@ -35,12 +36,14 @@ struct InProcess::Offers {
     changed.notify_all();
   }
 
-  const std::byte* wait(int from, int to, bool for_data) {
+  // With `use`, it waits for data and uses it under the lock, so that no abort lets the sender free it meanwhile.
+  // Without, it waits for the data to be taken.
+  void wait(int from, int to, const std::function<void(const std::byte*)>& use = {}) {
     std::unique_lock lock(mutex);
     const std::byte*& offered = data[from * ranks + to];
-    changed.wait(lock, [&] { return aborted || (offered != nullptr) == for_data; });
+    changed.wait(lock, [&] { return aborted || (offered != nullptr) == static_cast<bool>(use); });
     if (aborted) throw ExchangeFailed("the exchange was aborted");
-    return offered;
+    if (use) use(offered);
   }
 
   int ranks;
@@ -93,10 +96,12 @@ class InProcess::End final : public Collectives {
     if (bytes == 0) return;
     finish_work();
     for (const int other : receivers) offers_->set(rank(), other, from);
-    for (const int other : senders) device_.copy(to + other * stride, offers_->wait(other, rank(), true), bytes);
+    for (const int other : senders) {
+      offers_->wait(other, rank(), [&](const std::byte* data) { device_.copy(to + other * stride, data, bytes); });
+    }
     finish_work();
     for (const int other : senders) offers_->set(other, rank(), nullptr);
-    for (const int other : receivers) offers_->wait(rank(), other, false);
+    for (const int other : receivers) offers_->wait(rank(), other);
   }
 
   Device& device_;
