@@ -10,6 +10,7 @@
 #include <utility>
 
 #include "model/model.h"
+#include "model/published_models.h"
 #include "model/test_models.h"
 #include "ops/cpu/open.h"
 
@@ -40,22 +41,6 @@ class CheckpointTest : public testing::Test {
     return error_after(as_gguf(model), [&](GgufModel& files) { files.values[key] = value; });
   }
 
-  // A folder with the published configuration and tensors of the full size, which take no room on the disk.
-  std::size_t write_hollow(const TestModel& model) {
-    std::vector<std::string> entries;
-    std::size_t bytes = 0;
-    for (const auto& [name, shape] : tensor_shapes(model)) {
-      const std::size_t begin = std::exchange(bytes, bytes + tensor_bytes(WeightType::BF16, shape).value());
-      entries.push_back(
-          fmt::format(R"("{}":{{"dtype":"BF16","shape":{},"data_offsets":[{},{}]}})", name, shape, begin, bytes));
-    }
-    const fs::path file =
-        folder_.write("model.safetensors", safetensors_bytes(fmt::format("{{{}}}", fmt::join(entries, ",")), ""));
-    fs::resize_file(file, fs::file_size(file) + bytes);
-    folder_.write("config.json", MappedFile("tests/data/configs/" + model.name + ".json").text());
-    return bytes;
-  }
-
   TemporaryFolder folder_;
 };
 
@@ -68,45 +53,10 @@ TEST_F(CheckpointTest, DescribesThePocketModel) {
 }
 
 TEST_F(CheckpointTest, MeasuresThePublishedSizesWithoutLoadingThem) {
-  struct Published {
-    TestModel model;
-    std::size_t cache_kib_per_token;  // with the MTP layer's
-    std::size_t state_mib;
-  };
-  const auto sized = [](TestModel model) {
-    model.vocabulary = 248'320;
-    model.key_heads = 16;
-    model.expert_width = model.feed_forward;
-    model.mtp = true;
-    return model;
-  };
   const auto device = ops::open_cpu({.threads = 1});
-  for (const Published& published : std::vector<Published>{{sized({.name = "Qwen3.5-27B",
-                                                                   .width = 5120,
-                                                                   .layers = 64,
-                                                                   .heads = 24,
-                                                                   .kv_heads = 4,
-                                                                   .value_heads = 48,
-                                                                   .feed_forward = 17'408}),
-                                                            68, 144},
-                                                           {sized({.name = "Qwen3.5-35B-A3B",
-                                                                   .width = 2048,
-                                                                   .layers = 40,
-                                                                   .heads = 16,
-                                                                   .value_heads = 32,
-                                                                   .feed_forward = 512,
-                                                                   .experts = 256}),
-                                                            22, 60},
-                                                           {sized({.name = "Qwen3.5-122B-A10B",
-                                                                   .width = 3072,
-                                                                   .layers = 48,
-                                                                   .heads = 32,
-                                                                   .value_heads = 64,
-                                                                   .feed_forward = 1024,
-                                                                   .experts = 256}),
-                                                            26, 144}}) {
+  for (const PublishedModel& published : published_models()) {
     SCOPED_TRACE(published.model.name);
-    const std::size_t file_bytes = write_hollow(published.model);
+    const std::size_t file_bytes = write_hollow(published.model, folder_);
     const ModelSizes sizes =
         Model::sizes(Checkpoint(folder_.path()), *device, {.max_tree_rows = 256, .max_draws = 256});
     EXPECT_GT(sizes.loaded, file_bytes);

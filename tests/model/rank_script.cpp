@@ -62,6 +62,7 @@ class Script {
 
   void add_sequence(int sequence, int start, std::span<const std::uint8_t> replay = {}) {
     builder_.add_sequence(memory_[sequence], start, replay);
+    builder_.follow(texts_[sequence]);
   }
 
   void add_draw(int position) {

@@ -3,6 +3,9 @@
 #include <gmock/gmock.h>
 
 #include <algorithm>
+#include <array>
+#include <iterator>
+#include <span>
 #include <stdexcept>
 #include <string>
 #include <utility>
@@ -11,7 +14,9 @@
 #include "formats/codecs.h"
 #include "gpu.h"
 #include "model/checkpoint/draft_checkpoint.h"
+#include "model/published_models.h"
 #include "model/rank_script.h"
+#include "model/shards/cutter.h"
 #include "model/test_models.h"
 #include "ops/cpu/open.h"
 #include "ops/ranks/open.h"
@@ -107,6 +112,17 @@ TEST_P(Shards, Qwen3NextsInterleavedProjectionsKeepTheirBits) {
   compare_files(as_folder(test_model("next")), {{Tensors, 2}, {Experts, 2}});
 }
 
+// The prompts are longer than the indexer's budget. With five ranks, the n-gram layer is the first of one.
+TEST_P(Shards, Qwen4KeepsItsBits) {
+  TestModel model = mixture();
+  model.layers = 5;
+  model.streams = 4;
+  model.ngram_layer = 1;
+  compare_files(as_gguf(model),
+                {{Layers, 2}, {Layers, 4}, {Layers, 5}, {Tensors, 2}, {Tensors, 4}, {Experts, 2}, {Experts, 4}});
+  compare_files(as_folder(test_model("qwen4_dense")), {{Tensors, 2}});
+}
+
 TEST_P(Shards, EveryTypeOfAGgufKeepsItsBits) {
   TestModel model = mixture();
   model.width = model.expert_width = 256;
@@ -172,6 +188,81 @@ TEST_F(ShardPlan, NamesWhatForbidsASplitAndTheCountsThatWouldWork) {
   model = {.width = 64, .value_heads = 2, .experts = 3, .expert_width = 32};
   EXPECT_THAT(refusal(model, Tensors, 2), HasSubstr("its experts' width of 32"));
   EXPECT_THAT(refusal(model, Experts, 2), HasSubstr("it has 3 experts"));
+}
+
+TEST_F(ShardPlan, ARankOfAPublishedModelHoldsItsShareAndWhatThePlanNames) {
+  for (const PublishedModel& published : published_models()) {
+    TemporaryFolder folder;
+    write_hollow(published.model, folder);
+    const Checkpoint checkpoint(folder.path());
+    const ModelConfig& config = checkpoint.config();
+    ModelOptions options{.max_tree_rows = 256, .max_draws = 256};
+    const ModelSizes whole = Model::sizes(checkpoint, *device_, options);
+    Splits splits{{Layers, 2}, {Layers, 4}, {Tensors, 2}, {Tensors, 4}};
+    if (config.experts > 0) splits.insert(splits.end(), {{Experts, 2}, {Experts, 4}});
+    for (const auto& [split, ranks] : splits) {
+      std::size_t pages = 0;
+      std::size_t states = 0;
+      for (int rank = 0; rank < ranks; ++rank) {
+        options.shard = plan_shard(checkpoint, *device_, options, split, rank, std::vector<std::size_t>(ranks, 1));
+        const ModelSizes own = Model::sizes(checkpoint, *device_, options);
+        const std::string line = describe(options.shard, config, own);
+        SCOPED_TRACE(published.model.name + ", " + line);
+        std::size_t duplicated = 0;
+        for (const auto& [what, bytes] : own.duplicated) {
+          EXPECT_THAT(line, HasSubstr(std::string(what)));
+          duplicated += bytes;
+        }
+        EXPECT_LE(own.loaded - duplicated, whole.loaded / ranks * 11 / 10);
+        EXPECT_LE(duplicated, whole.loaded / 15);
+        EXPECT_EQ(own.duplicated.contains("KV heads"), split != Layers && ranks > config.attention.kv_heads);
+        pages += own.page;
+        states += own.state;
+      }
+      EXPECT_EQ(pages, whole.page * (split == Layers ? 1 : std::max(1, ranks / config.attention.kv_heads)));
+      EXPECT_EQ(states, whole.state);
+    }
+  }
+}
+
+TEST_F(ShardPlan, DealsLayersInProportionToFreeMemory) {
+  TemporaryFolder folder;
+  write_hollow(published_models().front().model, folder);
+  const Checkpoint checkpoint(folder.path());
+  const std::vector<std::size_t> free{48UL << 30, 8UL << 30, 24UL << 30};
+  std::vector<double> fills;
+  int next_layer = 0;
+  for (const int rank : {1, 2, 0}) {
+    ModelOptions options = kScriptOptions;
+    options.shard = plan(checkpoint, Layers, rank, free);
+    EXPECT_EQ(std::exchange(next_layer, options.shard.end_layer), options.shard.first_layer);
+    fills.push_back(static_cast<double>(Model::sizes(checkpoint, *device_, options).loaded) / free[rank]);
+  }
+  EXPECT_EQ(next_layer, 64);
+  EXPECT_LT(std::ranges::max(fills), 1.15 * std::ranges::min(fills));
+}
+
+TEST_F(ShardPlan, RanksReadEachWeightOfTheFileOnce) {
+  const TemporaryFolder folder;
+  const Checkpoint checkpoint(as_gguf(mixture()).write(folder.path()));
+  TensorTable table(checkpoint);
+  for (const Split split : {Tensors, Experts}) {
+    for (const Tensor tensor : {Tensor::Embedding, Tensor::DeltaQkv, Tensor::ExpertUp, Tensor::ExpertDown}) {
+      std::size_t bytes = 0;
+      for (const auto mapped : table.matrices(tensor).mapped) bytes += mapped.size();
+      std::vector<std::span<const std::byte>> read;
+      for (int rank = 0; rank < 4; ++rank) {
+        const Cutter cutter(checkpoint.config(), checkpoint.layout(), {.split = split, .rank = rank, .ranks = 4});
+        std::ranges::copy(table.matrices(tensor, 0, cutter.part(tensor)).mapped, std::back_inserter(read));
+      }
+      std::ranges::sort(read, {}, [](const auto& span) { return span.data(); });
+      for (std::size_t i = 0; i < read.size(); ++i) {
+        EXPECT_TRUE(i == 0 || read[i - 1].data() + read[i - 1].size() <= read[i].data());
+        bytes -= read[i].size();
+      }
+      EXPECT_EQ(bytes, 0);
+    }
+  }
 }
 
 // The comparisons could not fail if a rank's results were all its own.

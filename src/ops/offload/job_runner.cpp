@@ -27,6 +27,7 @@ void JobRunner::stop() {
 }
 
 bool JobRunner::can_run(const FeedForward& layer) {
+  if (layer.gate.shard.whole_rows > 0) return false;  // ranks exchange the hidden values of cut experts
   return cpu_multiplies(layer.gate) && cpu_multiplies(layer.up) && cpu_multiplies(layer.down);
 }
 
