@@ -9,6 +9,7 @@ endif()
 option(OUTRIDER_CUDA "Build the CUDA device" ${nvcc_found})
 option(OUTRIDER_TESTS "Build the tests" ON)
 option(OUTRIDER_PRECOMPILE "Precompile the standard headers" ON)
+option(OUTRIDER_QUICK_BUILD "Optimise only the CPU device and the codecs, and leave out AVX-512" OFF)
 set(OUTRIDER_SANITIZE "" CACHE STRING "Sanitizers for all C++ code, such as address,undefined or thread")
 # 80 and 120 also keep their PTX, for the cards that are not listed.
 set(OUTRIDER_CUDA_ARCHITECTURES "80;86-real;89-real;90a-real;120" CACHE STRING "GPU architectures to build kernels for")
@@ -38,6 +39,10 @@ endif()
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers;-ffp-contract=off>")
 # Otherwise position-independent code could inline no function that another file may call.
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-fno-semantic-interposition>")
+if(CMAKE_SYSTEM_PROCESSOR STREQUAL "aarch64")
+  # Text and files are then read as on x86, where the tests run.
+  add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-fsigned-char;-Wno-psabi>")
+endif()
 if(OUTRIDER_SANITIZE)
   foreach(option -fsanitize=${OUTRIDER_SANITIZE} -fno-sanitize-recover=all -O1 -g1)
     add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${option}>")

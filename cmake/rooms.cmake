@@ -1,16 +1,18 @@
-# outrider_precompile(TARGET HOLDER [HEADERS files...] [LINKS libraries...]) gives TARGET the precompiled header of HOLDER,
-# which the first call defines. GCC takes it only if both have the libraries' macros and the same kind of addressing.
+# outrider_precompile(TARGET HOLDER [HEADERS files...] [LINKS libraries...] [OPTIONS flags...]) gives TARGET the
+# precompiled header of HOLDER, which the first call defines. GCC takes it only if both have the libraries' macros and
+# the same kind of addressing, and both or neither are optimised.
 # A source with a higher level of optimisation must set SKIP_PRECOMPILE_HEADERS, or GCC 12 may crash on it.
 function(outrider_precompile target holder)
   if(NOT OUTRIDER_PRECOMPILE)
     return()
   endif()
   if(NOT TARGET ${holder})
-    cmake_parse_arguments(PARSE_ARGV 2 arg "" "" "HEADERS;LINKS")
+    cmake_parse_arguments(PARSE_ARGV 2 arg "" "" "HEADERS;LINKS;OPTIONS")
     file(CONFIGURE OUTPUT ${holder}.cpp CONTENT "")
     add_library(${holder} OBJECT ${CMAKE_CURRENT_BINARY_DIR}/${holder}.cpp)
     target_precompile_headers(${holder} PRIVATE ${PROJECT_SOURCE_DIR}/cmake/precompiled.h ${arg_HEADERS})
     target_link_libraries(${holder} PRIVATE ${arg_LINKS})
+    target_compile_options(${holder} PRIVATE ${arg_OPTIONS})
     get_target_property(independent ${target} POSITION_INDEPENDENT_CODE)
     set_target_properties(${holder} PROPERTIES POSITION_INDEPENDENT_CODE ${independent})
   endif()
@@ -23,7 +25,12 @@ function(outrider_room name)
   add_library(outrider_${name} STATIC ${arg_SOURCES})
   target_include_directories(outrider_${name} PUBLIC ${PROJECT_SOURCE_DIR}/src)
   target_link_libraries(outrider_${name} PUBLIC fmt::fmt Threads::Threads ${arg_LINKS})
-  outrider_precompile(outrider_${name} outrider_headers)
+  if(OUTRIDER_QUICK_BUILD AND NOT name MATCHES "^(formats|ops_cpu|ops_offload)$")
+    target_compile_options(outrider_${name} PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O0>)
+    outrider_precompile(outrider_${name} outrider_quick_headers OPTIONS -O0)
+  else()
+    outrider_precompile(outrider_${name} outrider_headers)
+  endif()
 endfunction()
 
 # outrider_tests(NAME SOURCES files... LINKS libraries...) defines the GoogleTest program NAME_tests.

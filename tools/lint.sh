@@ -22,7 +22,7 @@ check clang-format-22 --dry-run --Werror < <(matching '\.(h|cpp|cu|cuh)$')
 check ruff format --check --quiet < <(matching '\.py$')
 check ruff check --quiet < <(matching '\.py$')
 check -n 1 mypy --no-error-summary < <(matching '\.py$' | grep -vE '(^|/)(test_[^/]*|conftest)\.py$')
-check shellcheck --external-sources < <(matching '\.sh$|^\.ci/run$')
+check shellcheck --external-sources < <(matching '\.sh$|^\.ci/')
 
 # clang cannot read GCC's precompiled headers. Without them it also finds a missing include.
 commands=$(mktemp -d)

@@ -28,12 +28,13 @@ install_packages() {
   "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends "${missing[@]}"
 }
 
+library_packages=(libboost-dev libcli11-dev libcurl4-openssl-dev libedit-dev libfmt-dev libpcre2-dev libspdlog-dev
+  libssl-dev libutf8proc-dev libxxhash-dev nlohmann-json3-dev prometheus-cpp-dev zlib1g-dev
+  libgif-dev libjpeg-dev libpng-dev libwebp-dev)
+
 install_build_packages() {
-  install_packages ca-certificates cmake g++ ninja-build pkg-config \
-    libjs-highlight.js libjs-marked \
-    libboost-dev libcli11-dev libcurl4-openssl-dev libedit-dev libfmt-dev libpcre2-dev libspdlog-dev libssl-dev \
-    libutf8proc-dev libxxhash-dev nlohmann-json3-dev prometheus-cpp-dev zlib1g-dev \
-    libgif-dev libgloo-dev libjpeg-dev libpng-dev libwebp-dev
+  install_packages ca-certificates cmake g++ ninja-build pkg-config libjs-highlight.js libjs-marked libgloo-dev \
+    "${library_packages[@]}"
 }
 
 # configure FOLDER [CMAKE_FLAG...] shows CMake's output only if it fails.

@@ -13,11 +13,13 @@ bool processor_has(InstructionSet instructions) {
   using enum InstructionSet;
 #ifdef __x86_64__
   if (instructions == Avx2) return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+#ifndef OUTRIDER_WITHOUT_AVX512
   if (instructions == Avx512) {
     return processor_has(Avx2) && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
            __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
   }
   if (instructions == Avx512Vnni) return processor_has(Avx512) && __builtin_cpu_supports("avx512vnni");
+#endif
 #elif defined(__aarch64__)
   if (instructions == Neon) return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
 #endif
@@ -36,10 +38,12 @@ InstructionSet resolve(InstructionSet wanted) {
 const Kernels& kernels_for(InstructionSet wanted) {
   switch (resolve(wanted)) {
 #ifdef __x86_64__
+#ifndef OUTRIDER_WITHOUT_AVX512
     case InstructionSet::Avx512Vnni:
       return avx512_vnni::kKernels;
     case InstructionSet::Avx512:
       return avx512::kKernels;
+#endif
     case InstructionSet::Avx2:
       return avx2::kKernels;
 #elif defined(__aarch64__)

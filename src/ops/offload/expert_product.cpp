@@ -81,8 +81,10 @@ ExpertInput hidden_input(const float* gate, const float* up) {
 MultiplyExpert expert_kernel(InstructionSet instructions) {
   switch (cpu::resolve(instructions)) {
 #ifdef __x86_64__
+#ifndef OUTRIDER_WITHOUT_AVX512
     case InstructionSet::Avx512Vnni:
       return cpu::avx512_vnni::multiply_expert;
+#endif
     case InstructionSet::Avx512:
     case InstructionSet::Avx2:
       return cpu::avx2::multiply_expert;
