@@ -28,6 +28,8 @@ inline constexpr auto kCards = std::to_array<NamedCard>({
     {"rtx5090",
      {.sm_count = 170, .l2_bytes = 96 << 20, .shared_bytes = 99 << 10, .capability_9 = true, .display = true}},
     {"a100", {.sm_count = 108, .l2_bytes = 40 << 20, .shared_bytes = 163 << 10}},
+    {"gb10",
+     {.sm_count = 48, .l2_bytes = 24 << 20, .shared_bytes = 99 << 10, .capability_9 = true, .integrated = true}},
 });
 
 // Changes what the GPUs that are opened during one test stand in for.

@@ -136,7 +136,7 @@ struct Engine::Worker {
   HeadroomWatch headroom;
   // These are noted before the thread starts, since only it may ask the device and the speculator from then on.
   std::string device_name = loaded.device().name();
-  bool on_gpu = !loaded.device().traits().shares_host_memory;
+  bool on_gpu = loaded.device().traits().asynchronous;
   std::vector<std::string> drafters = speculator.names_in_use();
   ops::ExpertTraffic warm_up_traffic = expert_traffic();
   std::atomic<RequestId> last_id = 0;

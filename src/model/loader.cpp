@@ -14,12 +14,18 @@ namespace outrider {
 
 using enum Tensor;
 
-void release_pages(std::span<const std::byte> mapped) {
+namespace {
+
+void advise(std::span<const std::byte> mapped, int advice) {
   static const std::size_t page = sysconf(_SC_PAGESIZE);
   const std::size_t skipped = -reinterpret_cast<std::uintptr_t>(mapped.data()) % page;
   if (mapped.size() <= skipped) return;
-  madvise(const_cast<std::byte*>(mapped.data() + skipped), (mapped.size() - skipped) / page * page, MADV_DONTNEED);
+  madvise(const_cast<std::byte*>(mapped.data() + skipped), (mapped.size() - skipped) / page * page, advice);
 }
+
+}  // namespace
+
+void release_pages(std::span<const std::byte> mapped) { advise(mapped, MADV_DONTNEED); }
 
 void write_matrices(ops::Device& device, const ops::Matrix& to, const StoredMatrices& from) {
   for (int index = 0; const MatrixData& piece : from.pieces) {
@@ -97,6 +103,10 @@ ops::Matrix Loader::matrix(Tensor tensor, int layer) {
   write_matrices(arena.device(), result, from);
   // Otherwise the host would hold the offloaded weights twice.
   if (options_.offload) std::ranges::for_each(from.mapped, release_pages);
+  // An integrated GPU's driver may refuse memory that the page cache holds, so there the pages leave that too.
+  if (const ops::DeviceTraits device = arena.device().traits(); device.shares_host_memory && device.commits_memory) {
+    for (const std::span<const std::byte> mapped : from.mapped) advise(mapped, MADV_PAGEOUT);
+  }
   return result;
 }
 

@@ -111,6 +111,46 @@ TEST_F(MachineTest, HardwareThreadsOfOneCoreCountOnce) {
   EXPECT_GE(usable_threads(root_), usable_threads());
 }
 
+TEST(ThreadCountTest, LeavesOutLittleCoresUnlessTheBigAreFew) {
+  const auto big_among = [](std::initializer_list<std::pair<int, std::size_t>> clusters) {
+    std::vector<std::size_t> capacities;
+    for (const auto& [count, capacity] : clusters) capacities.insert(capacities.end(), count, capacity);
+    return count_big_cores(capacities);
+  };
+  EXPECT_EQ(big_among({{5, 718}, {5, 997}, {5, 731}, {4, 1017}, {1, 1024}}), 10);
+  EXPECT_EQ(big_among({{12, 1024}}), 12);
+  EXPECT_EQ(big_among({{16, 0}}), 16);
+  EXPECT_EQ(big_among({{1, 1024}, {7, 600}}), 8);
+}
+
+TEST_F(MachineTest, EachCoresCapacityIsRead) {
+  if (usable_cores(root_) < 2) GTEST_SKIP() << "there is only one core";
+  for (int cpu = 0; cpu < sysconf(_SC_NPROCESSORS_CONF); ++cpu) {
+    write("sys/devices/system/cpu/cpu" + std::to_string(cpu) + "/cpu_capacity", cpu % 2 == 0 ? "1024\n" : "512\n");
+  }
+  EXPECT_LT(usable_big_cores(root_), usable_cores(root_));
+}
+
+TEST_F(MachineTest, AnArmProcessorIsNamedAfterItsMachine) {
+  write("proc/cpuinfo", "processor\t: 0\nCPU implementer\t: 0x41\nCPU part\t: 0xd85\n");
+  write("sys/class/dmi/id/product_name", "A workstation\n");
+  EXPECT_EQ(processor_name(root_), "A workstation");
+  write("proc/device-tree/model", std::string("A board") + '\0');
+  EXPECT_EQ(processor_name(root_), "A board");
+}
+
+TEST_F(MachineTest, AnIntegratedGpuMayTakeThePageCacheButNotTheWholeMachine) {
+  constexpr std::size_t kGibibyte = 1 << 30;
+  const auto free_with = [&](int total, int available) {
+    write("proc/meminfo", "MemTotal: " + std::to_string(total << 20) +
+                              " kB\nMemFree: 1024 kB\nMemAvailable: " + std::to_string(available << 20) + " kB\n");
+    return memory_for_integrated_gpu(root_).free;
+  };
+  EXPECT_EQ(free_with(120, 110), 106 * kGibibyte);
+  EXPECT_EQ(free_with(8, 6), 11 * kGibibyte / 2);
+  EXPECT_EQ(free_with(120, 2), 0);
+}
+
 TEST_F(MachineTest, ALimitOnAParentGroupCounts) {
   write("proc/self/cgroup", "0::/jobs/this\n");
   write("sys/fs/cgroup/jobs/cpu.max", "150000 100000\n");

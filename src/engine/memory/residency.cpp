@@ -15,7 +15,7 @@ constexpr auto kRequest = PagePool::Holder::Request;
 
 // One thread's memcpy() is several times slower than a GPU's bus. On a CPU, more would take the steps' cores.
 int copy_threads(const ops::Device& device) {
-  if (device.traits().shares_host_memory) return 1;
+  if (!device.traits().asynchronous) return 1;
   return std::clamp(static_cast<int>(std::thread::hardware_concurrency()) / 2, 1, 4);
 }
 
@@ -52,7 +52,7 @@ Residency::Residency(Model& model, ops::Device& device, const MemoryPlan& plan, 
       fetches_(pool_, prefixes_, copier_),
       most_states_(plan.max_requests) {
   // An allocation on a GPU would hold up the running requests, and the plan has set the memory aside anyway.
-  if (!device.traits().shares_host_memory) {
+  if (device.traits().commits_memory) {
     make_states(whole_states());
     if (states_made_ < most_states_) make_states(most_states_ - states_made_);
   }

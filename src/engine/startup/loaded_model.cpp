@@ -135,7 +135,7 @@ void note_unmet_options(const EngineOptions& options, const Checkpoint& checkpoi
   if (const std::size_t display = device.memory().display; display > 0) {
     notes.push_back(fmt::format("{} more stays free on the GPU, since it drives a display", format_bytes(display)));
   }
-  if (options.gpu_memory_bytes && device.traits().shares_host_memory)
+  if (options.gpu_memory_bytes && !device.traits().commits_memory)
     notes.emplace_back("--gpu-memory has no effect on a CPU");
 }
 
@@ -271,7 +271,7 @@ bool LoadedModel::fit_prefill_rows(const Checkpoint& checkpoint, ModelOptions& m
     }
     const std::size_t needed = facts_.weights + least_memory(facts_, options_);
     if (rows <= ops::kUsualStepRows) {
-      facts_.scratch = facts_.own_memory ? facts_.scratch : 0;
+      facts_.scratch = device_->traits().commits_memory ? facts_.scratch : 0;
       return needed + facts_.scratch <= available();
     }
     if (needed + facts_.scratch * (model_options.offload ? kScratchPriceBesideExperts : 1) <= available()) return true;
@@ -335,16 +335,17 @@ void LoadedModel::keep_experts(std::vector<std::string>& notes) {
   }
 }
 
-// On a CPU, free memory also moves with the file cache and with other programs.
+// The host's free memory also moves with other programs, so it is heeded only where a GPU's scratch must be found.
 std::size_t LoadedModel::taken() const {
   if (!model_) return facts_.tower.held;
-  return facts_.own_memory ? less(free_at_start_, device_->memory().free) : facts_.weights + facts_.tower.held;
+  const std::size_t known = facts_.own_memory ? 0 : facts_.weights + facts_.tower.held;
+  return device_->traits().commits_memory ? std::max(known, less(free_at_start_, device_->memory().free)) : known;
 }
 
 std::size_t LoadedModel::available() const {
   const std::size_t used = taken() + facts_.tower.while_running;
   const std::size_t free = less(free_at_start_, used + kHeadroom);
-  if (!facts_.own_memory || !options_.gpu_memory_bytes) return free;
+  if (!device_->traits().commits_memory || !options_.gpu_memory_bytes) return free;
   return std::min(free, less(*options_.gpu_memory_bytes, facts_.driver + used + kOwnHeadroom));
 }
 

@@ -82,7 +82,7 @@ void LoadedTower::load(ops::Device& device) {
   if (!files_) return;
   tower_.emplace(*files_, device, options_);
   files_.reset();
-  if (device.traits().shares_host_memory) return;
+  if (!device.traits().commits_memory) return;
   // The first launch of a kernel takes time and memory.
   tower_->begin(vision::Pixels({vision::kTokenSide, vision::kTokenSide}), 0);
   while (tower_->is_busy()) tower_->advance();

@@ -54,8 +54,8 @@ int plan_context(const MemoryFacts& facts, const EngineOptions& options, std::ve
   return context;
 }
 
-// On a CPU both kinds of snapshot would be in the same memory, so there is only the host's kind. For the same reason,
-// pages get a share of it only if its size is given.
+// On a CPU or a GB10 both kinds of snapshot would be in one memory, so there is only the host's kind. For the same
+// reason, pages get a share of it only if its size is given.
 void plan_snapshots(const MemoryFacts& facts, const EngineOptions& options, std::size_t room, MemoryPlan& plan) {
   const auto grant = [](std::optional<std::size_t> asked, std::size_t usual, std::size_t limit) {
     if (asked > limit) {
@@ -152,11 +152,12 @@ std::string explain_refusal(const MemoryFacts& facts, const EngineOptions& optio
                                (facts.available - model - facts.state) / facts.page * ops::kPageTokens));
   }
   if (facts.own_memory && model + least + facts.experts.on_host < facts.host_total) ways.emplace_back("--device cpu");
-  return fmt::format("the model needs {}{} and one request {} more, but {} has only {} {}; it would fit with {}",
-                     format_bytes(model), facts.experts.count > 0 ? " with its experts in host memory" : "",
-                     format_bytes(least), facts.device, format_bytes(facts.available),
-                     facts.own_memory && options.gpu_memory_bytes ? "within the limit given" : "free",
-                     fmt::join(ways, ", or with "));
+  return fmt::format(
+      "the model needs {}{} and one request {} more, but {} has only {} {}; it would fit with {}", format_bytes(model),
+      facts.experts.count > 0 ? " with its experts in host memory" : "", format_bytes(least), facts.device,
+      format_bytes(facts.available),
+      (facts.own_memory || facts.driver > 0) && options.gpu_memory_bytes ? "within the limit given" : "free",
+      fmt::join(ways, ", or with "));
 }
 
 MemoryPlan plan_memory(const MemoryFacts& facts, const EngineOptions& options, std::vector<std::string>& notes) {

@@ -143,7 +143,7 @@ double best_seconds(const ops::Device& device, Run run) {
 }  // namespace
 
 void settle_scratch(Model& model, ops::Device& device, const RequestStateLayout& layout) {
-  if (device.traits().shares_host_memory) return;
+  if (!device.traits().commits_memory) return;
   const int prefill_rows = model.options().max_prefill_rows;
   const int rows = model.options().max_tree_rows;
   const spec::StepShape largest{rows, rows / ops::kMaxTreeRows};

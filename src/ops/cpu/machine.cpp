@@ -69,16 +69,21 @@ std::vector<path> control_groups(const path& root, const std::string& controller
   return groups;
 }
 
-std::size_t physical_cores(const path& root) {
+// Each core's speed as the scheduler rates it, or 0.
+std::vector<std::size_t> core_capacities(const path& root) {
   cpu_set_t allowed;
-  if (sched_getaffinity(0, sizeof allowed, &allowed) != 0) return std::thread::hardware_concurrency();
+  if (sched_getaffinity(0, sizeof allowed, &allowed) != 0)
+    return std::vector<std::size_t>(std::thread::hardware_concurrency());
   std::set<std::size_t> cores;  // each known by its first hardware thread
+  std::vector<std::size_t> capacities;
   for (int cpu = 0; cpu < CPU_SETSIZE; ++cpu) {
     if (!CPU_ISSET(cpu, &allowed)) continue;
-    const path siblings = root / fmt::format("sys/devices/system/cpu/cpu{}/topology/thread_siblings_list", cpu);
-    cores.insert(number_in(siblings).value_or(cpu));
+    const path folder = root / fmt::format("sys/devices/system/cpu/cpu{}", cpu);
+    if (cores.insert(number_in(folder / "topology/thread_siblings_list").value_or(cpu)).second) {
+      capacities.push_back(number_in(folder / "cpu_capacity").value_or(0));
+    }
   }
-  return cores.size();
+  return capacities;
 }
 
 int within_quota(std::size_t cores, const path& root) {
@@ -106,7 +111,16 @@ std::uint64_t read_lines(const std::uint64_t* words, std::size_t count) {
 
 }  // namespace
 
-int usable_cores(const path& root) { return within_quota(physical_cores(root), root); }
+int usable_cores(const path& root) { return within_quota(core_capacities(root).size(), root); }
+
+// A step waits for its slowest task. But where the big cores are few, the others have too much of the speed to idle.
+int count_big_cores(const std::vector<std::size_t>& capacities) {
+  const auto is_big = [&](std::size_t capacity) { return 5 * capacity >= 4 * std::ranges::max(capacities); };
+  const auto big = std::ranges::count_if(capacities, is_big);
+  return static_cast<int>(3 * big >= std::ssize(capacities) ? big : std::ssize(capacities));
+}
+
+int usable_big_cores(const path& root) { return within_quota(count_big_cores(core_capacities(root)), root); }
 
 int usable_threads(const path& root) {
   cpu_set_t allowed;
@@ -119,6 +133,11 @@ std::string processor_name(const path& root) {
   for (std::string line; std::getline(in, line);) {
     const std::size_t colon = line.find(": ");
     if (line.starts_with("model name") && colon != std::string::npos) return line.substr(colon + 2);
+  }
+  // Arm's processors give only numbers there, so the machine's name stands in.
+  for (const char* file : {"proc/device-tree/model", "sys/class/dmi/id/product_name"}) {
+    if (std::string name; std::getline(std::ifstream(root / file), name) && !name.empty())
+      return name.substr(0, name.find('\0'));
   }
   return "unnamed";
 }
@@ -164,7 +183,7 @@ int choose_threads(int cores, const std::function<std::vector<Bandwidth>(int)>& 
 }
 
 int default_threads() {
-  static const int threads = choose_threads(usable_cores(), measure_bandwidth);
+  static const int threads = choose_threads(usable_big_cores(), measure_bandwidth);
   return threads;
 }
 
@@ -185,6 +204,14 @@ MemoryInfo usable_memory(const path& root) {
     apply_limit("memory.max", "memory.current", "");
     apply_limit("memory.limit_in_bytes", "memory.usage_in_bytes", "total_");
   }
+  return memory;
+}
+
+MemoryInfo memory_for_integrated_gpu(const path& root) {
+  constexpr std::size_t kLeastSpared = std::size_t{512} << 20;
+  constexpr std::size_t kMostSpared = std::size_t{4} << 30;
+  MemoryInfo memory = usable_memory(root);
+  memory.free -= std::min(memory.free, std::clamp(memory.total / 16, kLeastSpared, kMostSpared));
   return memory;
 }
 

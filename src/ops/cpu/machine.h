@@ -1,6 +1,7 @@
 // What this process may use of the machine, within its affinity and its container's limits.
 #pragma once
 
+#include <cstddef>
 #include <filesystem>
 #include <functional>
 #include <string>
@@ -12,10 +13,18 @@ namespace outrider::ops::cpu {
 
 // `root` is the folder that holds proc and sys.
 int usable_cores(const std::filesystem::path& root = "/");
+// Leaves out the slow cores of a processor with two kinds, such as a GB10's.
+int usable_big_cores(const std::filesystem::path& root = "/");
 // Counts each hardware thread of a core.
 int usable_threads(const std::filesystem::path& root = "/");
 MemoryInfo usable_memory(const std::filesystem::path& root = "/");
+// What a GPU that has no memory of its own may take. Its driver would count the page cache as used. A part is left to
+// the host's programs, since the GPU's pages cannot be swapped out.
+MemoryInfo memory_for_integrated_gpu(const std::filesystem::path& root = "/");
 std::string processor_name(const std::filesystem::path& root = "/");
+
+// Of cores with these values in Linux's cpu_capacity.
+int count_big_cores(const std::vector<std::size_t>& capacities);
 
 struct Bandwidth {
   int threads = 0;

@@ -10,6 +10,7 @@
 #include <new>
 
 #include "formats/load_threads.h"
+#include "ops/cpu/machine.h"
 #include "ops/cuda/runtime/handles.h"
 #include "ops/cuda/runtime/nvml.h"
 
@@ -108,6 +109,7 @@ Buffer pin_huge_pages(std::size_t bytes) {
 void set_memory_rules(const MemoryRules& rules) { ledger().set(rules); }
 
 MemoryInfo card_memory() {
+  if (ledger().rules().integrated) return cpu::memory_for_integrated_gpu();
   MemoryInfo info;
   check(cudaMemGetInfo(&info.free, &info.total));
   if (!ledger().rules().pages_silently) return info;

@@ -14,6 +14,8 @@ struct MemoryRules {
   bool registers_in_place = true;
   // The driver would move an allocation that does not fit to the host, and report no error.
   bool pages_silently = false;
+  // The card has no memory but the host's.
+  bool integrated = false;
   // Pinning fails beyond this, as it does beyond the driver's own limit.
   std::optional<std::size_t> pinned_limit;
 };

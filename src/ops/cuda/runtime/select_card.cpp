@@ -113,13 +113,14 @@ Card plan_for(const CardInfo& info, BuiltFeatures built, const CudaOptions& opti
           .serial_streams = info.wsl};
 }
 
-MemoryRules rules_for(const std::vector<CardInfo>& cards, const CudaOptions& options) {
+MemoryRules rules_for(const std::vector<CardInfo>& cards, const CardInfo& chosen, const CudaOptions& options) {
   // CUDA promises one address only if every visible card has the attribute.
   const auto has_one_address = [](const CardInfo& card) {
     return !card.wsl && attribute(cudaDevAttrCanUseHostPointerForRegisteredMem, card.index) != 0;
   };
   MemoryRules rules{.registers_in_place = std::ranges::all_of(cards, has_one_address),
                     .pages_silently = cards.front().wsl,
+                    .integrated = attribute(cudaDevAttrIntegrated, chosen.index) != 0,
                     .pinned_limit = options.pinned_limit};
   if (stand_in && stand_in->pinned_limit) {
     rules.pinned_limit = std::min(*stand_in->pinned_limit, options.pinned_limit.value_or(SIZE_MAX));
@@ -144,7 +145,7 @@ SelectedCard select_card(const CudaOptions& options) {
   const std::vector<CardInfo> cards = list_cards();
   const CardInfo& info = find_card(cards, options);
   check(cudaSetDevice(info.index));
-  set_memory_rules(rules_for(cards, options));
+  set_memory_rules(rules_for(cards, info, options));
   const Card card = plan_for(info, check_kernels(info), options);
   return {info, card, context_bytes(info.index)};
 }
