@@ -2,6 +2,7 @@
 
 import json
 import struct
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -67,6 +68,22 @@ def test_flags_and_the_device_are_checked_first(hub, user, pocket_gguf, flags, e
     hub.files = {NAME: pocket_gguf.read_bytes()}
     assert expected in refusal(user.run(REPO, *flags, CUDA_VISIBLE_DEVICES=""))
     assert hub.bytes_sent(NAME) < 2**20
+
+
+def test_a_driver_that_is_too_old_is_named_before_the_download(hub, user, pocket_gguf):
+    driver = "int cuDriverGetVersion(int* version) { *version = 11040; return 0; } int cuInit() { return 0; }"
+    compiler = ["gcc", "-xc", "-shared", "-fPIC", "-o", user.home / "libcuda.so.1", "-"]
+    subprocess.run(compiler, input=driver, text=True, check=True)
+    hub.files = {NAME: pocket_gguf.read_bytes()}
+    said = refusal(user.run(REPO, "--device", "cuda", LD_LIBRARY_PATH=str(user.home)))
+    if "no CUDA support" in said:
+        pytest.skip("this build has no CUDA")
+    assert "the NVIDIA driver is too old: it is for CUDA 11.4" in said
+    assert hub.bytes_sent(NAME) < 2**20
+
+    done = user.run(REPO, LD_LIBRARY_PATH=str(user.home))
+    assert done.returncode == 0, done.stderr
+    assert done.stderr.index("will run on the CPU: the NVIDIA driver is too old") < done.stderr.index("downloading")
 
 
 def test_a_folder_that_passes_is_downloaded_and_runs(hub, user, pocket_folder):
