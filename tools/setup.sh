@@ -5,6 +5,7 @@ root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 PATH=$PATH:/usr/local/cuda/bin:/usr/lib/wsl/lib  # WSL2 has nvidia-smi there
 toolkit_folders=(/usr/local/cuda-* /opt/cuda)
 every_card='80;90a-real;120'  # sm_86 and sm_89 run the code of sm_80
+tested_cards='80;90a-real'    # .ci/aarch64 compiles for the generation of sm_120
 
 # install_packages NAME... installs those of the Debian or Ubuntu packages that are missing.
 install_packages() {
@@ -132,5 +133,5 @@ build_tests() {
     .venv/bin/pip install --quiet --disable-pip-version-check --requirement tests/requirements.txt
     cp tests/requirements.txt .venv
   fi
-  without_a_card=$every_card build -DOUTRIDER_TESTS=ON "-DOUTRIDER_TEST_ARGUMENTS=$1"
+  without_a_card=$tested_cards build -DOUTRIDER_TESTS=ON "-DOUTRIDER_TEST_ARGUMENTS=$1"
 }
