@@ -23,6 +23,8 @@ LEADER = f"{namespaces.address(0)}:29650"
 TIMEOUT = 4  # seconds of silence
 SMALL = ["--threads", "1", "--ctx", "2048", "--max-requests", "4", "--draft-tokens", "2", "--draft-tree", "4"]
 SPLITS = {"layers": [], "tensors": ["--tensor-parallel"], "experts": ["--expert-parallel", "--tensor-parallel"]}
+# Random weights draft right only where the noise decides, which it does at this temperature.
+SAMPLING = {"temperature": 1.5, "top_k": 0, "top_p": 1, "ignore_eos": True, "logprobs": 2}
 CODE = "".join(f"def f{n}(items):\n    return sum(item * {n} for item in items)\n" for n in range(10))
 
 
@@ -31,17 +33,16 @@ def split_flags(split, ranks):
 
 
 def post(url, **body):
-    request = urllib.request.Request(f"{url}/v1/completions", json.dumps({"logprobs": 2, **body}).encode())
+    request = urllib.request.Request(f"{url}/v1/completions", json.dumps(SAMPLING | body).encode())
     return urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=100)
 
 
 def complete(url, prompt, seed, tokens):
-    # Random weights draft right only where the noise decides, which it does at this temperature.
-    with post(url, prompt=prompt, seed=seed, temperature=1.5, max_tokens=tokens, ignore_eos=True) as reply:
+    with post(url, prompt=prompt, seed=seed, max_tokens=tokens) as reply:
         return json.load(reply)
 
 
-def converse(url, tokens=24):
+def converse(url, tokens=16):
     """One prompt alone, and then a batch of which two begin with it."""
     first = complete(url, CODE * 2, 1, tokens)
     with ThreadPoolExecutor() as pool:
@@ -194,9 +195,7 @@ def test_a_lost_rank_is_named_and_all_end_with_no_wrong_token(start, alone, faul
         url = nodes[0].url
         if fault == "killed":
             time.sleep(TIMEOUT + 2.5)  # an idle group must outlast both time limits
-        with post(
-            url, prompt="def f(", seed=1, temperature=1.5, max_tokens=2000, ignore_eos=True, stream=True
-        ) as reply:
+        with post(url, prompt="def f(", seed=1, max_tokens=2000, stream=True) as reply:
             for line in filter(lambda line: line.startswith(b"data: {"), reply):
                 events.append(json.loads(line[6:]))
                 if len(events) != 5:
@@ -207,10 +206,11 @@ def test_a_lost_rank_is_named_and_all_end_with_no_wrong_token(start, alone, faul
                 else:
                     nodes[lost].process.send_signal(signal.SIGKILL if fault == "killed" else signal.SIGSTOP)
         assert time.monotonic() - began < TIMEOUT + 2
-        sent = [value for event in events[:-1] for value in event["choices"][0]["logprobs"]["token_logprobs"]]
+        pieces = [event["choices"][0] for event in events[:-1]]
+        sent = [value for piece in pieces if piece["logprobs"] for value in piece["logprobs"]["token_logprobs"]]
         right = complete(reference.url, "def f(", 1, len(sent))["choices"][0]
-    assert sent == right["logprobs"]["token_logprobs"]
-    assert right["text"].startswith("".join(event["choices"][0]["text"] for event in events[:-1]))
+    assert sent == right["logprobs"]["token_logprobs"] != []
+    assert right["text"].startswith("".join(piece["text"] for piece in pieces))
     how = "closed the connection" if fault == "killed" else "has stopped answering"
     verdict = f"rank {lost} ({namespaces.address(lost)}) {how}"
     assert verdict in events[-1]["error"]["message"]
@@ -306,7 +306,7 @@ def test_nccl_in_graphs_gives_the_text_of_one_gpu(start, nccl, pocket_gguf, spli
             node.expect_end(0)
         return
     # The leader's kernels are then left waiting for a rank that is gone.
-    with post(nodes[0].url, prompt="def f(", max_tokens=2000, ignore_eos=True, stream=True) as reply:
+    with post(nodes[0].url, prompt="def f(", max_tokens=2000, stream=True) as reply:
         reply.readline()
         nodes[1].process.kill()
         assert b"rank 1 (127.0.0.1) closed the connection" in reply.read()

@@ -217,12 +217,12 @@ void Rank::make_plan() {
 
 // The leader's notes get a line for every rank, and whatever the others have noted besides.
 void Rank::report(const MemoryPlan& own) {
-  const std::string holds = team_.rank() == 0 ? share_ : fmt::format("{}; {}", share_, describe(own));
-  const std::vector<std::string> all = team_.gather(pack(holds, notes_));
+  if (team_.rank() != 0) notes_.insert(notes_.begin(), describe(own));
+  const std::vector<std::string> all = team_.gather(pack(share_, notes_));
   const std::vector<std::string> known = notes_;
   for (int rank = 0; rank < std::ssize(all); ++rank) {
     Reader reader(all[rank]);
-    notes_.push_back(fmt::format("{}: {}", team_.name(rank), reader.next<std::string>()));
+    notes_.push_back(reader.next<std::string>());
     for (const std::string& note : reader.next<std::vector<std::string>>()) {
       if (std::ranges::count(known, note) == 0) notes_.push_back(fmt::format("{}: {}", team_.name(rank), note));
     }

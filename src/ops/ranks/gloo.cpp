@@ -6,11 +6,15 @@
 #include <gloo/rendezvous/store.h>
 #include <gloo/transport/tcp/device.h>
 #include <gloo/types.h>
+#include <pthread.h>
+#include <sched.h>
 
 #include <algorithm>
 #include <chrono>
 #include <condition_variable>
 #include <cstddef>
+#include <cstdint>
+#include <future>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -49,6 +53,17 @@ class SwappedStore final : public gloo::rendezvous::Store {
   std::map<std::string, std::vector<char>> values_;
 };
 
+// Gloo's thread spins while a rank holds the lock of a connection. If it could preempt that rank, which it does on busy
+// cores, every exchange would cost a time slice. It inherits the policy of the thread that starts it.
+std::shared_ptr<gloo::transport::Device> start_transport(const std::string& address) {
+  const auto start = [&] {
+    const sched_param priority{};
+    pthread_setschedparam(pthread_self(), SCHED_BATCH, &priority);
+    return gloo::transport::tcp::CreateDevice(address.c_str());
+  };
+  return std::async(std::launch::async, start).get();
+}
+
 class Gloo final : public Collectives {
  public:
   explicit Gloo(const Rendezvous& rendezvous)
@@ -56,7 +71,7 @@ class Gloo final : public Collectives {
         context_(std::make_shared<gloo::rendezvous::Context>(rank(), ranks())) {
     SwappedStore store(rendezvous);
     try {
-      auto device = gloo::transport::tcp::CreateDevice(rendezvous.address.c_str());
+      auto device = start_transport(rendezvous.address);
       context_->setTimeout(kConnectTime);
       context_->connectFullMesh(store, device);
     } catch (const gloo::Exception& error) {
