@@ -38,7 +38,12 @@ TYPES = {
     "Q4_K": (12, 256, 144),
     "Q5_K": (13, 256, 176),
     "Q6_K": (14, 256, 210),
+    "IQ3_XXS": (18, 256, 98),
+    "IQ4_NL": (20, 32, 18),
+    "Q2_0": (42, 64, 18),
 }
+# These begin with their one scale. With that at 1, random bytes give weights of this size.
+SCALE_FIRST = {"IQ3_XXS": 142.1, "IQ4_NL": 67.5, "Q2_0": 1.5**0.5}
 CONTROL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 ADDED = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"]
 VISION = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>"]  # the last tokens, which are never drawn
@@ -50,7 +55,7 @@ POOL_BLOCKS = 1_000_003  # prime, so tiling never repeats a row or an expert
 TEMPLATE = Path(__file__).resolve().parent.parent / "tests/data/templates/chat_template.qwen3.6.jinja"
 
 Shape = dict[str, int]
-Value = str | int | float | list[str] | list[int]
+Value = str | int | float | list[str] | list[int] | bytes  # bytes are a type and a value, encoded
 
 
 def half(x: float | np.floating) -> np.ndarray:
@@ -63,6 +68,9 @@ def random_blocks(rng: np.random.Generator, kind: str, count: int, std: float) -
     if kind == "Q8_0":
         b[:, :2] = half(std / 74)
         b[:, 2:][b[:, 2:] == 128] = 0
+    elif kind in SCALE_FIRST:
+        b[:, 1] = b[:, 1] & 128 | half(std / SCALE_FIRST[kind])[1]  # a random sign
+        b[:, 0] = half(std / SCALE_FIRST[kind])[0]
     elif kind == "Q6_K":
         b[:, 192:208] = rng.choice(np.array([4, 252], np.uint8), (count, 16))
         b[:, 208:] = half(std / 74)
@@ -207,6 +215,8 @@ def string(x: str) -> bytes:
 
 
 def value(v: Value) -> bytes:
+    if isinstance(v, bytes):
+        return v
     if isinstance(v, str):
         return struct.pack("<I", 8) + string(v)
     if isinstance(v, float):

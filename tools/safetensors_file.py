@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-ITEM_BYTES = {"I64": 8, "F32": 4, "BF16": 2, "F8_E4M3": 1, "U8": 1}
+ITEM_BYTES = {"I64": 8, "F32": 4, "U32": 4, "BF16": 2, "F8_E4M3": 1, "U8": 1}
 
 
 def bf16(values: np.ndarray) -> np.ndarray:

@@ -48,7 +48,7 @@ StoredTensor read_entry(const fs::path& path, const std::string& name, const jso
     if (tensor.type_name == type_name(type)) tensor.type = type;
   }
   const bool holds_bytes = tensor.type_name == "U8" || tensor.type_name == "F8_E4M3" || tensor.type_name == "F8_E8M0";
-  if (!tensor.type && !holds_bytes && tensor.type_name != "I32") return tensor;
+  if (!tensor.type && !holds_bytes && tensor.type_name != "I32" && tensor.type_name != "U32") return tensor;
   if (tensor_bytes(tensor.type ? block_size(*tensor.type) : BlockSize{1, holds_bytes ? 1 : 4}, *shape) != end - begin) {
     throw FileError(path, fmt::format("corrupt header: the shape of tensor {} does not match its size", name));
   }

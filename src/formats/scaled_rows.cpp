@@ -7,6 +7,8 @@
 #include <cstring>
 #include <functional>
 #include <numeric>
+#include <ranges>
+#include <utility>
 
 #include "formats/codecs.h"
 #include "formats/generic_blocks.h"
@@ -281,6 +283,51 @@ Fault write_integers(const Batch& batch) {
   return Fault::None;
 }
 
+// The exceptions of a tensor with compressed scales.
+auto exception_words(const ScaledTensor& tensor) {
+  const std::span<const std::byte> bytes = tensor.scale_exceptions->bytes;
+  return std::views::iota(std::size_t{0}, bytes.size() / 4) | std::views::transform([bytes](std::size_t i) {
+           return word_at(reinterpret_cast<const std::uint8_t*>(&bytes[4 * i]));
+         });
+}
+
+std::int64_t position_of(std::uint32_t exception) { return exception & ((1U << kScalePositionBits) - 1); }
+
+bool exceptions_ascend(const ScaledTensor& tensor) {
+  std::int64_t last = -1;
+  for (const std::uint32_t word : exception_words(tensor)) {
+    if (position_of(word) <= std::exchange(last, position_of(word))) return false;
+  }
+  return last < tensor.shape[0] * (tensor.shape[1] / kNvfp4Group);
+}
+
+// Gives the batch's scales row by row, or none if a base is so large that a sum could overflow.
+std::vector<std::uint8_t> expanded_scales(const Batch& batch) {
+  const ScaledTensor& tensor = *batch.tensor;
+  const std::int64_t groups = tensor.shape[1] / kNvfp4Group;
+  std::vector<std::uint8_t> scales(batch.count * groups);
+  for (int i = 0; i < batch.count; ++i) {
+    const int row = batch.first + i;
+    const auto* slab = reinterpret_cast<const std::uint8_t*>(tensor.scales->bytes.data()) +
+                       (row / kCompressedScaleRows * tensor.scales->shape[1]);
+    const std::uint8_t base = slab[row % kCompressedScaleRows];
+    if (base > 255 - 15) return {};
+    const std::uint8_t* nibbles = slab + kCompressedScaleRows + (row % kCompressedScaleRows * groups / 2);
+    std::uint8_t* out = &scales[i * groups];
+    for (std::int64_t pair = 0; pair < groups / 2; ++pair) {
+      out[2 * pair] = base + (nibbles[pair] & 15);
+      out[(2 * pair) + 1] = base + (nibbles[pair] >> 4);
+    }
+  }
+  const auto words = exception_words(tensor);
+  const std::int64_t first = batch.first * groups;
+  for (auto at = std::ranges::lower_bound(words, first, {}, position_of);
+       at != words.end() && position_of(*at) - first < std::ssize(scales); ++at) {
+    scales[position_of(*at) - first] = *at >> kScalePositionBits;
+  }
+  return scales;
+}
+
 Fault write_floats(const Batch& batch) {
   const ScaledTensor& tensor = *batch.tensor;
   const auto columns = static_cast<int>(tensor.shape.back());
@@ -292,11 +339,15 @@ Fault write_floats(const Batch& batch) {
   auto* write = tensor.scales != nullptr ? write_nvfp4 : write_gguf_nvfp4;
   if (tensor.type == WeightType::FP8) write = write_e4m3<generic::Fp8>;
   if (tensor.type == WeightType::MXFP8) write = write_e4m3<generic::Mxfp8>;
+  const bool is_compressed = tensor.scale_exceptions != nullptr;
+  const std::vector<std::uint8_t> expanded = is_compressed ? expanded_scales(batch) : std::vector<std::uint8_t>();
+  if (is_compressed && expanded.empty()) return Fault::NotANumber;
   for (int i = 0; i < batch.count; ++i) {
     const int row = batch.first + i;
+    const std::uint8_t* scales =
+        is_compressed ? &expanded[expanded.size() / batch.count * i] : row_of(tensor.scales, row);
     const std::int64_t factor = tensor.factors != nullptr ? row / tensor.factor_rows * tensor.factors_across : 0;
-    const Row from{columns, row_of(tensor.codes, row), row_of(tensor.scales, row), batch.factors + factor,
-                   tensor.factors_across > 1};
+    const Row from{columns, row_of(tensor.codes, row), scales, batch.factors + factor, tensor.factors_across > 1};
     if (!write(from, batch.out + i * row_bytes(tensor.type, columns))) return Fault::NotANumber;
   }
   return Fault::None;
@@ -310,6 +361,11 @@ void assemble(const fs::path& path, std::span<const ScaledRows> parts, std::byte
   std::vector<Batch> batches;
   for (const ScaledRows& part : parts) {
     const float* own = factors.emplace_back(read_factors(path, part.tensor)).data();
+    if (part.tensor.scale_exceptions != nullptr && !exceptions_ascend(part.tensor)) {
+      throw FileError(path,
+                      fmt::format("corrupt weights: the compressed scales of tensor {} have exceptions out of order",
+                                  part.tensor.name));
+    }
     for (int done = 0; done < part.count; done += kBatchRows) {
       const int count = std::min(kBatchRows, part.count - done);
       batches.push_back({&part.tensor, own, part.first + done, count, out});

@@ -109,9 +109,33 @@ class Finder {
     if (optional("scale") != nullptr) take_whole_factors("scale");
   }
 
+  // ModelOpt's `weight_scale_encoding` "csf".
+  void take_compressed_scales() {
+    constexpr const char* kFixed = "weight_scale.nvfp4_csf_fixed";
+    constexpr const char* kExceptions = "weight_scale.nvfp4_csf_exceptions";
+    if (optional(kFixed) == nullptr && optional("weight_scale.csf32_codes") != nullptr) {
+      refuse("weight_scale.csf32_codes", "scales in the encoding csf_32x2_v1 are not supported (csf is)");
+    }
+    found_.scales = optional(kFixed);
+    if (found_.scales == nullptr) found_.scales = &required(optional(kExceptions) != nullptr ? kFixed : "weight_scale");
+    found_.scale_exceptions = &required(kExceptions);
+    const std::int64_t rows = found_.shape[0];
+    const std::int64_t groups = found_.shape[1] / kNvfp4Group;
+    const Shape wanted{rows / kCompressedScaleRows, kCompressedScaleRows * (1 + (groups / 2))};
+    if (rows % kCompressedScaleRows != 0 || found_.shape[1] % (2 * kNvfp4Group) != 0 ||
+        rows * groups > 1 << kScalePositionBits || found_.scales->type_name != "U8" || found_.scales->shape != wanted) {
+      refuse(kFixed, fmt::format("that does not hold the compressed scales of {} weights", found_.shape));
+    }
+    if (found_.scale_exceptions->type_name != "U32") refuse(kExceptions, "U32 is called for");
+  }
+
   void nvfp4(bool is_packed) {
     found_.shape[1] *= 2;
-    take_scales("weight_scale", kNvfp4Group, required("weight_scale").type_name == "F8_E4M3", "NVFP4 has an F8_E4M3");
+    if (const StoredTensor* scales = optional("weight_scale")) {
+      take_scales("weight_scale", kNvfp4Group, scales->type_name == "F8_E4M3", "NVFP4 has an F8_E4M3");
+    } else {
+      take_compressed_scales();
+    }
     take_whole_factors(is_packed ? "weight_global_scale" : "weight_scale_2");
     found_.factors_divide = is_packed;
   }

@@ -35,12 +35,19 @@ struct IntegerLayout {
   const StoredTensor* stated_shape = nullptr;
 };
 
+inline constexpr int kCompressedScaleRows = 16;
+inline constexpr int kScalePositionBits = 24;
+
 struct ScaledTensor {
   std::string name;
   WeightType type = WeightType::NVFP4;
   std::vector<std::int64_t> shape;
   const StoredTensor* codes = nullptr;
-  const StoredTensor* scales = nullptr;   // one for each group of columns; GGUF has them among the codes
+  const StoredTensor* scales = nullptr;  // one for each group of columns; GGUF has them among the codes
+  // With these, NVFP4's scales are compressed. Each 16 rows have 16 base bytes, and then row by row a nibble for each
+  // group, the low one first, which is added to the base. Each exception is a word, whose high byte replaces the scale
+  // that its low 24 bits count to. They ascend.
+  const StoredTensor* scale_exceptions = nullptr;
   const StoredTensor* factors = nullptr;  // floats, of which GGUF may have none
   std::int64_t factor_rows = 0;           // that share a factor
   int factors_across = 1;                 // if more than one, each is for 128 columns
@@ -48,8 +55,9 @@ struct ScaledTensor {
   IntegerLayout integers;
 
   // Those that the form lacks are null.
-  [[nodiscard]] std::array<const StoredTensor*, 6> parts() const {
-    return {codes, scales, factors, integers.zero_points, integers.column_groups, integers.stated_shape};
+  [[nodiscard]] std::array<const StoredTensor*, 7> parts() const {
+    return {
+        codes, scales, scale_exceptions, factors, integers.zero_points, integers.column_groups, integers.stated_shape};
   }
 };
 
