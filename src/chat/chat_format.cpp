@@ -105,7 +105,8 @@ std::function<PreparedRequest()> ChatFormat::prepare_choices(const Conversation&
   const bool may_call = conversation.tool_choice.mode != ToolChoice::Mode::None;
   // The engine refuses a prompt that is too long, and a grammar for it would only hold up the refusal.
   const bool is_too_long = std::ssize(prompt.tokens) >= conversation.context_tokens.value_or(kNoCap);
-  ReplyRules rules = is_too_long ? ReplyRules() : make_reply_rules(conversation, cancelled, prompt.notes);
+  ReplyRules rules =
+      is_too_long ? ReplyRules() : make_reply_rules(conversation, prompt.json_calls, cancelled, prompt.notes);
   ReplyParser::Options parsing{.starts_in_reasoning = prompt.in_reasoning,
                                .exact_answer = rules.holds_answer(),
                                .tools = may_call ? conversation.tools : std::vector<Tool>(),

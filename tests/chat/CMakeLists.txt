@@ -1,7 +1,7 @@
 find_package(rapidcheck REQUIRED)
 
 outrider_tests(chat
-  SOURCES call_slips_test.cpp constraint_test.cpp grammar_limits_test.cpp jinja_test.cpp pocket.cpp prompt_test.cpp
+  SOURCES call_slips_test.cpp constraint_test.cpp grammar_limits_test.cpp jinja_test.cpp next_templates_test.cpp pocket.cpp prompt_test.cpp
     property_test.cpp reply_parser_test.cpp token_rules_test.cpp
   LINKS outrider_chat outrider_test_models rapidcheck)
 

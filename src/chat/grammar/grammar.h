@@ -73,6 +73,7 @@ struct Grammar {
   std::optional<TextRule> bare_answer;  // if set, the answer is such a text, and not JSON
   TextRule tool_names;
   std::vector<ToolRule> tools;  // in the order of their names
+  bool json_calls = false;      // a call is {"name": NAME, "arguments": OBJECT}, as in Qwen3-Next, and not tags
 };
 
 }  // namespace outrider::grammar

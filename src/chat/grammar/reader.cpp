@@ -75,7 +75,7 @@ Frame Reader::start() const {
   return {.rule = &grammar_.tool_names,
           .parent = beneath({}),
           .kind = Kind::ToolName,
-          .expected = "\n<function=",
+          .expected = grammar_.json_calls ? kJsonCallOpening : "\n<function=",
           .cursor = start_of(grammar_.tool_names)};
 }
 
@@ -126,8 +126,10 @@ bool Reader::may_end(const Frame& frame) {
 
 bool Reader::fits(NodeId node, const Frame& owner) const { return grammar_.nodes[node].depth <= owner.levels; }
 
-// Within a call, models also write lists and objects as Python does.
-bool Reader::is_quote(char byte) const { return byte == '"' || (byte == '\'' && !grammar_.tools.empty()); }
+// Between tags, models also write lists and objects as Python does.
+bool Reader::is_quote(char byte) const {
+  return byte == '"' || (byte == '\'' && !grammar_.tools.empty() && !grammar_.json_calls);
+}
 
 TextScope Reader::scope_in(const Frame& frame, const Frame& owner) {
   TextScope scope{.rule = *frame.rule, .work = work_};
@@ -326,6 +328,12 @@ void Reader::begin_argument(const Frame& arguments, Readings& out) {
 
 void Reader::end_tool_name(const Frame& name, Readings& out) const {
   const ToolRule& tool = grammar_.tools[name.cursor.state];
+  if (grammar_.json_calls) {
+    return add(out, {.parent = beneath({.expected = kJsonCallClosing}),
+                     .kind = Kind::Value,
+                     .expected = kJsonCallMiddle.substr(1),
+                     .child = tool.arguments});
+  }
   for (const Shape& shape : grammar_.nodes[tool.arguments].shapes) {
     if (shape.kind != Shape::Kind::Object || shape.depth > kMaxValueDepth) continue;
     add(out, {.shape = &shape,
@@ -353,9 +361,10 @@ void Reader::step_number(const Frame& frame, char byte, Readings& out) {
 void Reader::step_text(const Frame& frame, char byte, Readings& out) {
   const TextScope scope = scope_of(frame);
   const bool in_tag = frame.kind == Kind::TagKey || frame.kind == Kind::ToolName;
+  const char tag_end = grammar_.json_calls ? '"' : '>';
   if (frame.kind == Kind::Word) {
     if (scope.may_end(frame.cursor)) end_value(frame, scope.text_of(frame.cursor), {&byte, 1}, out);
-  } else if (byte == (in_tag ? '>' : frame.quote) && frame.spelling.between_characters()) {
+  } else if (byte == (in_tag ? tag_end : frame.quote) && frame.spelling.between_characters()) {
     if (!scope.may_end(frame.cursor)) return;
     if (frame.kind == Kind::ToolName) return end_tool_name(frame, out);
     return is_key(frame) ? end_key(frame, out) : end_value(frame, scope.text_of(frame.cursor), {}, out);

@@ -146,13 +146,17 @@ grammar::ToolRule tool_rule(const Tool& tool, bool forced, Grammar& grammar, Bud
 }
 
 // Strict tools come first in `tools`, so that the others cannot use up their budget.
-std::shared_ptr<const Grammar> call_grammar(const std::vector<const Tool*>& tools, bool forced, Budget& budget,
-                                            std::vector<std::string>& notes) {
-  Grammar grammar = grammar::make_grammar(true);
+std::shared_ptr<const Grammar> call_grammar(const std::vector<const Tool*>& tools, bool forced, bool json_calls,
+                                            Budget& budget, std::vector<std::string>& notes) {
+  Grammar grammar = grammar::make_grammar(!json_calls);
+  grammar.json_calls = json_calls;
   std::map<std::u32string, grammar::ToolRule> rules;
   for (const Tool* tool : tools) {
     if (tool->name.find_first_of("<>\n") != std::string::npos) {
       throw std::invalid_argument("a tool's name cannot hold <, > or a line break");
+    }
+    if (json_calls && tool->name.find_first_of("\"\\") != std::string::npos) {
+      throw std::invalid_argument("for this model, a tool's name cannot hold a quotation mark or a backslash");
     }
     const std::u32string name = grammar::to_characters(tool->name);
     if (!rules.contains(name)) rules.emplace(name, tool_rule(*tool, forced, grammar, budget, notes));
@@ -176,7 +180,7 @@ void add_answer_rules(const ResponseFormat& format, const std::stop_token& cance
   if (format.kind == Kind::Gbnf) rules.gbnf_answer = gbnf_grammar(format.schema, cancelled);
 }
 
-ReplyRules make_reply_rules(const Conversation& conversation, const std::stop_token& cancelled,
+ReplyRules make_reply_rules(const Conversation& conversation, bool json_calls, const std::stop_token& cancelled,
                             std::vector<std::string>& notes) {
   const ToolChoice& choice = conversation.tool_choice;
   ReplyRules rules{.calls_banned = choice.mode == Mode::None && !conversation.tools.empty(),
@@ -193,7 +197,7 @@ ReplyRules make_reply_rules(const Conversation& conversation, const std::stop_to
   add_answer_rules(conversation.response_format, cancelled, rules, notes);
   if (!tools.empty() && (rules.call_required || rules.holds_answer() || tools[0]->strict)) {
     Budget budget(cancelled);
-    rules.call = call_grammar(tools, rules.call_required, budget, notes);
+    rules.call = call_grammar(tools, rules.call_required, json_calls, budget, notes);
   }
   return rules;
 }

@@ -19,7 +19,7 @@ void add_answer_rules(const ResponseFormat& format, const std::stop_token& cance
 
 // The rules that a request's response format, tools and tool choice set. A strict schema that cannot be enforced is a
 // std::invalid_argument. Of any other, the notes name what is not enforced.
-ReplyRules make_reply_rules(const Conversation& conversation, const std::stop_token& cancelled,
+ReplyRules make_reply_rules(const Conversation& conversation, bool json_calls, const std::stop_token& cancelled,
                             std::vector<std::string>& notes);
 
 }  // namespace outrider

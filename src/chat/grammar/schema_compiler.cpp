@@ -442,12 +442,13 @@ CompiledSchema compile_schema(const Value& schema, Rigour rigour, bool of_call, 
     SchemaReader reader(schema, rigour, budget);
     Demands demands{{.schema = schema}};
     if (of_call) demands.insert(demands.begin(), {.schema = Value::dict({{"type", Value::string("object")}})});
-    const NodeId node = Compiler(reader, of_call, grammar.nodes).compile(std::move(demands));
+    const bool in_tags = of_call && !grammar.json_calls;
+    const NodeId node = Compiler(reader, in_tags, grammar.nodes).compile(std::move(demands));
     if (grammar.nodes[node].depth > kMaxValueDepth) {
       throw std::invalid_argument(fmt::format("it allows no {}, or none that nests at most {} deep",
                                               of_call ? "object" : "value", kMaxValueDepth));
     }
-    if (of_call) check_arguments(grammar.nodes[node]);
+    if (in_tags) check_arguments(grammar.nodes[node]);
     return {.node = node, .unenforced = reader.unenforced()};
   } catch (const std::invalid_argument&) {
     grammar.nodes.resize(before);

@@ -160,8 +160,10 @@ PromptWriter::PromptWriter(const Tokenizer& tokenizer, std::string_view source, 
   const std::string late = attempt({question, {.role = Role::System, .content = "probe"}, question});
   knows_late_system_ = contains(late.substr(std::min(late.find(question.content), late.size())), "probe");
   const Message call{.role = Role::Assistant, .tool_calls = {{.name = "probe", .arguments = R"({"key": "value"})"}}};
+  const std::string called = attempt({question, call});
+  json_calls_ = contains(called, R"({"name": "probe", "arguments": {"key": "value"}})");
   knows_tools_ = tokenizer.find_added("<tool_call>") && tokenizer.find_added("</tool_call>") &&
-                 contains(attempt({question, call}), "<function=probe>\n<parameter=key>\nvalue\n</parameter>");
+                 (json_calls_ || contains(called, "<function=probe>\n<parameter=key>\nvalue\n</parameter>"));
   for (const std::string_view effort : kEfforts) {
     const Value level = Value::string(std::string(effort));
     if (!attempt({question}, {{"enable_thinking", on}, {"reasoning_effort", level}}).empty())
@@ -181,8 +183,12 @@ Value PromptWriter::message_value(const Message& message, bool first) const {
   }
   jinja::List calls;
   for (const ToolCall& call : message.tool_calls) {
-    calls.push_back(function_value({{"name", Value::text(given_text(call.name))},
-                                    {"arguments", template_arguments(to_valid_utf8(call.arguments))}}));
+    const std::string json = to_valid_utf8(call.arguments);
+    // Between tags each value is text, but in JSON it keeps its type.
+    Value arguments = json_calls_ ? jinja::try_parse_json(json) : Value();
+    if (!arguments.is(Value::Type::Dict)) arguments = template_arguments(json);
+    calls.push_back(
+        function_value({{"name", Value::text(given_text(call.name))}, {"arguments", std::move(arguments)}}));
   }
   if (!calls.empty()) entries.emplace_back("tool_calls", Value::list(std::move(calls)));
   return Value::dict(std::move(entries));
@@ -214,7 +220,7 @@ Text PromptWriter::render(const std::vector<Message>& messages, const std::vecto
 
 Prompt PromptWriter::write(const Conversation& conversation) const {
   if (conversation.messages.empty()) throw std::invalid_argument("messages must not be empty");
-  Prompt prompt;
+  Prompt prompt{.json_calls = json_calls_};
   const Value kwargs = conversation.template_kwargs.empty()
                            ? Value::dict({})
                            : parse_object(conversation.template_kwargs, "chat_template_kwargs");
@@ -234,7 +240,7 @@ Prompt PromptWriter::write(const Conversation& conversation) const {
   check_image_roles(conversation, messages);
   if (!knows_tools_) {
     if (!conversation.tools.empty() && conversation.tool_choice.mode != ToolChoice::Mode::None) {
-      throw std::invalid_argument("tools: this model's chat template has no tool calls in Qwen's XML format");
+      throw std::invalid_argument("tools: this model's chat template has no tool calls in either of Qwen's formats");
     }
     messages = spell_out_calls(std::move(messages));
   }
@@ -247,6 +253,7 @@ Prompt PromptWriter::write(const Conversation& conversation) const {
     throw std::invalid_argument(fmt::format("the chat template failed: {}", to_valid_utf8(problem.substr(0, 300))));
   }
   prompt.in_reasoning = continue_turn(text, unfinished);
+  if (thinking.enabled == false && prompt.in_reasoning) prompt.notes.emplace_back("this model always thinks");
   if (conversation.context_tokens) {
     refuse_far_too_long(tokenizer_, std::array<std::string_view, 1>{text.str()}, *conversation.context_tokens);
   }

@@ -14,6 +14,7 @@ namespace outrider {
 struct Prompt {
   std::vector<TokenId> tokens;
   bool in_reasoning = false;  // it ends inside <think>
+  bool json_calls = false;    // the template shows calls as JSON, and not as tags
   std::vector<std::string> notes;
   std::vector<PromptImage> images;
 };
@@ -36,6 +37,7 @@ class PromptWriter {
   jinja::Variables variables_;
   bool knows_late_system_ = true;
   bool knows_tools_ = false;
+  bool json_calls_ = false;
   bool knows_thinking_ = false;
   std::vector<std::string_view> efforts_;
 };

@@ -27,6 +27,7 @@ class CallWriter {
   // A key that comes again with the same value is dropped. With another it is written again, and clients take the last.
   void begin_argument(const std::string& key, ArgumentWriter writer, std::size_t end);
   void add_text(std::string_view text, std::size_t end);
+  void add_json(const std::string& json, std::size_t end);  // a piece of the arguments as they are given out
   void close(std::size_t end);
   void close_with(const std::string& arguments, std::size_t end);  // in place of all arguments
 
@@ -37,7 +38,6 @@ class CallWriter {
 
  private:
   void end_argument(std::size_t end);
-  void add_json(const std::string& json, std::size_t end);
 
   bool announced_ = false;
   std::map<std::string, std::string, std::less<>> values_;  // as JSON

@@ -1,4 +1,5 @@
 #include <optional>
+#include <utility>
 
 #include "chat/grammar/reader.h"
 #include "chat/reply/call_reader.h"
@@ -74,10 +75,50 @@ class ConstrainedCall : public CallReader {
   std::optional<ValueEnd> value_;
 };
 
+// {"name": NAME, "arguments": OBJECT}. The grammar has made the object valid, so it is passed on as it comes.
+class ConstrainedJsonCall : public CallReader {
+ public:
+  ConstrainedJsonCall(const jinja::Variables& schemas, std::size_t begin) : CallReader(schemas, begin) {}
+
+  Status read(const ReplyText& reply) override {
+    const std::string_view text = reply.text;
+    if (!writer_.announced()) {
+      const std::size_t begin = position_ + grammar::kJsonCallOpening.size();
+      const std::size_t end = text.find(grammar::kJsonCallMiddle, begin);
+      if (end == std::string_view::npos) return reply.is_whole ? Status::NoCall : Status::Open;
+      writer_.announce(std::string(text.substr(begin, end - begin)), begin, end);
+      position_ = end + grammar::kJsonCallMiddle.size();
+    }
+    const std::size_t begin = position_;
+    while (!has_ended_ && position_ < text.size()) follow(text[position_++]);
+    writer_.add_json(std::string(text.substr(begin, position_ - begin)), position_);
+    if (!has_ended_ || !text.substr(position_).starts_with(grammar::kJsonCallClosing)) return Status::Open;
+    position_ += grammar::kJsonCallClosing.size();
+    writer_.close_with("", position_);
+    return Status::Closed;
+  }
+
+ private:
+  void follow(char byte) {
+    if (std::exchange(is_escaped_, false)) return;
+    is_escaped_ = byte == '\\';
+    if (byte == '"') in_string_ = !in_string_;
+    if (in_string_) return;
+    if (byte == '{') ++depth_;
+    if (byte == '}') has_ended_ = --depth_ == 0;
+  }
+
+  int depth_ = 0;
+  bool in_string_ = false;
+  bool is_escaped_ = false;
+  bool has_ended_ = false;
+};
+
 }  // namespace
 
 std::unique_ptr<CallReader> read_constrained_call(const jinja::Variables& schemas, const grammar::Grammar& grammar,
                                                   std::size_t begin) {
+  if (grammar.json_calls) return std::make_unique<ConstrainedJsonCall>(schemas, begin);
   return std::make_unique<ConstrainedCall>(schemas, grammar, begin);
 }
 
