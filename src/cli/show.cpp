@@ -11,8 +11,10 @@
 #include "cli/check/subject.h"
 #include "cli/console.h"
 #include "cli/downloads.h"
+#include "formats/codecs.h"
 #include "formats/hub/remove.h"
 #include "model/checkpoint/checkpoint.h"
+#include "model/checkpoint/tensor_table.h"
 
 namespace outrider::cli {
 namespace {
@@ -41,6 +43,17 @@ std::string describe_model(const Checkpoint& checkpoint, const ChatFormat& chat)
                                        config.width, attention_layers, std::ssize(config.layers) - attention_layers));
   text +=
       line("experts", config.experts == 0 ? "none" : fmt::format("{} of {}", config.active_experts, config.experts));
+  if (config.streams.count > 0) {
+    const IndexerConfig& indexer = config.indexer;
+    text += line("residual", fmt::format("{} streams, mixed at rank {}", config.streams.count, config.streams.rank));
+    text += line("attention", fmt::format("sparse: {} tokens in blocks of {}, chosen by {} heads of {}", indexer.budget,
+                                          indexer.block, indexer.heads, indexer.head_size));
+  }
+  if (config.ngram.layer >= 0) {
+    const RowTable table = TensorTable(checkpoint).ngram_table(config.ngram.layer);
+    text += line("n-gram table", fmt::format("{} rows of {} in {}, {}; it stays in its files", table.rows(),
+                                             table.columns(), type_name(table.type()), format_bytes(table.bytes())));
+  }
   text += line("weights", weights_text(checkpoint));
   text += line("context", fmt::format("{} tokens", config.context));
   text += line("vocabulary", fmt::format("{} tokens", chat.tokenizer().size()));

@@ -67,9 +67,14 @@ struct Name {
   std::vector<std::string> model;
   std::vector<std::string> type;
   int bits = 0;
+  bool is_shared = false;  // an MTP file without its own embedding and LM head, which are never read
 
   explicit Name(std::string_view file) {
     for (std::string& word : words_of(name_of(file))) {
+      if (word == "shared" && companion_mark(file).kind == Companion::Mtp) {
+        is_shared = true;
+        continue;
+      }
       if (word == "mtp" || word == "ud" || word == "mmproj" || (word == "model" && is_mmproj(file))) continue;
       if (bits == 0) bits = bits_of(word);
       (bits == 0 ? model : type).push_back(std::move(word));
@@ -163,7 +168,8 @@ std::vector<std::string> mtp_companions(std::span<const std::string> files, std:
     if (std::ranges::any_of(models, [&](std::string_view other) { return name.likeness(Name(other)) > likeness; })) {
       continue;
     }
-    ranked.emplace_back(-likeness, !mark.is_certain, name.type != wanted.type, std::abs(name.bits - wanted.bits), file);
+    ranked.emplace_back(-likeness, !mark.is_certain, name.type != wanted.type,
+                        (2 * std::abs(name.bits - wanted.bits)) + (name.is_shared ? 0 : 1), file);
   }
   return in_order(ranked);
 }

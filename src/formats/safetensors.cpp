@@ -3,11 +3,13 @@
 #include <fmt/core.h>
 
 #include <cstring>
+#include <exception>
 #include <nlohmann/json.hpp>
 
 #include "formats/codecs.h"
 #include "formats/companions.h"
 #include "formats/json_file.h"
+#include "formats/load_threads.h"
 #include "formats/shard_index.h"
 
 namespace outrider {
@@ -77,21 +79,37 @@ std::set<std::string> shards_of(const fs::path& folder) {
 
 Safetensors::Safetensors(const fs::path& folder) : Safetensors(folder, shards_of(folder)) {}
 
+// A model whose experts are stored singly has hundreds of thousands of tensors, so the headers are read side by side.
 Safetensors::Safetensors(const fs::path& folder, const std::set<std::string>& shards) {
+  std::vector<fs::path> paths;
   for (const std::string& name : shards) {
     std::error_code unreadable;
     if (fs::exists(folder / name, unreadable)) {
-      add_shard(folder / name);
+      files_.emplace_back(paths.emplace_back(folder / name));
     } else if (is_mtp_shard(name)) {
       absent_mtp_shard_ = name;
     } else {
       throw FileError(folder / name, "this shard of the model is missing");
     }
   }
+  std::vector<StoredTensors> found(paths.size());
+  std::vector<std::exception_ptr> faults(paths.size());
+  on_load_threads(paths.size(), [&](std::size_t i) {
+    try {
+      found[i] = read_shard(paths[i], files_[i]);
+    } catch (...) {
+      faults[i] = std::current_exception();
+    }
+  });
+  for (std::size_t i = 0; i < paths.size(); ++i) {
+    if (faults[i]) std::rethrow_exception(faults[i]);
+    tensors_.merge(found[i]);
+    if (found[i].empty()) continue;
+    throw FileError(paths[i], fmt::format("tensor {} is also in another shard", found[i].begin()->first));
+  }
 }
 
-void Safetensors::add_shard(const fs::path& path) {
-  const MappedFile& file = files_.emplace_back(path);
+StoredTensors Safetensors::read_shard(const fs::path& path, const MappedFile& file) {
   std::uint64_t length = 0;
   if (file.bytes().size() <= sizeof length || file.text()[sizeof length] != '{') {
     throw FileError(path, "not a safetensors file");
@@ -102,12 +120,11 @@ void Safetensors::add_shard(const fs::path& path) {
   }
   const json header = parse_json(file.text().substr(sizeof length, length), path);
   const auto data = file.bytes().subspan(sizeof length + length);
+  StoredTensors tensors;
   for (const auto& [name, entry] : header.items()) {
-    if (name == "__metadata__") continue;
-    if (!tensors_.emplace(name, read_entry(path, name, entry, data)).second) {
-      throw FileError(path, fmt::format("tensor {} is also in another shard", name));
-    }
+    if (name != "__metadata__") tensors.emplace_hint(tensors.end(), name, read_entry(path, name, entry, data));
   }
+  return tensors;
 }
 
 }  // namespace outrider

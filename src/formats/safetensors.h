@@ -24,7 +24,7 @@ class Safetensors {
   [[nodiscard]] const std::string& absent_mtp_shard() const { return absent_mtp_shard_; }
 
  private:
-  void add_shard(const std::filesystem::path& path);
+  static StoredTensors read_shard(const std::filesystem::path& path, const MappedFile& file);
 
   std::vector<MappedFile> files_;
   StoredTensors tensors_;

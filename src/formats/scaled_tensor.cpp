@@ -34,8 +34,8 @@ std::string stem_of(const std::string& name) { return name.substr(0, name.rfind(
 
 class Finder {
  public:
-  Finder(const fs::path& path, const StoredTensors& tensors, const std::string& name)
-      : path_(path), tensors_(tensors), stem_(stem_of(name)), found_{.name = name} {}
+  Finder(const fs::path& path, const StoredTensors& tensors, const std::string& name, int columns)
+      : path_(path), tensors_(tensors), stem_(stem_of(name)), expected_columns_(columns), found_{.name = name} {}
 
   std::optional<ScaledTensor> find(ZeroPoints zero_points) {
     if (!found_.name.ends_with(".weight")) return std::nullopt;
@@ -240,6 +240,7 @@ class Finder {
     Shape shape(2);
     if ((size == 8 || stated.type_name == "I32") && stated.bytes.size() == 2 * size) {
       for (std::size_t i = 0; i < 2; ++i) std::memcpy(&shape[i], &stated.bytes[i * size], size);
+      if (shape == Shape{0, 0}) shape = {found_.shape[0], expected_columns_};  // it lies in a hole of the file
     }
     if (shape[0] != found_.shape[0] || shape[1] <= 0 || shape[1] > found_.shape[1] * kWordBits) {
       refuse("weight_shape", fmt::format("it must hold the rows and columns that {} words pack", found_.shape));
@@ -266,6 +267,7 @@ class Finder {
   const fs::path& path_;
   const StoredTensors& tensors_;
   std::string stem_;
+  int expected_columns_;
   ScaledTensor found_;
 };
 
@@ -277,8 +279,8 @@ bool has_weight(const StoredTensors& tensors, const std::string& name) {
 }
 
 std::optional<ScaledTensor> find_scaled(const fs::path& path, const StoredTensors& tensors, const std::string& name,
-                                        ZeroPoints zero_points) {
-  return Finder(path, tensors, name).find(zero_points);
+                                        ZeroPoints zero_points, int columns) {
+  return Finder(path, tensors, name, columns).find(zero_points);
 }
 
 bool is_activation_scale(std::string_view name) {

@@ -63,9 +63,11 @@ struct ScaledTensor {
 
 // In both functions `name` is what the tensor would be called if it were plain.
 bool has_weight(const StoredTensors& tensors, const std::string& name);
-// Empty if the tensor is plain or missing. Throws FileError if a part is missing or does not fit.
+// Empty if the tensor is plain or missing. Throws FileError if a part is missing or does not fit. `columns` is what the
+// caller expects, for when a header alone is checked before a download.
 std::optional<ScaledTensor> find_scaled(const std::filesystem::path& path, const StoredTensors& tensors,
-                                        const std::string& name, ZeroPoints zero_points = ZeroPoints::Unstated);
+                                        const std::string& name, ZeroPoints zero_points = ZeroPoints::Unstated,
+                                        int columns = 0);
 
 // Scales for activations and the KV cache, which Outrider does not narrow in that way.
 bool is_activation_scale(std::string_view name);

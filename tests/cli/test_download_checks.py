@@ -3,6 +3,7 @@
 import json
 import struct
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ from mock_hub import REPO, Reply
 
 NAME = "m-Q4_K_M.gguf"
 DRAFTS = Path(__file__).parent.parent / "data/drafts"
+MAKE_QWEN4 = Path(__file__).parent.parent.parent / "tools/make_qwen4.py"
 CONFIG = Path(__file__).parent.parent / "data/configs/Qwen3.5-27B.json"
 
 
@@ -93,6 +95,19 @@ def test_a_folder_that_passes_is_downloaded_and_runs(hub, user, pocket_folder):
     assert "drafting with mtp" in done.stderr
 
 
+def test_the_hash_constants_of_an_ngram_table_are_fetched_with_the_headers(hub, user, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("qwen4")
+    subprocess.run([sys.executable, MAKE_QWEN4, "fp4-local", folder, "--shape", "tiny"], check=True)
+    hub.files = {str(file.relative_to(folder)): file.read_bytes() for file in folder.rglob("*.*")}
+    table = next(name for name, content in hub.files.items() if b'layer_multipliers": {' in content)
+    start = 8 + struct.unpack_from("<Q", hub.files[table])[0]
+    header, padding = hub.files[table][8:start], b" " * 400_000  # so that the first request brings no constant
+    hub.files[table] = struct.pack("<Q", len(header + padding)) + header + padding + hub.files[table][start:]
+    done = user.run(REPO, "--no-images")
+    assert done.returncode == 0, done.stderr
+    assert "drafting with mtp" in done.stderr
+
+
 def test_a_folder_is_refused_from_its_headers(hub, user):
     hub.files = {
         "config.json": CONFIG.read_bytes(),
@@ -132,7 +147,12 @@ def test_an_mtp_shard_is_fetched(hub, user, indexed):
 
 @pytest.mark.parametrize(
     ("model", "companion"),
-    [(NAME, "mtp-m-Q8_0.gguf"), (NAME, "MTP/mtp-m-BF16.gguf"), (f"Q4_K_M/{NAME}", "MTP/mtp-m-Q4_0.gguf")],
+    [
+        (NAME, "mtp-m-Q8_0.gguf"),
+        (NAME, "MTP/mtp-m-BF16.gguf"),
+        (f"Q4_K_M/{NAME}", "MTP/mtp-m-Q4_0.gguf"),
+        (f"Q4_K_M/{NAME}", "MTP/mtp-m-shared-Q8_0.gguf"),
+    ],
 )
 def test_the_mtp_companion_comes_with_the_model(hub, user, pocket, as_bytes, model, companion):
     hub.files = dict(zip([model, companion], map(as_bytes, pocket.split_mtp()), strict=True))

@@ -19,7 +19,7 @@ outrider_tests(shards SOURCES shards_test.cpp LINKS outrider_rank_script outride
 
 outrider_tests(model
   SOURCES block_draft_test.cpp
-          published_layouts_test.cpp
+          published_layouts_test.cpp qwen4_files_test.cpp
           cache_type_test.cpp checkpoint_test.cpp logits_test.cpp draft_rounds_test.cpp model_test.cpp sequence.cpp
           shortlist_test.cpp
           streamed_weights_test.cpp

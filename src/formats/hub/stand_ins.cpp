@@ -6,8 +6,10 @@
 #include <cstring>
 #include <fstream>
 #include <utility>
+#include <vector>
 
 #include "formats/gguf.h"
+#include "formats/safetensors.h"
 
 namespace outrider::hub {
 namespace {
@@ -16,6 +18,8 @@ namespace fs = std::filesystem;
 
 constexpr std::uint64_t kFirstBytes = std::uint64_t{256} << 10;
 constexpr std::uint64_t kMaxHeaderBytes = std::uint64_t{256} << 20;
+constexpr std::size_t kMaxLists = 16;
+constexpr std::size_t kMaxListBytes = 4096;
 
 fs::filesystem_error cannot_write(const fs::path& path) {
   return {"cannot write", path, std::error_code(errno, std::generic_category())};
@@ -35,6 +39,30 @@ bool ends_in_header(const fs::path& gguf) {
   } catch (const FileError&) {
     return false;
   }
+}
+
+// The loader checks a few short lists of I64, such as the constants of the n-gram hash. A packed checkpoint has
+// thousands of `weight_shape`, which it does without.
+void add_integer_lists(Client& client, const RemoteFile& file, const fs::path& stand_in) {
+  std::vector<ByteRange> ranges;
+  try {
+    const Safetensors shard(stand_in.parent_path(), {stand_in.filename().string()});
+    for (const auto& [name, tensor] : shard.tensors()) {
+      if (tensor.type_name != "I64" || tensor.bytes.size() > kMaxListBytes || name.ends_with("weight_shape")) continue;
+      const auto begin = static_cast<std::uint64_t>(tensor.bytes.data() - shard.files().front().bytes().data());
+      if (ranges.size() < kMaxLists) ranges.push_back({begin, begin + tensor.bytes.size()});
+    }
+  } catch (const FileError&) {
+    return;  // the checks report it
+  }
+  std::fstream out(stand_in, std::ios::binary | std::ios::in | std::ios::out);
+  for (const ByteRange& range : ranges) {
+    client.read(file, range, [&](std::uint64_t offset, std::string_view bytes) {
+      if (offset + bytes.size() <= range.begin) return;
+      out.seekp(static_cast<std::streamoff>(offset)) << bytes;
+    });
+  }
+  if (!out.flush()) throw cannot_write(stand_in);
 }
 
 }  // namespace
@@ -92,6 +120,8 @@ void StandIns::add_header(Client& client, const RemoteFile& file) const {
     if (json_bytes < most) extend_to(sizeof json_bytes + json_bytes);
   }
   fs::resize_file(stand_in, file.size);
+  if (!file.path.ends_with(".gguf") && head.find("\"I64\"") != std::string::npos)
+    add_integer_lists(client, file, stand_in);
 }
 
 void StandIns::run(const std::function<void(const fs::path&)>& check, const std::string& entry) const {

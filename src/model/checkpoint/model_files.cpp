@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <iterator>
 
 #include "formats/companions.h"
 #include "model/checkpoint/tensor_table.h"
@@ -50,10 +51,13 @@ void refuse_side_files(const fs::path& folder) {
 // Some trainers repeat the wrappers, and move the vision tower and MTP under them.
 StoredTensors unwrapped(const StoredTensors& stored, const fs::path& path) {
   StoredTensors tensors;
+  auto next = tensors.end();  // most names stay in their order
   for (const auto& [stored_name, tensor] : stored) {
     std::string_view name = stored_name;
     while (name.starts_with("model.") || name.starts_with("language_model.")) name.remove_prefix(name.find('.') + 1);
-    if (!tensors.emplace(name, tensor).second) {
+    const std::size_t before = tensors.size();
+    next = std::next(tensors.emplace_hint(next, name, tensor));
+    if (tensors.size() == before) {
       throw FileError(path, fmt::format("tensor {} appears under two prefixes", name));
     }
   }

@@ -152,7 +152,7 @@ TensorTable::Slice TensorTable::find(const std::string& name, const std::vector<
       fail(fmt::format(" has {} columns, but {} needs a multiple of {}", columns, type_name(type), column_unit(type)));
     }
   };
-  if (const auto scaled = find_scaled(files_.path(), files_.tensors(), name, layout_.zero_points)) {
+  if (const auto scaled = find_scaled(files_.path(), files_.tensors(), name, layout_.zero_points, columns)) {
     check_shape(scaled->shape, scaled->type);
     for (const StoredTensor* part : scaled->parts()) used_.insert(part);
     return {{scaled->type, rows, columns}, ScaledRows{*scaled, first_row, rows}};

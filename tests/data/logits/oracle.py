@@ -36,8 +36,9 @@ def runtime_tensors(stored: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 class Oracle:
-    def __init__(self, folder: Path) -> None:
-        stored = runtime_tensors(load_file(folder / "model.safetensors"))
+    def __init__(self, folder: Path, weights: dict[str, Tensor] | None = None) -> None:
+        """`weights` take the place of the folder's model.safetensors."""
+        stored = runtime_tensors(weights or load_file(folder / "model.safetensors"))
         self.config = AutoConfig.from_pretrained(folder).get_text_config()
         self.config.tie_word_embeddings = json.loads((folder / "config.json").read_text())["tie_word_embeddings"]
         self.streams = getattr(self.config, "hc_count", 0)
