@@ -3,9 +3,9 @@
 tools/make_qwen4.py fp4-local FOLDER --random --layers 4 --experts 64 --vocab 8192 --head-rows 5000
 python tests/data/logits/compare_engine.py build/outrider FOLDER --device cuda
 
-The prompt is longer than the indexer's budget and than a prefill chunk. Rounding changes a router's or the indexer's last
-choice in some rows, so the median row is judged. As a control, transformers then attends densely, which must be far off.
-Other arguments go to `outrider serve`. Needs torch and transformers, and uses a GPU if they find one.
+The prompt is longer than the indexer's budget and than a prefill chunk. Rounding changes a router's or the indexer's
+last choice in some rows, so the median row is judged. As a control, transformers then attends densely, which must be
+far off. Other arguments go to `outrider serve`. Needs torch and transformers, which use a GPU if they find one.
 """
 
 import argparse
