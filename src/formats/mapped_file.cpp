@@ -44,7 +44,7 @@ class Mappings {
   }
 
   void add(const std::byte* start, const std::filesystem::path& path, const struct stat& status) {
-    const FileError error(path, "the file was cut short, or could not be read, while it was being loaded");
+    const FileError error(path, "the file was cut short, or could not be read, while it was in use");
     const std::scoped_lock lock(mutex_);
     if (prefix_) files_[start] = {.path = path, .status = status, .error_line = *prefix_ + error.what() + '\n'};
   }

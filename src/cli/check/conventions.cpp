@@ -111,7 +111,8 @@ void examine_value_heads(const Subject& subject, std::span<const double> losses,
 }
 
 void examine_rope_base(const Subject& subject, std::span<const double> losses, Findings& findings) {
-  if (subject.checkpoint.config().architecture.starts_with("qwen35")) {
+  const std::string& architecture = subject.checkpoint.config().architecture;
+  if (architecture.starts_with("qwen35") || architecture == "qwen4exp") {
     judge_known_base(subject, losses, findings);
   } else {
     judge_unknown_base(subject, losses, findings);
