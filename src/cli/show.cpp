@@ -11,6 +11,7 @@
 #include "cli/check/subject.h"
 #include "cli/console.h"
 #include "cli/downloads.h"
+#include "engine/startup/memory_plan.h"
 #include "formats/codecs.h"
 #include "formats/hub/remove.h"
 #include "model/checkpoint/checkpoint.h"

@@ -83,7 +83,7 @@ def main() -> None:
     torch.set_grad_enabled(False)
     torch.backends.cudnn.allow_tf32 = False
     stored = {k: v for file in args.folder.rglob("*.safetensors") for k, v in load_file(file, device).items()}
-    oracle = Oracle(args.folder, dequantised(stored))
+    oracle = Oracle(args.folder, dequantised(stored), watch=False)
     chosen = torch.tensor([[ids[text] for text, _ in row] for row in best])
     actual = torch.tensor([[value for _, value in row] for row in best])
 

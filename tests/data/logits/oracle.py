@@ -36,8 +36,8 @@ def runtime_tensors(stored: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 class Oracle:
-    def __init__(self, folder: Path, weights: dict[str, Tensor] | None = None) -> None:
-        """`weights` take the place of the folder's model.safetensors."""
+    def __init__(self, folder: Path, weights: dict[str, Tensor] | None = None, watch: bool = True) -> None:
+        """`weights` take the place of the folder's model.safetensors. With `watch`, it looks out for near ties."""
         stored = runtime_tensors(weights or load_file(folder / "model.safetensors"))
         self.config = AutoConfig.from_pretrained(folder).get_text_config()
         self.config.tie_word_embeddings = json.loads((folder / "config.json").read_text())["tie_word_embeddings"]
@@ -51,9 +51,9 @@ class Oracle:
         self.residual = torch.empty(0)
         for root in filter(None, (self.model, self.draft)):
             for name, module in root.named_modules():
-                if name.endswith("mlp.gate"):
+                if watch and name.endswith("mlp.gate"):
                     module.register_forward_hook(self.watch_router)
-                elif name.endswith(".indexer"):
+                elif watch and name.endswith(".indexer"):
                     module.register_forward_pre_hook(self.watch_indexer, with_kwargs=True)
                 elif name.endswith("hyper_connection_mixer"):
                     module.register_forward_pre_hook(lambda _, inputs: setattr(self, "residual", inputs[0][0]))
