@@ -7,7 +7,7 @@ outrider_room(engine
     speculator.cpp
     memory/block_files.cpp memory/cached_pages.cpp memory/copier.cpp memory/disk_tier.cpp memory/fetches.cpp
     memory/hashes.cpp memory/host_pool.cpp memory/page_pool.cpp memory/prefix.cpp memory/prefix_cache.cpp
-    memory/prefix_eviction.cpp memory/residency.cpp memory/swap.cpp
+    memory/lending.cpp memory/prefix_eviction.cpp memory/residency.cpp memory/swap.cpp
     image_rows.cpp prompt_images.cpp
     ranks/all_ranks.cpp ranks/follower.cpp ranks/join.cpp ranks/loaded_ranks.cpp ranks/pieces.cpp ranks/rank.cpp
     ranks/rank_memory.cpp ranks/rank_start.cpp ranks/settings.cpp ranks/socket.cpp ranks/team.cpp

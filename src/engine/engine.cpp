@@ -44,7 +44,8 @@ struct Engine::Worker {
         speculator(loaded.model(), loaded.device(), options.speculation, stats,
                    spec::load_drafters(loaded.model(), loaded.device())),
         plan(warm_up_and_plan()),
-        residency(loaded.model(), loaded.device(), plan, loaded.layout(), disk_options().get()),
+        residency(loaded.model(), loaded.device(), plan, loaded.layout(), disk_options().get(),
+                  loaded.own().page_space()),
         scheduler(
             loaded.model(), loaded.device(), plan, residency, speculator, masks, stats,
             [this](const EngineStats& latest, int ended) { publish(latest, ended); }, loaded.tower().tower()),

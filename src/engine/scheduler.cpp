@@ -144,9 +144,21 @@ void Scheduler::make_room() {
   }
 }
 
+// Weights come back only for decoding, since an idle engine's next request would often take their room again.
+void Scheduler::lend_pages() {
+  if (!residency_.wants_to_lend() || std::ranges::none_of(running_, &Sequence::decoding)) return;
+  std::vector<RequestMemory*> requests;
+  for (const auto& sequence : running_) requests.push_back(&sequence->memory);
+  for (const auto& sequence : waiting_) {
+    if (sequence->memory.resident()) requests.push_back(&sequence->memory);
+  }
+  residency_.lend_pages(requests);
+}
+
 void Scheduler::decode(bool stalled) {
   try {
     make_room();
+    lend_pages();
     decoding_.clear();
     for (const auto& sequence : running_) {
       if (sequence->decoding()) decoding_.push_back(sequence.get());

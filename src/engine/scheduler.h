@@ -40,6 +40,7 @@ class Scheduler {
   [[nodiscard]] bool prefill_is_due(int decoding) const;
   bool prefill();
   void make_room();
+  void lend_pages();
   void decode(bool stalled);
   void check_device();
   void retire();

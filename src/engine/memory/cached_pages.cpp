@@ -35,6 +35,12 @@ void CachedPages::touch(std::span<const SharedPage> pages) {
   }
 }
 
+void CachedPages::renumber(const std::map<std::int32_t, std::int32_t>& moved) {
+  for (CachedPage* page : order_) {
+    if (const auto found = moved.find(page->on_device); found != moved.end()) page->on_device = found->second;
+  }
+}
+
 // A page that a request holds is in use now, so it goes to the back and the next search does not meet it.
 std::vector<SharedPage> CachedPages::oldest(int count) {
   std::vector<SharedPage> pages;

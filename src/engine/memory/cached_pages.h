@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <list>
+#include <map>
 #include <memory>
 #include <span>
 #include <vector>
@@ -38,6 +39,8 @@ class CachedPages {
   void touch(std::span<const SharedPage> pages);
   // Gives up to `count` of the least recently used pages that no request holds.
   std::vector<SharedPage> oldest(int count);
+  // Follows PagePool::vacate().
+  void renumber(const std::map<std::int32_t, std::int32_t>& moved);
 
  private:
   PagePool& pool_;

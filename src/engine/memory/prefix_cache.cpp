@@ -10,12 +10,9 @@
 namespace outrider {
 namespace {
 
-// On a GPU these are page-locked, so they are few.
-constexpr int kHostRooms = 4;
-
 int room_count(const PrefixCache::Limits& limits) {
   if (limits.on_device > 0) return limits.on_device;
-  return limits.snapshot_bytes > 0 ? std::min(limits.on_host, kHostRooms) : limits.on_host;
+  return limits.snapshot_bytes > 0 ? std::min(limits.on_host, PrefixCache::kHostRooms) : limits.on_host;
 }
 
 std::size_t bytes_beside_rooms(const PrefixCache::Limits& limits) {

@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <list>
+#include <map>
 #include <memory>
 #include <optional>
 #include <span>
@@ -22,6 +23,8 @@ namespace outrider {
 // are copied to host memory ahead of need, so that giving them up costs no time. When that is full, the oldest go.
 class PrefixCache {
  public:
+  static constexpr int kHostRooms = 4;  // on a GPU these are pinned, so they are few
+
   struct Limits {
     std::size_t snapshot_bytes = 0;  // without any state, every whole page of a prefix can be resumed from
     int on_device = 0;               // snapshots; with none, the rooms are some of those on the host
@@ -84,6 +87,10 @@ class PrefixCache {
   bool free_pages(int count);
   // Starts the copies that let the next rooms and pages be given up at once.
   void copy_ahead();
+  // Frees the pages that no request holds, as far as the host has room for them without dropping anything. Returns
+  // whether more will follow when copies have ended.
+  bool move_to_host();
+  void renumber(const std::map<std::int32_t, std::int32_t>& moved) { pages_.renumber(moved); }
   void drop(const SharedEntry& entry) { entries_.remove(entry); }
   void clear() { entries_.clear(); }
 
@@ -97,6 +104,7 @@ class PrefixCache {
   SharedEntry room_to_give_up();
   bool drop_from_host(bool snapshot);
   void copy_pages(int ready);
+  bool start_copies(std::span<const SharedPage> pages, Copier::Urgency urgency);
   void copy_snapshots();
   bool copy_snapshot(const SharedEntry& entry);
   void stop_copying(const std::string& error);

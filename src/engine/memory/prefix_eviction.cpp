@@ -18,6 +18,7 @@ constexpr int kReadyPages = 256;
 // With so many snapshots on their way to the host, losing an old one is better than holding up prompts.
 constexpr int kLongestBacklog = 8;
 constexpr std::size_t kPagesInAJob = 16;
+constexpr std::size_t kSnapshotsPart = 4;  // pages that need not move leave one part in so many of the host's room
 
 using SharedEntry = PrefixCache::SharedEntry;
 
@@ -140,7 +141,11 @@ void PrefixCache::copy_pages(int ready) {
     pages = pages_.oldest(ready - pool_.free());
     std::erase_if(pages, [](const SharedPage& page) { return page->on_host || page->copying; });
   } while (pages.size() > host_.free() && drop_from_host(false));
+  start_copies(pages, Copier::Urgency::Stalling);
+}
 
+// Copies as many of the pages as the host has room for, and says whether there were any.
+bool PrefixCache::start_copies(std::span<const SharedPage> pages, Copier::Urgency urgency) {
   const std::vector<HostPool::Block> blocks = host_.take(std::min(pages.size(), host_.free()));
   for (std::size_t first = 0; first < blocks.size(); first += kPagesInAJob) {
     std::vector<std::pair<SharedPage, HostPool::Block>> moves;
@@ -150,7 +155,7 @@ void PrefixCache::copy_pages(int ready) {
       moves.emplace_back(pages[i], blocks[i]);
       copies.push_back({blocks[i].get(), pool_.address(pages[i]->on_device), pool_.page_bytes()});
     }
-    copier_.submit(Copier::Urgency::Stalling, Copier::Direction::ToHost, std::move(copies),
+    copier_.submit(urgency, Copier::Direction::ToHost, std::move(copies),
                    [this, moves = std::move(moves)](const std::string& error) {
                      if (!error.empty()) stop_copying(error);
                      for (const auto& [page, block] : moves) {
@@ -159,6 +164,20 @@ void PrefixCache::copy_pages(int ready) {
                      }
                    });
   }
+  return !blocks.empty();
+}
+
+bool PrefixCache::move_to_host() {
+  std::vector<SharedPage> pages = pages_.oldest(pool_.size());
+  const bool under_way = std::ranges::any_of(pages, &CachedPage::copying);
+  for (const SharedPage& page : pages) {
+    if (page->on_host) pages_.unbind(*page);
+  }
+  std::erase_if(pages, [](const SharedPage& page) { return page->on_host || page->copying; });
+  // A snapshot that found the host full would drop an entry.
+  const std::size_t spare = host_.free() - std::min(host_.free(), host_.capacity() / kSnapshotsPart);
+  pages.resize(copies_fail_ ? 0 : std::min(pages.size(), spare));
+  return start_copies(pages, Copier::Urgency::Ahead) || under_way;
 }
 
 void PrefixCache::copy_ahead() {

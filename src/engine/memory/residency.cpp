@@ -40,11 +40,11 @@ class PageHold {
 }  // namespace
 
 Residency::Residency(Model& model, ops::Device& device, const MemoryPlan& plan, const RequestStateLayout& layout,
-                     const DiskOptions* disk)
+                     const DiskOptions* disk, ops::PageSpace* space)
     : device_(device),
       handles_(model.handles()),
       layout_(layout),
-      pool_(device, pages_for(plan.cache_tokens), model.page_bytes()),
+      pool_(device, pages_for(plan.cache_tokens), model.page_bytes(), space),
       cache_(handles_.add(pool_.address(0))),
       copier_(device, pool_.page_bytes(), copy_threads(device)),
       prefixes_(device, handles_, pool_, copier_,

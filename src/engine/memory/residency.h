@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <span>
 #include <vector>
 
 #include "engine/memory/copier.h"
@@ -28,8 +29,9 @@ enum class Admission : std::uint8_t {
 class Residency {
  public:
   // With `disk`, the prefix cache has a tier there. Throws if its folder cannot be used.
+  // With `space`, the pages share their memory with weights.
   Residency(Model& model, ops::Device& device, const MemoryPlan& plan, const RequestStateLayout& layout,
-            const DiskOptions* disk = nullptr);
+            const DiskOptions* disk = nullptr, ops::PageSpace* space = nullptr);
   Residency(const Residency&) = delete;
   Residency& operator=(const Residency&) = delete;
   ~Residency();
@@ -51,6 +53,11 @@ class Residency {
   void remember(const RequestMemory& memory, const Prefix& prefix);
   // Forgets the prefixes that are in memory, once no copy is under way.
   void forget_prefixes();
+
+  // Call this before each decoding round while wants_to_lend(), with every request that has pages. Weights get back
+  // some of the memory that pages have taken, for which pages may move, and idle prefixes go to the host.
+  void lend_pages(std::span<RequestMemory* const> requests);
+  [[nodiscard]] bool wants_to_lend() const { return idle_rounds_ > 0 || pool_.size_after_lending(); }
 
   // Takes note of the copies that have ended and starts others. Tells whether any has ended since the last call.
   bool poll();
@@ -91,6 +98,7 @@ class Residency {
   std::vector<ops::Buffer> states_;
   std::vector<StateBlock> free_states_;
   int leaving_pages_ = 0;  // that paused requests will give up when they have been copied
+  int idle_rounds_ = 0;    // for which idle prefixes have kept weights out
   std::int64_t polled_ = 0;
   std::unique_ptr<DiskTier> disk_;
 };

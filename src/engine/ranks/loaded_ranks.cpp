@@ -118,7 +118,8 @@ LoadedRanks::Room LoadedRanks::keep_experts() {
   }
   alone_->keep_experts(notes_);
   const MemoryFacts facts = alone_->facts();
-  return {facts.available, std::min(alone_->options().requests_at_once(), facts.most_requests)};
+  return {facts.available - alone_->shared_page_bytes(),
+          std::min(alone_->options().requests_at_once(), facts.most_requests)};
 }
 
 MemoryPlan LoadedRanks::plan() {

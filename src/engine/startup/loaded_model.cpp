@@ -351,7 +351,7 @@ std::size_t LoadedModel::available() const {
 
 MemoryFacts LoadedModel::facts() const {
   MemoryFacts facts = facts_;
-  facts.available = available();
+  facts.available = available() + shared_page_bytes_;
   if (facts_.experts.cache > 0) {
     // The experts left just enough, and a little more taken since then must not cost a request or the start.
     facts.available = std::clamp(asked_memory(facts_, options_), facts.available, facts.available + kOwnHeadroom / 2);

@@ -11,6 +11,7 @@
 #include "engine/startup/loaded_tower.h"
 #include "engine/startup/memory_plan.h"
 #include "model/model.h"
+#include "ops/page_space.h"
 
 namespace outrider {
 
@@ -42,8 +43,12 @@ class LoadedModel {
   [[nodiscard]] const EngineOptions& options() const { return options_; }
   // Of every file that was loaded, if the options name a cache folder.
   [[nodiscard]] const Digest& files_digest() const { return files_digest_; }
-  // Gives experts the memory that requests will not need. The device's scratch must be settled.
+  // Reads offloaded experts into the memory that is left. The device's scratch must be settled.
   void keep_experts(std::vector<std::string>& notes);
+  // Where the KV cache's pages belong after that, or null if they have memory of their own.
+  [[nodiscard]] ops::PageSpace* page_space() const { return page_space_; }
+  // The part of MemoryFacts::available that is in there.
+  [[nodiscard]] std::size_t shared_page_bytes() const { return shared_page_bytes_; }
   // With the memory that is available now.
   [[nodiscard]] MemoryFacts facts() const;
 
@@ -65,6 +70,8 @@ class LoadedModel {
   std::unique_ptr<ops::Device> device_;
   std::size_t free_at_start_ = 0;
   MemoryFacts facts_;
+  ops::PageSpace* page_space_ = nullptr;
+  std::size_t shared_page_bytes_ = 0;  // the most that pages take of it
   Digest files_digest_{};
   std::optional<RequestStateLayout> layout_;
   std::optional<Model> model_;
