@@ -16,7 +16,7 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
 ROUTER = "http://127.0.0.1:30000"
-TURNS = 8
+TURNS = 12
 TOPICS = ["total", "merge", "parse", "visit"]
 opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -82,6 +82,7 @@ def test_conversations_stay_cached_and_outlive_a_replica(replicas, record_proper
     prompt, cached = map(sum, zip(*usage, strict=True))
     record_property("cached_share", cached / prompt)
     assert cached >= 0.8 * prompt
+    assert all(hit > 0 for _, hit in usage[len(TOPICS) :]), "a conversation changed its replica"
     assert all(metric(server, "prompt_tokens_total") > 0 for server in replicas)
     assert sum(metric(server, "cached_tokens_total") for server in replicas) == cached
 

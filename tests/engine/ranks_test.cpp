@@ -144,6 +144,16 @@ TEST_P(Ranks, ResumeFromHostMemory) {
   });
 }
 
+TEST_P(Ranks, MayEachLeaveExpertsInHostMemory) {
+  if (GetParam() != DeviceChoice::Cuda) GTEST_SKIP() << "only a GPU offloads experts";
+  EngineOptions all = small();
+  all.expert_cache_bytes = 1 << 20;
+  expect_same(kPocket, all, uneven_and_even(), [](Engine& engine) {
+    EXPECT_GT(engine.memory_plan().experts.count, 0);
+    return generate_together(engine, {greedy(cases()[0].prompt, 24), sampled(cases()[4].prompt, 24, 1)});
+  });
+}
+
 TEST_P(Ranks, SeeTheLeadersImages) {
   TemporaryFolder folder;
   EngineOptions all = small();
