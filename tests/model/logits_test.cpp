@@ -8,6 +8,7 @@
 #include <tuple>
 
 #include "formats/generic_row.h"
+#include "model/rank_script.h"
 #include "model/sequence.h"
 #include "model/test_models.h"
 #include "ops/faulty_device.h"
@@ -228,6 +229,18 @@ class QuantisedFolder : public DeviceTest, public testing::WithParamInterface<st
     append(rows, sequence.draft(ops::StepKind::Tree, 16, 20));
     return rows;
   }
+
+  // Each rank assembles only its own rows, which need not begin a block of scales or a word of zero points.
+  void expect_the_same_on_two_ranks(const FolderModel& files) {
+    const TemporaryFolder folder;
+    const Checkpoint checkpoint(files.write(folder.path()));
+    const auto open = [&] {
+      open_device(GetParam());
+      return std::move(device_);
+    };
+    const Transcript expected = run_script(checkpoint, kScriptOptions, open);
+    EXPECT_EQ(differences(run_script(checkpoint, kScriptOptions, open, Split::Tensors, 2), expected), "");
+  }
 };
 
 TEST_P(QuantisedFolder, RunsLikeTheFloatsThatItStandsFor) {
@@ -247,6 +260,7 @@ TEST_P(QuantisedFolder, RunsLikeTheFloatsThatItStandsFor) {
     }
     const Rows expected = logits_and_mtp_states(plain);
     const Rows actual = logits_and_mtp_states(quantised);
+    expect_the_same_on_two_ranks(quantised);
     double worst = 0;
     for (std::size_t i = 0; i < expected.size(); ++i) worst = std::max(worst, relative_error(actual[i], expected[i]));
     fmt::print("{} with {}: the worst of {} rows is off by {:.2e}\n", feed_forward, others, expected.size(), worst);
@@ -270,6 +284,7 @@ TEST_P(QuantisedFolder, IntegersRunLikeTheFloatsThatTheyStandFor) {
     }
     const Rows expected = logits_and_mtp_states(plain);
     const Rows actual = logits_and_mtp_states(quantised);
+    expect_the_same_on_two_ranks(quantised);
     double worst = 0;
     for (std::size_t i = 0; i < expected.size(); ++i) worst = std::max(worst, relative_error(actual[i], expected[i]));
     fmt::print("{}: the worst of {} rows is off by {:.2e}\n", method, expected.size(), worst);

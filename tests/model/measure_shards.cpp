@@ -10,6 +10,7 @@
 #include <span>
 #include <stdexcept>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "model/rank_script.h"
@@ -117,16 +118,17 @@ void time_share(const Checkpoint& checkpoint, const Words& words) {
   std::vector<int> sizes;
   for (const std::string& word : words) sizes.push_back(std::clamp(std::stoi(word), 1, ops::kMaxTreeRows));
   const std::vector whole = time_steps(checkpoint, *ops::open_cuda(), nullptr, sizes);
-  const std::vector alone = time_steps(checkpoint, *ops::open_cuda(), ops::open_silent(0, 2).get(), sizes);
+  const auto print = [&](std::string_view name, const std::vector<double>& times) {
+    for (std::size_t i = 0; i < sizes.size(); ++i) {
+      fmt::print("{}, {} rows: {:.3f} ms ({:.1f}%)\n", name, sizes[i], times[i], 100 * times[i] / whole[i]);
+    }
+    std::fflush(stdout);
+  };
+  print("whole", whole);
+  print("one of two ranks", time_steps(checkpoint, *ops::open_cuda(), ops::open_silent(0, 2).get(), sizes));
   const std::unique_ptr<ops::Device> gpu = ops::open_cuda();
   Pauses pauses(*gpu);
-  const std::vector paused = time_steps(checkpoint, *gpu, &pauses, sizes);
-  fmt::print("{}, after {} tokens, with nothing exchanged\n", gpu->name(), kContext);
-  fmt::print("rows | whole, ms | one of two ranks | the same without PDL across exchanges\n");
-  for (std::size_t i = 0; i < sizes.size(); ++i) {
-    fmt::print("{} | {:.3f} | {:.3f} ({:.1f}%) | {:.3f} ({:.1f}%)\n", sizes[i], whole[i], alone[i],
-               100 * alone[i] / whole[i], paused[i], 100 * paused[i] / whole[i]);
-  }
+  print("the same without PDL across exchanges", time_steps(checkpoint, *gpu, &pauses, sizes));
 }
 
 void print_memory(const Checkpoint& checkpoint) {

@@ -62,7 +62,7 @@ std::vector<int> deal_layers(const Checkpoint& checkpoint, ops::Device& device, 
     throw std::invalid_argument(
         fmt::format("a split by layers takes at most one rank for each of the model's {}, not {}", layers, ranks));
   }
-  options.offload = false;
+  options.offload = options.stream = false;
   options.shard = {};
   const std::vector<double> before = bytes_before_layers(checkpoint, device, options);
   // What a stage holds besides its layers is measured on a stage of one layer.
