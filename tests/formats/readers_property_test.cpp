@@ -85,6 +85,7 @@ struct Holds {
   bool operator()(float value) const { return file.number(key) == value; }
   bool operator()(bool value) const { return file.flag(key) == value; }
   bool operator()(const std::string& value) const { return file.string(key) == value; }
+  bool operator()(const std::vector<std::int64_t>& values) const { return file.integers(key) == values; }
   bool operator()(const std::vector<int>& value) const { return std::ranges::equal(file.integers(key), value); }
   bool operator()(const std::vector<std::string>& value) const { return std::ranges::equal(file.strings(key), value); }
 };
