@@ -125,6 +125,16 @@ TEST_F(Qwen4Files, BothFormatsGiveTheSameModel) {
   }
 }
 
+TEST_F(Qwen4Files, AttentionStaysSparseWhereTheConverterLostTheRatios) {
+  const auto says_so = testing::Contains(HasSubstr("blocks of 4 are used"));
+  EXPECT_THAT(open(gguf_).notes(), testing::Not(says_so));
+  for (const int of_mtp : {4, 0}) {
+    gguf_.values["qwen4exp.attention.compress_ratios"] = std::vector{0, 0, 0, 0, of_mtp};
+    EXPECT_THAT(open(gguf_).notes(), says_so);
+    EXPECT_TRUE(TensorTable(open(gguf_)).has(Tensor::IndexQuery, 3));
+  }
+}
+
 TEST_F(Qwen4Files, TheRelativesHaveTheDefaultsOfTransformers) {
   TestModel model = kSmall;
   model.index_head_size = 256;

@@ -112,6 +112,15 @@ std::vector<std::string> Checkpoint::notes() const {
   if (gguf() != nullptr && !gguf()->has("tokenizer.chat_template") && !config_.traits.chat_template.empty()) {
     lines.emplace_back("the file has no chat template, so Qwen3.6's is used");
   }
+  if (const std::string key = "qwen4exp.attention.compress_ratios"; gguf() != nullptr && gguf()->is_array(key)) {
+    std::vector<std::int64_t> ratios = gguf()->integers(key);
+    ratios.resize(config_.layers.size());
+    if (std::ranges::count(ratios, config_.indexer.block) < std::ranges::count(config_.layers, Mixer::Attention)) {
+      lines.push_back(
+          fmt::format("the file marks its attention as dense, which is a converter's slip; blocks of {} are used",
+                      config_.indexer.block));
+    }
+  }
   return lines;
 }
 

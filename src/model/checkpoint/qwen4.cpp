@@ -13,6 +13,7 @@ namespace {
 
 constexpr int kMaxStreams = 8;
 constexpr int kMaxIndexValues = 4096;
+constexpr int kUsualBlock = 4;
 constexpr int kMaxNgram = 5;
 constexpr int kMaxTaps = 8;
 constexpr int kMaxNgramHeads = 64;
@@ -83,6 +84,15 @@ void read_ngram(const Settings<JsonObject>& settings, ModelConfig& config) {
       checked_token(settings, "eos_token_id", ends.empty() ? std::nullopt : std::optional(ends[0]), config);
 }
 
+// llama.cpp's converter writes 0, which means dense, for the layers that a newer transformers has renamed. No attention
+// layer of this architecture is dense, and the indexers' weights are still there.
+int read_block(const Settings<Gguf>& settings) {
+  constexpr std::string_view kKey = "attention.compress_ratios";
+  const bool is_unstated = settings.source().is_array(settings.key(kKey)) &&
+                           std::ranges::all_of(settings.integers(kKey), [](std::int64_t ratio) { return ratio == 0; });
+  return is_unstated ? kUsualBlock : settings.size(kKey, kMaxCount);
+}
+
 void read_gguf(const Settings<Gguf>& settings, ModelConfig& config) {
   (settings.integer("expert_count").value_or(0) > 0 ? kQwen35Moe : kQwen35).read_gguf(settings, config);
   config.delta.sigmoid_gate = true;  // GGUF has no key for it
@@ -90,15 +100,8 @@ void read_gguf(const Settings<Gguf>& settings, ModelConfig& config) {
                     .rank = settings.size("hyper_connection.low_rank", kMaxWidth)};
   config.indexer = {.heads = settings.size("attention.indexer.head_count", kMaxCount),
                     .head_size = settings.size("attention.indexer.key_length", kMaxCount),
-                    .block = settings.size("attention.compress_ratios", kMaxCount),
+                    .block = read_block(settings),
                     .budget = settings.size("attention.indexer.top_k", kMaxContext)};
-  if (settings.source().is_array(settings.key("attention.compress_ratios"))) {
-    const std::vector<std::int64_t> ratios = settings.integers("attention.compress_ratios");
-    for (std::size_t i = 0; i < config.layers.size(); ++i) {
-      if (config.layers[i] != Mixer::Attention || (i < ratios.size() && ratios[i] != 0)) continue;
-      settings.fail("attention.compress_ratios", fmt::format("makes layer {} dense, which is not supported", i));
-    }
-  }
   read_ngram(settings, config);
 }
 
@@ -114,7 +117,7 @@ void read_json(const Settings<JsonObject>& settings, ModelConfig& config, const 
   }
   config.indexer = {.heads = settings.size("indexer_n_heads", kMaxCount, index_heads),
                     .head_size = settings.size("indexer_head_dim", kMaxCount, usual(256)),
-                    .block = settings.size("indexer_compress_ratio", kMaxCount, usual(4)),
+                    .block = settings.size("indexer_compress_ratio", kMaxCount, usual(kUsualBlock)),
                     .budget = settings.size("indexer_budget", kMaxContext, usual(2048))};
   settings.expect_number("indexer_kv_heads", 1);
   settings.ignore({"number_of_conv_states"});
