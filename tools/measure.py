@@ -45,10 +45,14 @@ FLAGS = {
     "off": compare_arms.ARMS["off"],
     "ladder": compare_arms.ARMS["ladder"],
     "10GiB": ["--gpu-memory", "10", "--threads", "8"],
+    "23GiB": ["--gpu-memory", "23", "--threads", "8"],
+    "small-host": ["--gpu-memory", "15.5", "--pinned-memory", "1", "--threads", "8"],  # and SMALL_HOST_GIB
+    "mapped": ["--expert-host-mb", "0"],
     "small-cache": ["--ctx", "65536", "--cache-tokens", "131072"],
     "cpu": ["--threads", "2", "--ctx", "2048"],
 }
 REHEARSAL_SHRINK = 256
+SMALL_HOST_GIB = 16
 
 
 def rows(server: str, *cases: str) -> list[str]:
@@ -69,6 +73,11 @@ GROUPS = {
     "resume": rows("35b resume", "100000"),
     "small-cache": rows("35b small-cache", "agents:8"),
     "offload": rows("35b 10GiB off", "prefill 4096", "code 1") + rows("35b 10GiB", "code 1", "prose 1"),
+    "sharing": [name for server in ("35b", "35b 10GiB") for name in rows(server, "agents:1", tables.CONVERSATION)]
+    + rows("35b 23GiB", "code 1", tables.CONVERSATION),
+    "small-host": rows("35b", "code 1")
+    + rows("35b small-host", "code 1", "prefill 4096")
+    + rows("35b small-host mapped", "code 1"),
     "types": rows("35b-q8 off", "after 32768") + rows("27b-nvfp4 off", "code 1"),
     "depths": [
         f"{model} depths/{workload} {width}"
@@ -129,11 +138,24 @@ def speed(rates: list[float]) -> Figure:
     return {"tok_s": round(statistics.median(rates), 1), "runs": [round(rate, 1) for rate in rates]}
 
 
+def measure_conversation(port: int, length: int, reply: int) -> Figure:
+    """Two turns that end at `length` tokens. The speed is that of the second reply."""
+    ids = load.prompt(-length, length - 3 * reply, 0)
+    start = time.monotonic()
+    first = load.complete(port, ids, reply)
+    ids += [int(word[1:]) for word in first[0].split()] + load.prompt(length, reply, 0)
+    second = load.complete(port, ids, reply)
+    digest = hashlib.sha256((first[0] + second[0]).encode()).hexdigest()[:8]
+    return speed([load.decode_rate([second])]) | {"seconds": round(time.monotonic() - start, 1), "digest": digest}
+
+
 def measure_case(port: int, case: str, cpu: bool, shrink: int) -> Figure:
     if ":" in case:
         job = traffic.measure(traffic.Settings(port=port, shrink=shrink), case)
         return dataclasses.asdict(job)
     kind, size = case.split()[0], int(case.split()[1])
+    if kind == "conversation":
+        return measure_conversation(port, size // shrink, 4 if shrink > 1 else 256)
     if kind in ("prefill", "after"):
         # Each length has prompts of its own, so that none begins with a cached one.
         prompts = [load.prompt(-size - run, size // shrink, 0) for run in range(1 if size > 32768 else 3)]
@@ -189,7 +211,10 @@ def measure_server(args: argparse.Namespace, server: str, cases: list[str]) -> I
         if not args.rehearse:  # the tiny vocabularies have no tokens for images
             yield cases[0], time_screenshot(args, arguments)
         return
-    with serving(args.outrider, arguments, args.log) as port:
+    limit = [str(Path(__file__).with_name("with_memory.sh")), str(SMALL_HOST_GIB), arguments[0]]
+    with serving(
+        args.outrider, arguments, args.log, limit if "small-host" in server and not args.rehearse else []
+    ) as port:
         load.complete(port, load.prompt(-1, 16, 0), 32)
         traffic.warm_up(traffic.Settings(port=port, shrink=shrink))
         for case in cases:

@@ -5,18 +5,21 @@ import re
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 
 @contextlib.contextmanager
-def serving(outrider: Path, arguments: list[str], log: Path | None = None) -> Iterator[int]:
+def serving(
+    outrider: Path, arguments: list[str], log: Path | None = None, wrapper: Sequence[str] = ()
+) -> Iterator[int]:
     """The port of a server that lasts as long as the context. Its output is appended to `log`."""
+    command = [*wrapper, str(outrider), "serve", *arguments, "--port", "0"]
     with tempfile.TemporaryDirectory() as folder:
         log = log or Path(folder, "log")
         with log.open("ab") as output:
             start = output.tell()
-            server = subprocess.Popen([outrider, "serve", *arguments, "--port", "0"], stdout=output, stderr=output)
+            server = subprocess.Popen(command, stdout=output, stderr=output)
         with server:
             try:
                 while True:

@@ -77,6 +77,19 @@ OFFLOAD = {
     "35b 10GiB/prose 1": "prose",
     "35b 10GiB off/prefill 4096": "prefill of 4,096 tokens",
 }
+CONVERSATION = "conversation 120000"
+SHARING = {
+    "35b 10GiB/agents:1": "10 GiB, `agents:1`",
+    f"35b 10GiB/{CONVERSATION}": "10 GiB, code after 120,000 tokens",
+    "35b 23GiB/code 1": "23 GiB, code",
+    f"35b 23GiB/{CONVERSATION}": "23 GiB, code after 120,000 tokens",
+    f"35b/{CONVERSATION}": "all on the GPU, code after 120,000 tokens",
+}
+SMALL_HOST = {
+    "35b small-host/code 1": "code",
+    "35b small-host/prefill 4096": "prefill of 4,096 tokens",
+    "35b small-host mapped/code 1": "code, with the experts mapped from the file",
+}
 TYPES = {
     "35b-q8 off/after 32768": "35B plain after 32,768 tokens, with `--kv-type q8_0`",
     "27b-nvfp4 off/code 1": "27B plain, in NVIDIA's mix of NVFP4 and FP8",
@@ -171,6 +184,8 @@ TABLES: dict[str, Callable[[Figures], Table]] = {
     "images": images,
     "resume": resume,
     "offload": lambda known: speeds(known, OFFLOAD),
+    "sharing": lambda known: speeds(known, SHARING, 3),
+    "small-host": lambda known: speeds(known, SMALL_HOST),
     "types": lambda known: speeds(known, TYPES),
     "cpu": lambda known: speeds(known, CPU),
 }

@@ -64,6 +64,11 @@ void add_memory_flags(Flags& command, EngineOptions& to) {
             [&to](const std::string& given) { to.gpu_memory_bytes = parse_bytes(given, 'G', 0.1); });
   add.mebibytes("--expert-cache-mb", "Leave experts in host memory, and keep this much on the GPU (default: as needed)",
                 to.expert_cache_bytes, 0);
+  add.mebibytes("--expert-host-mb",
+                "Host memory for copies of experts; 0 maps them from the file (default: what is free)",
+                to.expert_host_bytes, 0);
+  add.value("--pinned-memory", "GIB", "The most host memory to pin (default: what the driver allows)",
+            [&to](const std::string& given) { to.pinned_memory_bytes = parse_bytes(given, 'G', 0); });
   add.toggle("--no-cpu-experts", "Fetch every expert that the GPU lacks, and leave the CPU idle",
              [&to] { to.cpu_experts = false; });
   add.mebibytes("--prefix-device-mb", "Device memory for prefix snapshots (default: a share)", to.prefix_device_bytes,

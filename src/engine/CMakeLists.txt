@@ -13,6 +13,7 @@ outrider_room(engine
     ranks/rank_memory.cpp ranks/rank_start.cpp ranks/settings.cpp ranks/socket.cpp ranks/team.cpp
     startup/cache_identity.cpp startup/loaded_tower.cpp startup/self_check.cpp
     startup/loaded_model.cpp startup/memory_plan.cpp startup/tuning_file.cpp startup/warm_up.cpp
+    startup/offload_plan.cpp
   LINKS outrider_spec outrider_vision OpenSSL::Crypto spdlog::spdlog nlohmann_json::nlohmann_json)
 set_source_files_properties(startup/tuning_file.cpp PROPERTIES
   COMPILE_DEFINITIONS OUTRIDER_BUILD="${PROJECT_VERSION}+cuda${CMAKE_CUDA_COMPILER_VERSION}")

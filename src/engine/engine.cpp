@@ -51,6 +51,7 @@ struct Engine::Worker {
             [this](const EngineStats& latest, int ended) { publish(latest, ended); }, loaded.tower().tower()),
         capacity(std::int64_t{plan.max_requests} + options.max_waiting) {
     stats.cache_tokens = plan.cache_tokens;
+    stats.experts_kept = plan.experts.kept;
     published = stats;
     thread = std::thread([this] { serve(); });
   }
@@ -97,6 +98,7 @@ struct Engine::Worker {
     published.expert_hits = traffic.hits - warm_up_traffic.hits;
     published.expert_misses = traffic.misses - warm_up_traffic.misses;
     published.experts_on_cpu = traffic.on_cpu - warm_up_traffic.on_cpu;
+    if (ops::Offload* offload = loaded.device().offload()) published.experts_kept = offload->kept_experts();
     unfinished -= ended;
   }
 

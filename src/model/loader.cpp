@@ -4,7 +4,10 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <cstdint>
+#include <memory>
+#include <stdexcept>
 
 #include "formats/codecs.h"
 #include "formats/load_threads.h"
@@ -63,7 +66,8 @@ std::vector<std::byte> converted(const MatrixData& from, WeightType type) {
 
 Loader::Loader(const ModelFiles& files, const DecoderConfig& config, const ModelOptions& options, StateLayout& state,
                Arena& arena, Arena& host, Place place, bool quantise)
-    : table_(files),
+    : files_(files),
+      table_(files),
       config_(config),
       options_(options),
       cutter_(config, files.layout(), options.shard),
@@ -190,16 +194,46 @@ ops::DeltaRule Loader::delta_rule(int layer) {
           .pending_offset = at.pending};
 }
 
+// Gives the shapes alone. The device reads the weights once it knows where they go.
+ops::FeedForward Loader::offloaded(const ops::Matrix& router, int layer) {
+  static constexpr std::array kStacks{ExpertGate, ExpertUp, ExpertDown};
+  ops::OffloadedLayer source{.router = router};
+  std::array<TensorPart, ops::kExpertMatrices> parts;
+  for (int i = 0; ops::Matrix* stack : {&source.routed.gate, &source.routed.up, &source.routed.down}) {
+    parts[i] = cutter_.part(kStacks[i]);
+    const StoredMatrices shape = table_.shapes(kStacks[i], layer, parts[i]);
+    const MatrixData& first = shape.pieces.front();
+    *stack = {.type = first.type, .rows = shape.rows, .columns = first.columns, .count = shape.count};
+    stack->shard = cutter_.shard(kStacks[i]);
+    const bool is_plain = shape.pieces.size() == 1 && !first.bytes.empty() && stack->shard.whole_rows == 0;
+    source.mapped[i++] = is_plain ? first.bytes.data() : nullptr;
+  }
+  if (arena_.is_counting()) return source.routed;
+  if (arena_.device().offload() == nullptr) throw std::invalid_argument("only a GPU can offload experts");
+  // The copy keeps the files mapped for as long as the device may read them.
+  source.read = [files = files_, layer, parts](int matrix) {
+    // The host would otherwise hold the weights twice.
+    const std::shared_ptr<StoredMatrices> stored(
+        new StoredMatrices(TensorTable(files).matrices(kStacks[matrix], layer, parts[matrix])),
+        [](const StoredMatrices* used) {
+          std::ranges::for_each(used->mapped, release_pages);
+          delete used;
+        });
+    return ops::StoredExperts{stored->pieces, stored};
+  };
+  arena_.device().offload()->add_experts(source);
+  return source.routed;
+}
+
 ops::Experts Loader::experts(int layer) {
   ops::Experts op{.router = matrix(Router, layer),
                   .active = config_.active_experts,
-                  .routed = {matrix(ExpertGate, layer), matrix(ExpertUp, layer), matrix(ExpertDown, layer)},
                   .shared_gate = matrix(SharedWeight, layer),
                   .shared = {matrix(SharedGate, layer), matrix(SharedUp, layer), matrix(SharedDown, layer)},
                   .ranks = cutter_.ranks()};
-  if (place_(ExpertGate, layer) == Placement::Host && !arena_.is_counting()) {
-    arena_.device().offload()->add_experts(op.router, op.routed);
-  }
+  op.routed = options_.offload
+                  ? offloaded(op.router, layer)
+                  : ops::FeedForward{matrix(ExpertGate, layer), matrix(ExpertUp, layer), matrix(ExpertDown, layer)};
   for (const auto& [type, crossovers] : options_.tuning) {
     if (type == op.routed.gate.type) op.crossovers.gate_up_rows = crossovers.gate_up_rows;
     if (type == op.routed.down.type) op.crossovers.down_rows = crossovers.down_rows;

@@ -43,8 +43,10 @@ class Loader {
   ops::Matrix indexer_matrix(int layer);
   void add_indexer(int layer, LayerWeights& weights);
   ops::DeltaRule delta_rule(int layer);
+  ops::FeedForward offloaded(const ops::Matrix& router, int layer);
   ops::Experts experts(int layer);
 
+  const ModelFiles& files_;
   TensorTable table_;
   const DecoderConfig& config_;
   const ModelOptions& options_;

@@ -87,6 +87,7 @@ void add_layer(const LayerWeights& layer, bool is_target, const ops::Device& dev
     dense += bytes_of({op->router, op->shared_gate, op->shared.gate, op->shared.up, op->shared.down});
     sizes.experts += op->router.rows;
     sizes.max_tree_rows = std::min(sizes.max_tree_rows, device.max_tree_rows(*op));
+    sizes.routed += routed;
     sizes.largest_layer_experts = std::max(sizes.largest_layer_experts, routed);
     if (is_target) sizes.token_experts += routed / op->router.rows * op->active;
   } else {
@@ -191,9 +192,7 @@ ModelSizes Model::sizes(const Checkpoint& checkpoint, ops::Device& device, const
 Model::Model(const Checkpoint& checkpoint, ops::Device& device, const ModelOptions& options)
     : sizes_(sizes(checkpoint, device, options)),
       parts_(std::make_unique<Parts>(checkpoint, device, options, device.allocate(sizes_.loaded),
-                                     allocate_host(device, sizes_))) {
-  if (sizes_.on_host > 0) device.offload()->keep_experts(0, 0);
-}
+                                     allocate_host(device, sizes_))) {}
 
 Model::Model(const Checkpoint& checkpoint, ops::Device& device, const ModelOptions& options, ModelSizes sizes,
              StepRunner& runner)

@@ -39,8 +39,9 @@ struct ModelOptions {
   std::span<const ops::TunedCodec> tuning;  // read only while loading
   const DraftCheckpoint* draft = nullptr;   // likewise; a block drafter to load with the model
   bool quantise_draft = true;               // its float matrices, to 8 bits
-  // Leaves the routed experts and the embedding in host memory, with no expert kept on the GPU; see ops::Offload.
+  // Leaves the routed experts to ops::Offload, whose keep_experts() must follow, and the embedding in host memory.
   bool offload = false;
+  bool offload_embedding = true;
   Shard shard;  // every rank must be given the same steps; see plan_shard()
   // Leaves a dense model's large matrices to StreamedWeights; Model::load_streamed() must then follow.
   bool stream = false;
@@ -57,11 +58,12 @@ struct ModelSizes {
   std::size_t on_host = 0;      // weights, with ModelOptions::offload
   std::size_t ngram_table = 0;  // in its mapped files
   int experts = 0;              // routed ones, in all layers
+  std::size_t routed = 0;       // their bytes, which are in neither `loaded` nor `on_host` if they are offloaded
   std::size_t largest_layer_experts = 0;
   // The weights that decoding one token reads.
   std::size_t token_dense = 0;
   std::size_t token_experts = 0;
-  int max_tree_rows = ops::kMaxStepRows;  // that the device can take of this model; a count, not bytes
+  int max_tree_rows = ops::kMaxStepRows;               // that the device can take of this model; a count, not bytes
   std::map<std::string_view, std::size_t> duplicated;  // with several ranks, what of `loaded` others hold too, by name
   StreamPlan streamed;  // with ModelOptions::stream; its matrices are not part of `loaded`
 };

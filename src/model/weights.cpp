@@ -27,13 +27,12 @@ NgramWeights load_ngram(Loader& loader, const ModelConfig& config, int first_lay
 
 Weights load_weights(const Checkpoint& checkpoint, const ModelOptions& options, Arena& arena, Arena& host) {
   const ModelConfig& config = checkpoint.config();
-  // A step reads only a few rows of the embedding, unless it is the LM head too, and only a few experts.
+  // A step reads only a few rows of the embedding, unless it is the LM head too.
   const auto place = [&](Tensor tensor, int layer) {
     const bool is_target = layer < std::ssize(config.layers);
     if (options.stream && is_target && StreamedWeights::takes(tensor)) return Placement::Streamed;
-    const bool is_expert = tensor == Tensor::ExpertGate || tensor == Tensor::ExpertUp || tensor == Tensor::ExpertDown;
-    const bool is_sparse = is_expert || (tensor == Tensor::Embedding && !config.tied_head);
-    return options.offload && is_sparse ? Placement::Host : Placement::Device;
+    const bool is_sparse = tensor == Tensor::Embedding && !config.tied_head;
+    return options.offload && options.offload_embedding && is_sparse ? Placement::Host : Placement::Device;
   };
   Weights weights;
   Loader loader(checkpoint, config, options, weights.state, arena, host, place);

@@ -45,6 +45,7 @@ void describe_engine(const EngineStats& engine, const prometheus::Labels& model,
   gauge("cache_tokens", "Size of the attention cache, in tokens", engine.cache_tokens);
   gauge("cache_usage_ratio", "Share of the attention cache that requests hold, from 0 to 1",
         engine.cache_tokens > 0 ? static_cast<double>(engine.cache_tokens_used) / engine.cache_tokens : 0);
+  gauge("experts_kept", "Offloaded experts that the GPU has now", engine.experts_kept);
   total("prompt_tokens", "Tokens of prompts", engine.prompt_tokens);
   total("cached_tokens", "Tokens of prompts taken from the prefix cache", engine.cached_tokens);
   total("generated_tokens", "Tokens generated", engine.generated_tokens);

@@ -3,6 +3,7 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include "engine/startup/offload_plan.h"
 #include "ops/device.h"
 
 namespace outrider {
@@ -20,6 +21,7 @@ MemoryFacts card_with(std::size_t available) {
           .own_memory = true,
           .available = available,
           .host_total = 64 * kGibibyte,
+          .host_free = 60 * kGibibyte,
           .page = 1408 << 10,
           .state = 100 * kMebibyte,
           .pending = 36 * kMebibyte,
@@ -69,19 +71,46 @@ TEST(MemoryPlan, RefusesSizesThatDoNotFit) {
   EXPECT_THROW(plan_memory(card_with(kGibibyte), {.prefix_device_bytes = kGibibyte}, notes), ops::OutOfMemory);
 }
 
+constexpr ops::ExpertSizes kExperts{.least = 600 * kMebibyte, .most = 19 * kGibibyte};
+
 TEST(MemoryPlan, BesideExpertsRequestsGetWhatWasSetAsideForThem) {
   for (const EngineOptions& given :
        {EngineOptions{}, {.context_tokens = 100'000, .max_requests = 16, .prefix_device_bytes = kGibibyte}}) {
-    std::vector<std::string> notes;
-    const EngineOptions options = sparing_options(card_with(8 * kGibibyte), given, notes);
-    MemoryFacts facts = card_with(asked_memory(card_with(0), options));
-    facts.experts.count = 256;
-    const MemoryPlan plan = plan_memory(facts, options, notes);
-    EXPECT_EQ(plan.context_tokens, given.context_tokens.value_or(32768));
-    EXPECT_EQ(plan.max_requests, given.context_tokens ? 16 : 4);
-    EXPECT_LE(plan.prefix_host, 2 * kGibibyte);
-    EXPECT_EQ(notes.size(), given.context_tokens ? 0 : 1);
+    for (const bool fixed_cache : {false, true}) {
+      std::vector<std::string> notes;
+      MemoryFacts facts = card_with(9 * kGibibyte);
+      EngineOptions options = sparing_options(facts, given, notes);
+      const ops::ExpertBudget budget = plan_experts(facts, kExperts, fixed_cache, options, notes);
+      facts.available += budget.pages - budget.block;
+      facts.experts.count = 256;
+      const MemoryPlan plan = plan_memory(facts, options, notes);
+      EXPECT_EQ(plan.context_tokens, given.context_tokens.value_or(fixed_cache ? 32768 : 262'144));
+      EXPECT_EQ(plan.max_requests, given.context_tokens ? 16 : 4);
+      EXPECT_EQ(budget.pages, fixed_cache ? 0 : plan.cache);
+      EXPECT_LE(facts.available - on_device(plan), 64 * kMebibyte);
+    }
   }
+}
+
+TEST(MemoryPlan, ExpertsGiveWayForAnAmpleContext) {
+  const auto context_with = [](std::size_t mebibytes) {
+    std::vector<std::string> notes;
+    const MemoryFacts facts = card_with(mebibytes * kMebibyte);
+    EngineOptions options = sparing_options(facts, {}, notes);
+    const ops::ExpertBudget budget = plan_experts(facts, kExperts, false, options, notes);
+    EXPECT_GE(budget.block, budget.pages + kExperts.least);
+    EXPECT_THAT(notes, Contains(HasSubstr("--ctx sets it")));
+    return options.context_tokens.value_or(0);
+  };
+  EXPECT_GT(context_with(6000), kAmpleContext);
+  EXPECT_EQ(context_with(3800), kAmpleContext);
+  EXPECT_GT(context_with(2000), 50'000);
+  // The whole model stays on the GPU only if that leaves such a context.
+  std::vector<std::string> notes;
+  const std::size_t enough = resident_memory(card_with(0), {}) + kMebibyte;
+  EXPECT_EQ(plan_memory(card_with(enough), {}, notes).context_tokens, kAmpleContext);
+  EngineOptions too_long{.context_tokens = 262'144};
+  EXPECT_THROW(plan_experts(card_with(enough), kExperts, false, too_long, notes), ops::OutOfMemory);
 }
 
 TEST(MemoryPlan, BesideExpertsAnyGivenNumberOfRequestsIsKept) {

@@ -8,4 +8,5 @@ outrider_tests(ops
     attention_test.cpp cards_test.cpp cpu_job_test.cpp cpu_test.cpp delta_rule_test.cpp drafting_test.cpp
     expert_product_test.cpp experts_test.cpp generic_chunk_test.cpp host_chunks.cpp program_test.cpp project_test.cpp
     row_check.cpp sample_test.cpp sparse_attention_test.cpp streams_test.cpp sum_order_test.cpp tree_plan_test.cpp
+    expert_memory_test.cpp
   LINKS outrider_test_workbench outrider_ops_offload)

@@ -4,6 +4,7 @@
 #include <array>
 #include <cmath>
 #include <cstdint>
+#include <list>
 #include <map>
 #include <numeric>
 #include <vector>
@@ -262,13 +263,8 @@ TEST_P(ExpertsTest, ExpertsInHostMemoryGiveTheSameBits) {
   Offload* offload = device.offload();
   if (offload == nullptr) GTEST_SKIP() << "the device's memory is the host's";
   const Source source = embedded(bench(), 256);
-  std::vector<Buffer> host_copies;
-  std::array<std::vector<Experts>, 2> layers;  // on the device, and on the host
-  const auto on_host = [&](Matrix matrix, const Weights& weights) {
-    matrix.data = host_copies.emplace_back(device.allocate_host(device.matrix_bytes(matrix))).get();
-    device.write_matrix(matrix, 0, 0, weights.data(0, weights.rows * weights.count));
-    return matrix;
-  };
+  std::list<Layer> weights;
+  std::array<std::vector<Experts>, 2> layers;  // on the device, and offloaded
   for (const Shape& shape : std::vector<Shape>{{64, 8, 256, 256, {Q4_K, Q4_K, Q5_K}},
                                                {64, 8, 256, 512, {Q5_K, Q6_K, Q4_K}},
                                                {300, 10, 256, 96, {Q8_0, BF16, Q8_0}},
@@ -279,12 +275,18 @@ TEST_P(ExpertsTest, ExpertsInHostMemoryGiveTheSameBits) {
                                                {16, 4, 256, 96, {Q4_0, Q4_1, Q5_0}},
                                                {16, 4, 256, 96, {Q5_1, F16, MXFP8}},
                                                {64, 3, 256, 256, {Q8_0, Q4_K, Q6_K}},
-                                               {16, 3, 256, 1280, {Q6_K, Q5_K, Q8_0}}}) {
-    const Layer layer(bench().random, shape);
-    Experts op = layers[0].emplace_back(layer.on(bench(), source));
-    op.routed = {on_host(op.routed.gate, layer.routed.gate), on_host(op.routed.up, layer.routed.up),
-                 on_host(op.routed.down, layer.routed.down)};
-    offload->add_experts(op.router, layers[1].emplace_back(op).routed);
+                                               {16, 3, 256, 1280, {Q6_K, Q5_K, Q8_0}},
+                                               {16, 3, 256, 640, {IQ3_XXS, IQ3_XXS, IQ4_NL}}}) {
+    const Layer& layer = weights.emplace_back(bench().random, shape);
+    Experts& op = layers[1].emplace_back(layers[0].emplace_back(layer.on(bench(), source)));
+    op.routed.gate.data = op.routed.up.data = op.routed.down.data = nullptr;
+    const std::array stacks{&layer.routed.gate, &layer.routed.up, &layer.routed.down};
+    const auto read = [stacks](int matrix) {
+      const Weights& stack = *stacks[matrix];
+      return StoredExperts{{stack.data(0, stack.rows), stack.data(stack.rows, stack.rows * (stack.count - 1))}};
+    };
+    offload->add_experts(
+        {op.router, op.routed, read, {stacks[0]->bytes.data(), stacks[1]->bytes.data(), stacks[2]->bytes.data()}});
   }
   const std::array programs{bench().new_program(), bench().new_program()};
   const auto run = [&](const BoundStep& step, int place) {
@@ -294,17 +296,47 @@ TEST_P(ExpertsTest, ExpertsInHostMemoryGiveTheSameBits) {
     });
     return bench().read(source.residual.values, static_cast<int>(step.rows.size()), 256);
   };
-  for (const auto& [mebibytes, threads] : std::vector<std::pair<std::size_t, int>>{{0, 0}, {48, 0}, {0, 1}, {64, 3}}) {
-    const KeptExperts kept = offload->keep_experts(mebibytes << 20, threads);
-    Findings findings(fmt::format("{} experts kept, {} threads", kept.count, threads));
-    for (const int rows : {1, 1, 1, 2, 3, -700, 4, 8, 1, 16, 13, -5, 40, 256, 1, 3, 2}) {
-      const BoundStep step = rows > 0 ? tree_step(bench().random, rows) : prefill_step(0, -rows);
-      findings.add(fmt::format("{} {}", rows > 0 ? "tree" : "prefill", step.rows.size()),
-                   bit_difference(run(step, 1), run(step, 0)));
-    }
-    EXPECT_EQ(offload->traffic().hits > 0, mebibytes > 0);
+  constexpr std::size_t kMebibyte = 1 << 20;
+  const ExpertSizes sizes = offload->expert_sizes();
+  const std::size_t some = sizes.least + 24 * kMebibyte;
+  const std::size_t pages = 12 * kMebibyte;
+  for (const ExpertBudget& budget : std::vector<ExpertBudget>{
+           {},
+           {.cpu_threads = 1},
+           {.block = some, .pages = pages, .cpu_threads = 3},
+           {.block = sizes.most, .pages = sizes.most - some},
+           {.block = some, .pages = pages, .ample_host = 0, .most_pinned = 64 * kMebibyte, .cpu_threads = 2},
+           {.block = some, .pages = pages, .most_pinned = 0, .copy_threads = 3},
+           {.block = some, .pages = pages, .most_host = 0, .cpu_threads = 2, .copy_threads = 2}}) {
+    const KeptExperts kept = offload->keep_experts(budget);
+    PageSpace& space = *offload->page_space();
+    Findings findings(fmt::format("{} experts kept, {} for good, {} of {} MiB pinned, {} threads", kept.count,
+                                  kept.for_good, kept.pinned >> 20, kept.copied >> 20, budget.cpu_threads));
+    const auto compare = [&](std::initializer_list<int> steps) {
+      for (const int rows : steps) {
+        const BoundStep step = rows > 0 ? tree_step(bench().random, rows) : prefill_step(0, -rows);
+        findings.add(
+            fmt::format("{} {} with {}", rows > 0 ? "tree" : "prefill", step.rows.size(), offload->kept_experts()),
+            bit_difference(run(step, 1), run(step, 0)));
+      }
+    };
+    compare({1, 1, 2, -700, 3});
+    space.give_way(budget.pages);
+    EXPECT_EQ(offload->kept_experts(), kept.least);
+    EXPECT_EQ(kept.least < kept.count, budget.pages > 0);
+    // What the pages hold stays as it is, and is no expert's any more.
+    const std::vector<std::byte> written(budget.pages, std::byte{0xff});
+    device.upload(space.start(), written);
+    compare({1, 4, -700, 8, 1, 16, 13, -5, 40, 256, 1});
+    std::vector<std::byte> found(written.size());
+    device.download(found, space.start());
+    EXPECT_TRUE(found == written);
+    while (space.room_after_taking_back()) space.take_back();
+    EXPECT_EQ(offload->kept_experts(), kept.count);
+    compare({1, 3, -700, 2});
+    EXPECT_GT(offload->traffic().hits, 0);
     EXPECT_GT(offload->traffic().misses, 0);
-    EXPECT_EQ(offload->traffic().on_cpu > 0, threads > 0 && kept.cpu_layers > 0);
+    EXPECT_EQ(offload->traffic().on_cpu > 0, budget.cpu_threads > 0 && kept.cpu_layers > 0);
   }
 }
 

@@ -7,6 +7,7 @@
 
 #include "engine/speculator.h"
 #include "engine/startup/cache_identity.h"
+#include "engine/startup/offload_plan.h"
 #include "engine/startup/peers.h"
 #include "engine/startup/tuning_file.h"
 #include "model/checkpoint/draft_checkpoint.h"
@@ -67,26 +68,6 @@ std::vector<ops::TunedCodec> find_tuning(const EngineOptions& options, const ops
   }
 }
 
-// One hardware thread is left for the engine, which spins while it waits for the GPU.
-int expert_threads(const EngineOptions& options, std::vector<std::string>& notes) {
-  const int spare = ops::cpu::usable_threads() - 1;
-  if (!options.cpu_experts || spare == 0) {
-    notes.push_back(fmt::format("every missing expert crosses the bus{}",
-                                options.cpu_experts ? ": no CPU thread is spare" : ", as asked"));
-    return 0;
-  }
-  return std::min(options.threads > 0 ? options.threads : ops::cpu::default_threads(), spare);
-}
-
-void check_host_memory(const MemoryFacts& facts) {
-  const std::size_t needed = facts.experts.on_host + 2 * kHeadroom;
-  const std::size_t free = ops::cpu::usable_memory().free;
-  if (needed <= free) return;
-  throw ops::OutOfMemory(fmt::format(
-      "the experts need {} of host memory, but only {} is free; it would fit with a file that is {} smaller",
-      format_bytes(needed), format_bytes(free), format_bytes(needed - free)));
-}
-
 std::optional<DraftCheckpoint> open_draft(const EngineOptions& options, const ModelConfig& config,
                                           std::vector<std::string>& notes) {
   if (options.draft.empty()) return std::nullopt;
@@ -129,6 +110,9 @@ void note_unmet_options(const EngineOptions& options, const Checkpoint& checkpoi
   if (options.expert_cache_bytes && !offloads(config, device)) {
     notes.emplace_back("--expert-cache-mb has no effect: it is for a mixture of experts on a GPU");
   }
+  if (options.expert_host_bytes && !offloads(config, device)) {
+    notes.emplace_back("--expert-host-mb has no effect: it is for a mixture of experts on a GPU");
+  }
   if (!options.cpu_experts && !offloads(config, device)) {
     notes.emplace_back("--no-cpu-experts has no effect: it is for a mixture of experts on a GPU");
   }
@@ -157,10 +141,11 @@ ModelOptions asked_model_options(const EngineOptions& options, const ModelConfig
 }  // namespace
 
 std::unique_ptr<ops::Device> open_device(const EngineOptions& options, std::vector<std::string>& notes) {
-  if (options.device == DeviceChoice::Cuda) return ops::open_cuda({.index = options.gpu_index});
+  if (options.device == DeviceChoice::Cuda)
+    return ops::open_cuda({.index = options.gpu_index, .pinned_limit = options.pinned_memory_bytes});
   if (options.device == DeviceChoice::Auto) {
     try {
-      return ops::open_cuda({.index = options.gpu_index});
+      return ops::open_cuda({.index = options.gpu_index, .pinned_limit = options.pinned_memory_bytes});
     } catch (const std::runtime_error& error) {
       notes.push_back(fmt::format("running on the CPU: {}", error.what()));
     }
@@ -175,12 +160,12 @@ LoadedModel::LoadedModel(const std::filesystem::path& path, const EngineOptions&
 bool LoadedModel::check(const std::filesystem::path& path, const EngineOptions& options) {
   std::vector<std::string> notes;
   const LoadedModel planned(Checkpoint(path, options.rope_scale), options, notes, false);
-  return planned.facts_.experts.on_host == 0;
+  return planned.facts_.experts.count == 0;
 }
 
 LoadedModel::LoadedModel(const Checkpoint& checkpoint, const EngineOptions& options, std::vector<std::string>& notes,
                          bool loads, Peers* peers)
-    : options_(options) {
+    : options_(options), is_rank_(peers != nullptr) {
   check_options(options);
   const ModelConfig& config = checkpoint.config();
   if (options.speculation.drafters == DrafterChoice::Mtp && !config.has_mtp) {
@@ -192,6 +177,7 @@ LoadedModel::LoadedModel(const Checkpoint& checkpoint, const EngineOptions& opti
   tower_.emplace(checkpoint, options, notes);
   device_ = open_device(options, notes);
   free_at_start_ = peers != nullptr ? peers->connect(*device_, options_) : device_->memory().free;
+  display_ = device_->memory().display;
   note_unmet_options(options, checkpoint, *device_, notes);
 
   const std::vector<ops::TunedCodec> tuning = find_tuning(options, *device_, notes);
@@ -237,11 +223,16 @@ void LoadedModel::fit_weights(const Checkpoint& checkpoint, ModelOptions& model_
                               std::vector<std::string>& notes) {
   const bool can_offload = offloads(checkpoint.config(), *device_);
   const int usual_rows = model_options.max_prefill_rows;
-  model_options.offload = can_offload && options_.expert_cache_bytes;
+  model_options.offload = can_offload && (options_.expert_cache_bytes || options_.shared_block_bytes);
   bool fits = fit_prefill_rows(checkpoint, model_options);
   if (!fits && can_offload && !model_options.offload) {
     model_options.offload = true;
     model_options.max_prefill_rows = usual_rows;
+    fits = fit_prefill_rows(checkpoint, model_options);
+  }
+  if (fits && facts_.experts.on_host > 0 && !can_pin_beside_experts(*device_, facts_, facts_.experts.on_host)) {
+    notes.emplace_back("the embedding is on the GPU, since too little host memory can be pinned");
+    model_options.offload_embedding = false;
     fits = fit_prefill_rows(checkpoint, model_options);
   }
   MemoryFacts before = facts_;
@@ -252,7 +243,6 @@ void LoadedModel::fit_weights(const Checkpoint& checkpoint, ModelOptions& model_
         fmt::format("prompts are read {} tokens at a time, to fit in memory", model_options.max_prefill_rows));
   }
   if (model_options.offload) {
-    check_host_memory(facts_);
     before.available -= facts_.weights;
     options_ = sparing_options(before, options_, notes);
   }
@@ -266,10 +256,11 @@ bool LoadedModel::fit_prefill_rows(const Checkpoint& checkpoint, ModelOptions& m
     facts_.weights = sizes.loaded;
     facts_.scratch = rows * scratch_per_row;
     if (model_options.offload) {
-      facts_.experts = {.count = sizes.experts, .on_host = sizes.on_host};
-      facts_.weights += sizes.largest_layer_experts;
+      facts_.experts = {.count = sizes.experts, .on_host = sizes.on_host, .mapped = sizes.routed};
+      facts_.weights += sizes.largest_layer_experts + sizes.routed / checkpoint.config().experts;
     }
-    const std::size_t needed = facts_.weights + least_memory(facts_, options_);
+    const bool could_offload = !model_options.offload && offloads(checkpoint.config(), *device_);
+    const std::size_t needed = facts_.weights + (could_offload ? resident_memory : least_memory)(facts_, options_);
     if (rows <= ops::kUsualStepRows) {
       facts_.scratch = device_->traits().commits_memory ? facts_.scratch : 0;
       return needed + facts_.scratch <= available();
@@ -315,24 +306,10 @@ void LoadedModel::fit_draft_head(const Checkpoint& checkpoint, ModelOptions& mod
 }
 
 void LoadedModel::keep_experts(std::vector<std::string>& notes) {
-  constexpr std::size_t kWarmUpBytes = 32 * kMebibyte;  // for the programs and kernels that are still to be loaded
   if (!model_->options().offload) return;
-  ops::Offload& offload = *device_->offload();
-  const std::size_t held = offload.keep_experts(0, 0).bytes;
-  const std::size_t room = less(available() + held, asked_memory(facts_, options_) + kWarmUpBytes);
-  const int threads = expert_threads(options_, notes);
-  const ops::KeptExperts kept =
-      offload.keep_experts(std::min(room, options_.expert_cache_bytes.value_or(room)), threads);
-  facts_.experts.kept = kept.count;
-  facts_.experts.cache = kept.bytes;
-  facts_.experts.cpu_threads = kept.cpu_layers > 0 ? threads : 0;
-  const int layers = facts_.experts.count / model_->config().experts;
-  if (threads > 0 && kept.cpu_layers < layers) {
-    notes.push_back(
-        fmt::format("in {} of {} layers every missing expert crosses the bus: the CPU needs AVX2 and Q4_K, Q5_K, Q6_K "
-                    "or Q8_0 to help",
-                    layers - kept.cpu_layers, layers));
-  }
+  facts_.available = available();
+  shared_page_bytes_ = load_experts(*device_, model_->config().experts, is_rank_, facts_, options_, notes);
+  if (!is_rank_) page_space_ = device_->offload()->page_space();
 }
 
 // The host's free memory also moves with other programs, so it is heeded only where a GPU's scratch must be found.
@@ -344,7 +321,7 @@ std::size_t LoadedModel::taken() const {
 
 std::size_t LoadedModel::available() const {
   const std::size_t used = taken() + facts_.tower.while_running;
-  const std::size_t free = less(free_at_start_, used + kHeadroom);
+  const std::size_t free = less(free_at_start_, used + kHeadroom + display_);
   if (!device_->traits().commits_memory || !options_.gpu_memory_bytes) return free;
   return std::min(free, less(*options_.gpu_memory_bytes, facts_.driver + used + kOwnHeadroom));
 }

@@ -67,8 +67,10 @@ class LoadedModel {
   [[nodiscard]] std::size_t available() const;
 
   EngineOptions options_;
+  bool is_rank_;  // ranks number their pages alike, so those cannot follow each rank's experts
   std::unique_ptr<ops::Device> device_;
   std::size_t free_at_start_ = 0;
+  std::size_t display_ = 0;  // left free for it
   MemoryFacts facts_;
   ops::PageSpace* page_space_ = nullptr;
   std::size_t shared_page_bytes_ = 0;  // the most that pages take of it

@@ -11,15 +11,12 @@
 namespace outrider {
 namespace {
 
-constexpr int kShortContext = 512;
 constexpr std::size_t kMostDeviceSnapshots = 32;  // by default
 constexpr std::size_t kMostHostSnapshots = 96;
 constexpr std::size_t kMostSnapshots = 1024;  // the prefix cache searches them one by one
-constexpr std::size_t kMostHostBytes = std::size_t{32} << 30;
 constexpr std::size_t kMostPages = std::numeric_limits<int>::max() / ops::kPageTokens - 1;
 
 // The defaults take these shares of the memory that is still unplanned at their turn.
-constexpr Share kContextShare{3, 4};  // the rest is for other requests and the prefix cache
 constexpr Share kDeviceSnapshotShare{1, 8};
 constexpr Share kHostPrefixShare{1, 4};    // of all the host's memory
 constexpr Share kSharedMemoryShare{1, 4};  // for each optional use of memory that the rest of the machine needs too
@@ -28,10 +25,6 @@ constexpr Share kSharedMemoryShare{1, 4};  // for each optional use of memory th
 constexpr std::size_t kAmpleCacheBytes = std::size_t{16} << 30;
 constexpr Share kCrowdShare{1, 2};
 constexpr Share kTrifle{1, 32};
-// These apply where cached experts want the memory.
-constexpr Share kSparingContextShare{1, 8};
-constexpr Share kSparingStateShare{1, 16};
-constexpr Share kSparingHostSnapshotShare{1, 16};
 
 std::size_t state_bytes(const MemoryFacts& facts, int requests) {
   const int crowd = std::max(0, requests - kUsualRequests);
@@ -47,10 +40,7 @@ int plan_context(const MemoryFacts& facts, const EngineOptions& options, std::ve
   const std::size_t pages = std::min(kContextShare.of(facts.available - facts.state) / facts.page, kMostPages);
   const int fits = std::max(static_cast<int>(pages) * ops::kPageTokens, least_context(facts, options));
   const int context = std::min({facts.model_context, fits, options.cache_tokens.value_or(fits)});
-  if (context < facts.model_context) {
-    notes.push_back(fmt::format("the context is {} tokens, not the model's {}, to fit in memory; --ctx sets it",
-                                context, facts.model_context));
-  }
+  if (context < facts.model_context) notes.push_back(shorter_context(facts, context));
   return context;
 }
 
@@ -87,6 +77,20 @@ void plan_snapshots(const MemoryFacts& facts, const EngineOptions& options, std:
   plan.prefix_host = takes_pages ? host : plan.host_snapshots * facts.snapshot;
 }
 
+std::string describe_experts(const ExpertPlan& experts) {
+  std::string text = fmt::format(" and {} in host memory", format_bytes(experts.on_host));
+  if (experts.pinned < experts.on_host) text += fmt::format(" ({} pinned)", format_bytes(experts.pinned));
+  if (experts.mapped > 0) text += fmt::format(" and {} mapped from a file", format_bytes(experts.mapped));
+  text +=
+      fmt::format(", expert cache {} ({:.0f}% of the experts", format_bytes(experts.cache), 100 * experts.kept_share());
+  if (experts.least_kept < experts.kept) {
+    text +=
+        fmt::format(", and {:.0f}% once the KV cache has grown into it", 100.0 * experts.least_kept / experts.count);
+  }
+  if (experts.cpu_threads > 0) text += fmt::format("; CPU threads for the others: {}", experts.cpu_threads);
+  return text + ")";
+}
+
 }  // namespace
 
 std::string format_bytes(std::size_t bytes) {
@@ -98,34 +102,18 @@ std::size_t least_memory(const MemoryFacts& facts, const EngineOptions& options)
   return facts.state + pages_for(options.cache_tokens.value_or(least_context(facts, options))) * facts.page;
 }
 
-EngineOptions sparing_options(const MemoryFacts& facts, EngineOptions options, std::vector<std::string>& notes) {
-  constexpr std::size_t kContext = 32768;
-  constexpr std::size_t kRequests = 4;
-  constexpr std::size_t kHostBytes = std::size_t{2} << 30;
-  std::vector<std::string> cuts;
-  if (!options.context_tokens) {
-    const std::size_t fits = std::clamp<std::size_t>(
-        kSparingContextShare.of(facts.available) / facts.page * ops::kPageTokens, kShortContext, kContext);
-    options.context_tokens = std::min(facts.model_context, options.cache_tokens.value_or(static_cast<int>(fits)));
-    if (options.context_tokens < facts.model_context) {
-      cuts.push_back(fmt::format("the context is {} tokens (--ctx)", *options.context_tokens));
-    }
-  }
-  if (!options.max_requests) {
-    options.max_requests =
-        static_cast<int>(std::clamp<std::size_t>(kSparingStateShare.of(facts.available) / facts.state, 1, kRequests));
-    cuts.push_back(fmt::format("requests run {} at a time (--max-requests)", options.requests_at_once()));
-  }
-  options.prefix_device_bytes = options.prefix_device_bytes.value_or(0);
-  options.prefix_host_bytes =
-      options.prefix_host_bytes.value_or(std::min(kSparingHostSnapshotShare.of(facts.host_total), kHostBytes));
-  if (!cuts.empty()) notes.push_back(fmt::format("to leave room for experts, {}", fmt::join(cuts, " and ")));
-  return options;
+std::size_t memory_beside_cache(const MemoryFacts& facts, const EngineOptions& options) {
+  return options.prefix_device_bytes.value_or(0) +
+         state_bytes(facts, std::min(options.requests_at_once(), facts.most_requests));
 }
 
 std::size_t asked_memory(const MemoryFacts& facts, const EngineOptions& options) {
-  return least_memory(facts, options) + options.prefix_device_bytes.value_or(0) +
-         state_bytes(facts, std::min(options.requests_at_once(), facts.most_requests)) - facts.state;
+  return least_memory(facts, options) - facts.state + memory_beside_cache(facts, options);
+}
+
+std::string shorter_context(const MemoryFacts& facts, int context) {
+  return fmt::format("the context is {} tokens, not the model's {}, to fit in memory; --ctx sets it", context,
+                     facts.model_context);
 }
 
 int requests_within(const MemoryFacts& facts, const EngineOptions& options, std::size_t room) {
@@ -151,7 +139,9 @@ std::string explain_refusal(const MemoryFacts& facts, const EngineOptions& optio
     ways.push_back(fmt::format("{} {}", options.cache_tokens ? "--cache-tokens" : "--ctx",
                                (facts.available - model - facts.state) / facts.page * ops::kPageTokens));
   }
-  if (facts.own_memory && model + least + facts.experts.on_host < facts.host_total) ways.emplace_back("--device cpu");
+  if (facts.own_memory && model + least + facts.experts.on_host + facts.experts.mapped < facts.host_total) {
+    ways.emplace_back("--device cpu");
+  }
   return fmt::format(
       "the model needs {}{} and one request {} more, but {} has only {} {}; it would fit with {}", format_bytes(model),
       facts.experts.count > 0 ? " with its experts in host memory" : "", format_bytes(least), facts.device,
@@ -204,12 +194,7 @@ std::string describe(const MemoryPlan& plan) {
   const ExpertPlan& experts = plan.experts;
   std::string fixed = plan.driver > 0 ? fmt::format("driver {}, ", format_bytes(plan.driver)) : "";
   fixed += "weights " + format_bytes(plan.weights);
-  if (experts.count > 0) {
-    fixed += fmt::format(
-        " and {} in host memory, expert cache {} ({:.0f}% of the experts{})", format_bytes(experts.on_host),
-        format_bytes(experts.cache), 100 * experts.kept_share(),
-        experts.cpu_threads > 0 ? fmt::format("; CPU threads for the others: {}", experts.cpu_threads) : "");
-  }
+  if (experts.count > 0) fixed += describe_experts(experts);
   if (const TowerPlan& tower = plan.tower; tower.held + tower.on_host > 0) {
     fixed += fmt::format(", vision tower {}{}", format_bytes(tower.held + tower.on_host),
                          tower.on_host > 0 ? " in host memory" : "");

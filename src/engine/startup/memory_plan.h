@@ -17,6 +17,10 @@ struct Share {
 };
 // The states of further requests take this much of what the first one leaves. The rest is for their KV cache.
 inline constexpr Share kStateShare{3, 4};
+// The default context takes this much of the memory. The rest is for other requests and the prefix cache, or experts.
+inline constexpr Share kContextShare{3, 4};
+inline constexpr int kShortContext = 512;
+inline constexpr std::size_t kMostHostBytes = std::size_t{32} << 30;  // for the prefix cache, by default
 
 // What there is to divide, and what things cost, in bytes.
 struct MemoryFacts {
@@ -24,6 +28,7 @@ struct MemoryFacts {
   bool own_memory = false;    // the device does not share the host's
   std::size_t available = 0;  // on the device, with the weights and scratch in place
   std::size_t host_total = 0;
+  std::size_t host_free = 0;  // before experts are loaded
   std::size_t driver = 0;
   std::size_t weights = 0;
   std::size_t scratch = 0;
@@ -40,10 +45,11 @@ struct MemoryFacts {
 
 // Beside the weights, for one request with the context that was asked for, or else a short one.
 std::size_t least_memory(const MemoryFacts& facts, const EngineOptions& options);
-// Smaller defaults for a model whose experts compete for the memory. Adds a note saying so.
-EngineOptions sparing_options(const MemoryFacts& facts, EngineOptions options, std::vector<std::string>& notes);
-// What plan_memory() needs to grant all that such options ask for.
+// What plan_memory() needs to grant the requests and snapshots that the options give, and then the KV cache too.
+std::size_t memory_beside_cache(const MemoryFacts& facts, const EngineOptions& options);
 std::size_t asked_memory(const MemoryFacts& facts, const EngineOptions& options);
+// The note for a default context that is not the model's.
+std::string shorter_context(const MemoryFacts& facts, int context);
 // How many requests may run at once, if `room` is left beside the first one for the others' states and KV cache.
 int requests_within(const MemoryFacts& facts, const EngineOptions& options, std::size_t room);
 // Why a model is refused, and what would fit. Here `available` has yet to hold the weights and scratch.

@@ -17,7 +17,8 @@ outrider_room(ops_cuda
     experts/down.cu experts/gate_up.cu experts/prefill.cu experts/tree.cu
     matmul/gemm.cpp matmul/large_m.cu matmul/small_m.cu ${plans}
     matmul/prefill_gemm.cpp matmul/prefill_mma.cu matmul/prefill_plan.cpp matmul/prefill_wgmma.cu
-    offload/cache_plan.cu offload/expert_cache.cpp offload/expert_fetch.cu
+    offload/cache_plan.cu offload/expert_cache.cpp offload/expert_fetch.cu offload/expert_store.cpp
+    offload/stager.cpp
     runtime/built_features.cu runtime/context.cpp runtime/graph.cpp runtime/step_copies.cu
     runtime/handles.cpp runtime/lookahead.cpp runtime/memory.cpp runtime/tensor_map.cpp
     runtime/nvml.cpp runtime/select_card.cpp

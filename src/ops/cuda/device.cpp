@@ -97,14 +97,21 @@ class CudaDevice final : public Device, public CopyStreams, public Offload, publ
     return allocate_mapped(bytes);
   }
 
-  void add_experts(const Matrix& router, const FeedForward& routed) override { experts_.add(router, routed); }
-
-  KeptExperts keep_experts(std::size_t bytes, int cpu_threads) override {
+  void add_experts(OffloadedLayer layer) override {
     check(cudaStreamSynchronize(stream()));
     graphs_.clear();
-    return experts_.keep(context_, bytes, cpu_threads);
+    experts_.add(std::move(layer));
   }
 
+  KeptExperts keep_experts(const ExpertBudget& budget) override {
+    check(cudaStreamSynchronize(stream()));
+    graphs_.clear();
+    return experts_.keep(context_, budget);
+  }
+
+  [[nodiscard]] ExpertSizes expert_sizes() const override { return experts_.sizes(); }
+  PageSpace* page_space() override { return experts_.page_space(); }
+  [[nodiscard]] int kept_experts() const override { return experts_.kept(); }
   [[nodiscard]] ExpertTraffic traffic() const override { return experts_.traffic(); }
 
   Buffer allocate(std::size_t bytes) override {
@@ -191,13 +198,15 @@ class CudaDevice final : public Device, public CopyStreams, public Offload, publ
   StepId run(const BoundStep& step, int program, const std::function<void()>& operators) override {
     select();
     // The CPU's expert threads and the prefetch kernel serve one step at a time.
-    if (!experts_.empty() && finished_ < steps_) wait();
+    if (experts_.may_miss() && finished_ < steps_) wait();
     if (steps_ - finished_ == kMaxQueuedSteps) wait_for(finished_);
     const QueuedStep& queued = queue_[steps_ % kMaxQueuedSteps];
     context_.size = describe_step(step, *queued.data);
     context_.host_step = &step;
     queued.data->counts.drawn = queued.drawn.get();
-    experts_.begin_step(context_);
+    const ExpertCache::StepTerms terms = experts_.begin_step(context_);
+    if (terms.outdates_graphs) graphs_.clear();
+    if (!terms.recordable) program = kUnrecorded;
     // The fetch stays out of the graph, so that one graph serves every place in the queue.
     fetch_step(context_, queued.data.get(), device_step());
     const std::pair key(program, context_.size);

@@ -1,5 +1,5 @@
 outrider_room(ops_offload
-  SOURCES expert_product.cpp job_runner.cpp job_worker.cpp
+  SOURCES expert_product.cpp expert_slots.cpp host_copies.cpp job_runner.cpp job_worker.cpp
   LINKS outrider_ops_cpu)
 
 # Without VNNI, AVX-512 would gain too little over AVX2.

@@ -45,8 +45,8 @@ struct Prediction {
 
   // Experts come likeliest first, and neither side gets far down its list, so both get some of the best. Returns false
   // once the lists are full.
-  OUTRIDER_PORTABLE bool add(int expert, bool cpu_helps) {
-    if (staged_count < kMostStaged && (!cpu_helps || warmed_count >= 2 * staged_count)) {
+  OUTRIDER_PORTABLE bool add(int expert, bool cpu_helps, bool bus_helps = true) {
+    if (bus_helps && staged_count < kMostStaged && (!cpu_helps || warmed_count >= 2 * staged_count)) {
       staged[staged_count++] = expert;
     } else if (cpu_helps && warmed_count < kMostWarmed) {
       warmed[warmed_count++] = expert;
@@ -88,8 +88,8 @@ struct CachePlan {
   std::array<int, kMaxExperts> choices;  // how many rows chose each
   std::array<int, kMaxExperts> slots;    // where each chosen expert is for this step; kNoSlot if it is left to the CPU
 
-  // Updates the expert's score, and returns whether it is a miss.
-  OUTRIDER_PORTABLE bool rate(int expert, int rows, HeadStart start = HeadStart::None) {
+  // Updates the expert's score, and returns whether it is a miss. The first `for_good` experts never lose their slots.
+  OUTRIDER_PORTABLE bool rate(int expert, int rows, HeadStart start = HeadStart::None, int for_good = 0) {
     constexpr int kRememberedRows = 64;
     // A long prompt counts for no more than this, so that it cannot wipe out what decoding has shown.
     constexpr int kMostRows = kRememberedRows / 2;
@@ -99,7 +99,8 @@ struct CachePlan {
     state.score += weight * (share - state.score);
     const bool chosen = choices[expert] > 0;
     const Key missing = kMissing + static_cast<Key>(start) * kOther;
-    const Key standing = state.slot == kNoSlot ? (chosen ? missing : kOther) : (chosen ? kOther : kIdle);
+    const bool stays = chosen || expert < for_good;
+    const Key standing = state.slot == kNoSlot ? (chosen ? missing : kOther) : (stays ? kOther : kIdle);
     keys_[expert] = standing | (std::bit_cast<Key>(state.score) >> 1 & kScoreBits) | expert;
     slots[expert] = state.slot;
     return standing >= kMissing;

@@ -1,78 +1,62 @@
-// How the slots of cache_policy.h lie in one allocation of GPU memory.
+// How the slots of cache_policy.h lie in the block of GPU memory that they share with KV cache pages.
 //
-// It has a section each for the gate, up and down matrices. In a section each layer's own slots follow each other,
-// from a multiple of 256 bytes, and the temporary slots, which all layers share, come last. A kernel finds a matrix as
-// in a whole stack, at start + index * size, so a layer's temporary slots have the first indices that reach that far.
+//   | pages ->          | temporary: down, up, gate | row 2 | row 1 | row 0 |
+//
+// A row has one slot of every layer, so all layers keep the same number of experts. The temporary slots, which the
+// layers share, hold the rest of one layer and move with the last row. A kernel finds a matrix as in a whole stack, at
+// the block's start + index * size. So within a row the matrices of one size lie together, from a multiple of that
+// size.
 #pragma once
 
-#include <algorithm>
 #include <array>
 #include <cstddef>
+#include <cstdint>
 #include <span>
 #include <vector>
 
+#include "ops/offload.h"
+
 namespace outrider::ops {
 
-inline constexpr int kExpertMatrices = 3;
-
 struct LayerExperts {
-  int count = 0;
-  std::array<std::size_t, kExpertMatrices> sizes{};  // of one expert's matrices
+  explicit LayerExperts(const FeedForward& routed);
+  LayerExperts(int experts, const std::array<std::size_t, kExpertMatrices>& bytes) : count(experts), sizes(bytes) {}
+
+  [[nodiscard]] std::size_t expert_bytes() const { return sizes[0] + sizes[1] + sizes[2]; }
+
+  int count;
+  std::array<std::size_t, kExpertMatrices> sizes;  // of one expert's matrices, in tiles
 };
 
+inline std::array<Matrix, kExpertMatrices> stacks_of(const FeedForward& routed) {
+  return {routed.gate, routed.up, routed.down};
+}
+
+// What kernels know of one layer's slots.
 struct LayerSlots {
-  int kept = 0;
-  std::array<std::size_t, kExpertMatrices> starts{};
-  std::array<int, kExpertMatrices> first_temporary{};
-
-  [[nodiscard]] constexpr int index(int matrix, int slot) const {
-    return slot < kept ? slot : first_temporary[matrix] + slot - kept;
-  }
+  std::array<std::array<int, kMaxExperts>, kExpertMatrices> indices;  // by matrix and slot
+  int kept;
 };
 
-struct SlotPlan {
-  std::vector<LayerSlots> layers;
-  int kept = 0;
-  std::size_t bytes = 0;
-  std::size_t longest_section = 0;
+class SlotRows {
+ public:
+  SlotRows(std::span<const LayerExperts> layers, std::size_t block_bytes);
+
+  // So many rows keep every expert.
+  static int all_rows(std::span<const LayerExperts> layers);
+  // Enough for the rows and their temporary slots in a block of any size.
+  static std::size_t bytes_for(std::span<const LayerExperts> layers, int rows);
+
+  // The bytes at the block's start that the rows leave. It is negative if they do not fit.
+  [[nodiscard]] std::int64_t room(int rows) const;
+  // The most rows, up to `limit`, that leave `bytes`. It is at least one.
+  [[nodiscard]] int rows_leaving(std::size_t bytes, int limit) const;
+  [[nodiscard]] LayerSlots slots(std::size_t layer, int rows) const;
+
+ private:
+  std::vector<LayerExperts> layers_;
+  std::vector<LayerSlots> own_;       // by layer, with all rows
+  std::vector<std::int64_t> starts_;  // of the last row, for each number of rows
 };
-
-// Deals `wanted` slots out evenly.
-inline SlotPlan lay_out_slots(std::span<const LayerExperts> layers, int wanted) {
-  constexpr std::size_t kAlignment = 256;
-  const int count = static_cast<int>(layers.size());
-  SlotPlan plan{.layers = std::vector<LayerSlots>(count)};
-  for (int i = 0; i < count; ++i) plan.kept += plan.layers[i].kept = std::min((wanted + i) / count, layers[i].count);
-  for (int matrix = 0; matrix < kExpertMatrices; ++matrix) {
-    for (int i = 0; i < count; ++i) {
-      const std::size_t start = (plan.bytes + kAlignment - 1) / kAlignment * kAlignment;
-      plan.layers[i].starts[matrix] = start;
-      plan.bytes = start + plan.layers[i].kept * layers[i].sizes[matrix];
-    }
-    const std::size_t temporary_room = plan.bytes;
-    for (int i = 0; i < count; ++i) {
-      LayerSlots& slots = plan.layers[i];
-      const std::size_t size = layers[i].sizes[matrix];
-      const std::size_t first = (temporary_room - slots.starts[matrix] + size - 1) / size;
-      slots.first_temporary[matrix] = static_cast<int>(first);
-      plan.bytes = std::max(plan.bytes, slots.starts[matrix] + (first + layers[i].count - slots.kept) * size);
-    }
-    plan.longest_section = std::max(plan.longest_section, plan.bytes - plan.layers[0].starts[matrix]);
-  }
-  return plan;
-}
-
-// The most slots that fit in `bytes`, or none but the temporary ones.
-inline SlotPlan fit_slots(std::span<const LayerExperts> layers, std::size_t bytes) {
-  constexpr std::size_t kLongestSection = std::size_t{16} << 31;  // kernels count 16 bytes at a time in an int
-  int fitting = 0;
-  int too_many = std::ranges::max(layers, {}, &LayerExperts::count).count * static_cast<int>(layers.size()) + 1;
-  while (too_many - fitting > 1) {
-    const int wanted = (fitting + too_many) / 2;
-    const SlotPlan plan = lay_out_slots(layers, wanted);
-    (plan.bytes <= bytes && plan.longest_section < kLongestSection ? fitting : too_many) = wanted;
-  }
-  return lay_out_slots(layers, fitting);
-}
 
 }  // namespace outrider::ops

@@ -99,9 +99,11 @@ void experts_tree(Context& context, const Experts& op, ExpertCache& cache) {
                                   .shared_hidden = shared_hidden,
                                   .residual = op.residual,
                                   .out = op.out};
-  if (op.ranks != nullptr) return finish_expert_shard(context, op, arguments);
-  launch_gate_up(context, arguments, plan_gate_up(context.card, op, rows));
-  launch_down(context, arguments, plan_down(context.card, op, rows));
+  Experts planned = op;
+  if (routed.far_apart) planned.crossovers.gate_up_rows = planned.crossovers.down_rows = 0;
+  if (op.ranks != nullptr) return finish_expert_shard(context, planned, arguments);
+  launch_gate_up(context, arguments, plan_gate_up(context.card, planned, rows));
+  launch_down(context, arguments, plan_down(context.card, planned, rows));
 }
 
 }  // namespace outrider::ops::cuda

@@ -12,6 +12,7 @@ static_assert(sizeof(QuantSlab) == sizeof(HostQuantSlab));
 
 struct Planning {
   CachePlan plan;
+  LayerSlots slots;
   std::array<std::int16_t, kMostCpuJobItems> chosen;  // each row's experts, best first
   int items;
   Prediction prediction;  // empty unless they were made for this layer
@@ -84,11 +85,17 @@ OUTRIDER_DEVICE void post(Sequenced<Value>& place, Value value, std::uint32_t se
 OUTRIDER_DEVICE void send_rows(const PlanArguments& a, int rows, std::uint32_t seqno) {
   constexpr int kLoads = 4;
   const auto* from = static_cast<const std::uint32_t*>(a.choices.quants);
-  const int words = rows * a.width / kSlab * static_cast<int>(sizeof(QuantSlab) / sizeof(*from));
+  constexpr int kWords = sizeof(QuantSlab) / sizeof(*from);
+  const int row_words = ceil_div(a.width, kSlab) * kWords;
+  const int padding = quant_stride(a.width) * kWords - row_words;
+  const int words = rows * row_words;
   for (int first = (thread_index() + kMaxExperts / 2) % kMaxExperts; first < words; first += kLoads * kMaxExperts) {
     std::array<std::uint32_t, kLoads> values;
 #pragma unroll
-    for (int i = 0; i < kLoads; ++i) values[i] = from[min(first + i * kMaxExperts, words - 1)];
+    for (int i = 0; i < kLoads; ++i) {
+      const int word = min(first + i * kMaxExperts, words - 1);
+      values[i] = from[padding == 0 ? word : word + word / row_words * padding];
+    }
 #pragma unroll
     for (int i = 0; i < kLoads; ++i) {
       if (first + i * kMaxExperts < words) post(a.cpu_jobs.inputs[first + i * kMaxExperts], values[i], seqno);
@@ -115,7 +122,7 @@ OUTRIDER_DEVICE void send_cpu_job(const PlanArguments& a, int rows, std::uint32_
   record.count = p.items;
 }
 
-OUTRIDER_DEVICE int count_fetches(const Planning& p, int misses, float cpu_share, int kept) {
+OUTRIDER_DEVICE int count_fetches(const Planning& p, int misses, float cpu_share) {
   float staged = 0;
   int mostly_staged = 0;
 #pragma unroll
@@ -125,9 +132,8 @@ OUTRIDER_DEVICE int count_fetches(const Planning& p, int misses, float cpu_share
     staged += part;
     mostly_staged += part > 0.5F ? 1 : 0;
   }
-  // Without prefetch, one miss must be fetched or the cache would never change. A layer that keeps no expert must fetch
-  // one too, so that its first slot holds valid weights.
-  const bool may_fetch_none = p.staged > 0 && p.prediction.staged_count > 0 && kept > 0;
+  // Without prefetch, one miss must be fetched or the cache would never change.
+  const bool may_fetch_none = p.staged > 0 && p.prediction.staged_count > 0;
   return fetched_among(misses, cpu_share, staged, max(mostly_staged, may_fetch_none ? 0 : 1));
 }
 
@@ -138,6 +144,10 @@ OUTRIDER_DEVICE void make_plan(const PlanArguments& a, int rows, Planning& p) {
   const bool is_last = index == kMaxExperts - 1;
   plan.choices[index] = 0;
   if (index == 0) p.items = 0;
+  const int kept = a.slots->kept;
+#pragma unroll
+  for (int matrix = 0; matrix < kExpertMatrices; ++matrix)
+    p.slots.indices[matrix][index] = a.slots->indices[matrix][index];
   __syncthreads();
   pdl_wait();
   CpuJobRecord* record = a.cpu_jobs.record;
@@ -151,11 +161,11 @@ OUTRIDER_DEVICE void make_plan(const PlanArguments& a, int rows, Planning& p) {
   count_choices(a, rows, p);
   plan.states[index] = state;
   __syncthreads();
-  const int misses = __syncthreads_count(real && plan.rate(index, rows, head_start(p, index)));
+  const int misses = __syncthreads_count(real && plan.rate(index, rows, head_start(p, index), a.for_good));
   if (real) plan.sort(index, a.experts);
   const int chosen = __syncthreads_count(plan.choices[index] > 0);
-  const int fetched = count_fetches(p, misses, cpu_share, a.slots.kept);
-  if (index < fetched) plan.place(index, a.experts, a.slots.kept);
+  const int fetched = a.host.pinned || record == nullptr ? count_fetches(p, misses, cpu_share) : 0;
+  if (index < fetched) plan.place(index, a.experts, kept);
   __syncthreads();
 
   if (record != nullptr && index == 0) record->seqno = seqno;
@@ -171,7 +181,7 @@ OUTRIDER_DEVICE void make_plan(const PlanArguments& a, int rows, Planning& p) {
     const int slot = max(plan.slots[index], 0);
 #pragma unroll
     for (int matrix = 0; matrix < kExpertMatrices; ++matrix)
-      orders.indices[matrix][index] = a.slots.index(matrix, slot);
+      orders.indices[matrix][index] = p.slots.indices[matrix][slot];
     orders.fetches[index] = plan.expert_at(index);
     orders.is_fetched[plan.expert_at(index)] = index < fetched;
   }
@@ -201,7 +211,7 @@ OUTRIDER_DEVICE void predict(const PlanArguments& a, int rows, Planning& p) {
   p.prediction = {.layer = a.layer + 1};
   for (int i = 0; i < rows * a.active; ++i) {
     const int expert = p.chosen[i];
-    if (p.plan.choices[expert] != 0 && !p.prediction.add(expert, next.cpu_helps)) break;
+    if (p.plan.choices[expert] != 0 && !p.prediction.add(expert, next.cpu_helps, next.bus_helps)) break;
     p.plan.choices[expert] = 0;
   }
   a.orders->next = p.prediction;

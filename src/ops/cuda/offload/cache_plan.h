@@ -32,6 +32,7 @@ struct HostCopy {
   std::array<const std::byte*, kExpertMatrices> stacks;
   std::array<int, kExpertMatrices> sizes;  // of one expert's matrices
   int pieces;
+  bool pinned;       // otherwise no kernel may read the stacks
   std::byte* stage;  // neighbouring layers have different ones
 };
 
@@ -61,6 +62,7 @@ struct FetchOrders {
 struct NextLayer {
   int experts;
   bool cpu_helps;
+  bool bus_helps;
   const ExpertState* states;
   CpuJob* cpu_job;
   HostCopy host;
@@ -70,8 +72,9 @@ struct PlanArguments {
   const StepData* step;
   Choices choices;
   int layer, experts, active, width;
+  int for_good;  // so many experts have no host copy
   CpuJobLink cpu_jobs;
-  LayerSlots slots;
+  const LayerSlots* slots;  // no step changes them
   ExpertState* states;
   FetchOrders* orders;
   PrefetchQueue* queue;
@@ -84,7 +87,8 @@ struct PlanArguments {
 void plan_cache(Context& context, const PlanArguments& arguments);
 void fetch_experts(Context& context, const PlanArguments& arguments);
 // A long prefill launches these in place of those two. The first only updates the scores. The second copies one matrix
-// of every missing expert, and can run on another stream as soon as the layer before has done with that matrix.
+// of every missing expert, and can run on another stream as soon as the layer before has done with that matrix. Of a
+// layer that is not pinned it only writes the indices.
 void rate_experts(Context& context, const PlanArguments& arguments);
 void stream_matrix(cudaStream_t stream, PlanArguments arguments, int matrix);
 // The kernel ends by itself when no step has had work for it for a while, and in any case within a second.

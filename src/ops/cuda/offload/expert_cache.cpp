@@ -3,25 +3,18 @@
 #include <algorithm>
 #include <atomic>
 #include <bit>
+#include <utility>
 
+#include "ops/cuda/offload/expert_store.h"
 #include "ops/offload/job_runner.h"
 
 namespace outrider::ops::cuda {
 namespace {
 
-std::size_t expert_bytes(const Matrix& stack) {
-  const Tiles tiles(stack);
-  return static_cast<std::size_t>(tiles.tiles) * tiles.tile_bytes();
-}
+constexpr std::size_t kChunkListReach = std::size_t{16} << 31;  // they count 16 bytes at a time in an int
 
-std::array<const std::byte*, kExpertMatrices> stacks_of(const FeedForward& routed) {
-  return {routed.gate.data, routed.up.data, routed.down.data};
-}
-
-Event make_event() {
-  cudaEvent_t event = nullptr;
-  check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming));
-  return Event(event);
+int stage_pieces(const LayerExperts& layer) {
+  return ceil_div(static_cast<int>(layer.expert_bytes()), kStagePieceBytes);
 }
 
 }  // namespace
@@ -32,101 +25,75 @@ ExpertCache::~ExpertCache() {
   if (side_stream_) cudaStreamSynchronize(side_stream_.get());
 }
 
-void ExpertCache::add(const Matrix& router, const FeedForward& routed) {
-  routers_.push_back(router);
-  host_experts_.push_back(routed);
-  layers_.push_back(
-      {routed.gate.count, {expert_bytes(routed.gate), expert_bytes(routed.up), expert_bytes(routed.down)}});
+// All that steps need beside the store is allocated here, so that it counts among the measured scratch.
+void ExpertCache::add(OffloadedLayer layer) {
+  const LayerExperts& added = layers_.emplace_back(layer.routed);
+  sources_.push_back(std::move(layer));
+  const auto reserve = [](Buffer& buffer, std::size_t& size, std::size_t bytes, std::size_t count) {
+    if (bytes <= size) return;
+    buffer.reset();
+    buffer = allocate_zeroed(count * bytes);
+    size = bytes;
+  };
+  reserve(zeros_, zero_bytes_, std::max(added.count * std::ranges::max(added.sizes), sizeof(LayerSlots)), 1);
+  reserve(stages_, stage_bytes_, std::size_t{Prediction::kMostStaged} * stage_pieces(added) * kStagePieceBytes, 2);
+  if (side_stream_) return;
+  orders_ = allocate_zeroed(sizeof(FetchOrders));
+  known_orders_ = allocate_pinned<FetchOrders>(1);
+  traffic_ = allocate_pinned<ExpertTraffic>(1);
+  *traffic_ = {};
+  prefetch_queue_ = allocate_zeroed(sizeof(PrefetchQueue));
+  next_logits_ = allocate_zeroed(sizeof(float) * kMostPredictedRows * kMaxExperts);
+  std::ranges::generate(arrived_, make_event);
+  std::ranges::generate(used_, make_event);
+  side_stream_ = make_urgent_stream();
 }
 
-// Returns how many layers have weights that the CPU can multiply.
-int ExpertCache::start_runner(int threads) {
-  runner_.reset();
-  const auto layers = static_cast<int>(std::ranges::count_if(host_experts_, JobRunner::can_run));
-  if (threads == 0 || layers == 0) return layers;
+ExpertSizes ExpertCache::sizes() const {
+  if (layers_.empty()) return {};
+  return {.held = store_ ? store_->block_bytes() : zero_bytes_,
+          .least = SlotRows::bytes_for(layers_, 1),
+          .most = SlotRows::bytes_for(layers_, SlotRows::all_rows(layers_))};
+}
+
+void ExpertCache::start_runner(const Context& context, int threads) {
   std::size_t width = 0;
-  for (const FeedForward& host : host_experts_) width = std::max<std::size_t>(width, host.down.rows);
+  for (const OffloadedLayer& layer : sources_) width = std::max<std::size_t>(width, layer.router.columns);
   record_ = allocate_zeroed(sizeof(CpuJobRecord));
-  cpu_shares_ = allocate_zeroed(kCpuShares * sizeof(float));
+  std::array<float, kCpuShares + 1> shares;  // the last is for layers in which the CPU has no choice
+  shares.fill(kFirstCpuShare);
+  cpu_shares_ = allocate_zeroed(sizeof shares);
+  check(cudaMemcpyAsync(cpu_shares_.get(), &shares, sizeof shares, cudaMemcpyHostToDevice, context.stream));
   cpu_job_ = allocate_pinned<CpuJob>(1);
   *cpu_job_ = {};
-  const std::size_t input_words = kMostCpuJobRows * width / kSlab * kSlabWords;
+  const std::size_t input_words = std::size_t{kMostCpuJobRows} * ceil_div(static_cast<int>(width), kSlab) * kSlabWords;
   cpu_job_inputs_ = allocate_pinned<Sequenced<std::uint32_t>>(input_words);
   std::fill_n(cpu_job_inputs_.get(), input_words, Sequenced<std::uint32_t>{});
   cpu_job_results_ = allocate_pinned<float>(kMostCpuJobItems * width);
-  runner_ =
-      std::make_unique<JobRunner>(host_experts_, threads, *cpu_job_, cpu_job_inputs_.get(), cpu_job_results_.get());
-  return layers;
+  runner_ = std::make_unique<JobRunner>(store_->host().stacks(), threads, *cpu_job_, cpu_job_inputs_.get(),
+                                        cpu_job_results_.get(), store_->host().layout());
 }
 
-void ExpertCache::set_up_prefetch(Card& card) {
-  if (!side_stream_) {
-    cudaStream_t stream = nullptr;
-    int urgent = 0;
-    check(cudaDeviceGetStreamPriorityRange(nullptr, &urgent));
-    check(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, urgent));
-    side_stream_.reset(stream);
-    std::ranges::generate(arrived_, make_event);
-    std::ranges::generate(used_, make_event);
-    card.reserved_sms = card.serial_streams ? 0 : std::clamp(card.sm_count / 24, 1, 3);
-    card.sm_count -= card.reserved_sms;
-  }
-  check(cudaStreamSynchronize(side_stream_.get()));
-  for (std::size_t layer = 0; layer < layers_.size(); ++layer) {
-    const HostCopy host = host_copy_of(layer);
-    stage_bytes_ = std::max(stage_bytes_, std::size_t{Prediction::kMostStaged} * host.pieces * kStagePieceBytes);
-  }
-  stages_ = allocate_zeroed(2 * stage_bytes_);
-  prefetch_queue_ = allocate_zeroed(sizeof(PrefetchQueue));
-  next_logits_ = allocate_zeroed(sizeof(float) * kMostPredictedRows * kMaxExperts);
-}
-
-void ExpertCache::begin_step(const Context& context) {
-  if (runner_) runner_->expect_cpu_jobs(!context.is_prefill());
-  if (context.card.reserved_sms == 0 || context.is_prefill() || context.size.rows > kMostPredictedRows) return;
-  const cudaError_t status = cudaStreamQuery(side_stream_.get());
-  if (status == cudaErrorNotReady) return;
-  check(status);
-  launch_prefetch(context.card, side_stream_.get(), reinterpret_cast<PrefetchQueue*>(prefetch_queue_.get()));
-}
-
-void ExpertCache::end_step() {
-  if (runner_) runner_->expect_cpu_jobs(false);
-}
-
-KeptExperts ExpertCache::keep(Context& context, std::size_t bytes, int cpu_threads) {
+KeptExperts ExpertCache::keep(const Context& context, const ExpertBudget& budget) {
   if (layers_.empty()) return {};
-  cudaStream_t stream = context.stream;
-  set_up_prefetch(context.card);
-  plan_ = {};
-  slots_.reset();
-  SlotPlan plan = fit_slots(layers_, bytes);
-  slots_ = allocate_zeroed(plan.bytes);
+  check(cudaStreamSynchronize(side_stream_.get()));
+  runner_.reset();
+  store_.reset();
+  zeros_.reset();
+  zero_bytes_ = 0;
   orders_ = allocate_zeroed(sizeof(FetchOrders));
-  if (!traffic_) traffic_ = allocate_pinned<ExpertTraffic>(1);
+  prefetch_queue_ = allocate_zeroed(sizeof(PrefetchQueue));
   *traffic_ = {};
-  const int cpu_layers = start_runner(cpu_threads);
-  std::array<float, kCpuShares> shares;
-  shares.fill(kFirstCpuShare);
-  if (runner_) check(cudaMemcpyAsync(cpu_shares_.get(), &shares, sizeof shares, cudaMemcpyHostToDevice, stream));
-
-  // With nothing known of the traffic, the first experts are as good as any.
-  std::vector<ExpertState> states(layers_.size() * kMaxExperts, {.score = 0, .slot = kNoSlot});
-  for (std::size_t layer = 0; layer < layers_.size(); ++layer) {
-    const LayerSlots& slots = plan.layers[layer];
-    for (int expert = 0; expert < slots.kept; ++expert) states[layer * kMaxExperts + expert].slot = expert;
-    for (int matrix = 0; matrix < kExpertMatrices; ++matrix) {
-      check(cudaMemcpyAsync(slots_.get() + slots.starts[matrix], stacks_of(host_experts_[layer])[matrix],
-                            slots.kept * layers_[layer].sizes[matrix], cudaMemcpyHostToDevice, stream));
-    }
-  }
-  const std::size_t state_bytes = states.size() * sizeof(ExpertState);
-  states_ = allocate_zeroed(state_bytes);
-  check(cudaMemcpyAsync(states_.get(), states.data(), state_bytes, cudaMemcpyHostToDevice, stream));
-  check(cudaStreamSynchronize(stream));
-  plan_ = std::move(plan);
-  return {.count = plan_.kept, .bytes = plan_.bytes, .cpu_layers = cpu_layers};
+  store_ = std::make_unique<ExpertStore>(context.card, context.stream, sources_, budget);
+  KeptExperts kept = store_->summary();
+  kept.cpu_layers = static_cast<int>(std::ranges::count_if(sources_, JobRunner::can_run, &OffloadedLayer::routed));
+  if (budget.cpu_threads > 0 && kept.cpu_layers > 0) start_runner(context, budget.cpu_threads);
+  return kept;
 }
+
+PageSpace* ExpertCache::page_space() const { return store_.get(); }
+int ExpertCache::kept() const { return store_ ? store_->kept_experts() : 0; }
+bool ExpertCache::may_miss() const { return store_ && !store_->is_whole(); }
 
 ExpertTraffic ExpertCache::traffic() const {
   if (!traffic_) return {};
@@ -135,93 +102,160 @@ ExpertTraffic ExpertCache::traffic() const {
           .on_cpu = std::atomic_ref(traffic_->on_cpu).load()};
 }
 
-// Returns the number of layers if the experts are on the GPU.
+// The first layer is never predicted, and pinned layers come first.
+void ExpertCache::reserve_sms(Card& card) const {
+  const int all = card.sm_count + card.reserved_sms;
+  const bool prefetches = may_miss() && store_->host().is_pinned(1) && !card.serial_streams;
+  card.reserved_sms = prefetches ? std::clamp(all / 24, 1, 3) : 0;
+  card.sm_count = all - card.reserved_sms;
+}
+
+ExpertCache::StepTerms ExpertCache::begin_step(Context& context) {
+  if (!store_) return {};
+  StepTerms terms{.outdates_graphs = std::exchange(could_miss_, may_miss()) != may_miss()};
+  reserve_sms(context.card);
+  if (!may_miss()) return terms;
+  if (runner_) runner_->expect_cpu_jobs(!context.is_prefill() && context.size.rows <= kMostCpuJobRows);
+  if (!store_->host().all_pinned()) {
+    for (std::size_t layer = 0; layer < layers_.size(); ++layer) terms.recordable &= !is_staged(context, layer);
+    terms.recordable ? store_->refill() : store_->prepare_staging();
+  }
+  if (context.card.reserved_sms == 0 || context.is_prefill() || context.size.rows > kMostPredictedRows) return terms;
+  if (const cudaError_t status = cudaStreamQuery(side_stream_.get()); status != cudaErrorNotReady) {
+    check(status);
+    launch_prefetch(context.card, side_stream_.get(), reinterpret_cast<PrefetchQueue*>(prefetch_queue_.get()));
+  }
+  return terms;
+}
+
+void ExpertCache::end_step() {
+  if (runner_) runner_->expect_cpu_jobs(false);
+}
+
+// Returns the number of layers if the experts are not offloaded.
 std::size_t ExpertCache::layer_of(const Experts& op) const {
-  return std::ranges::find(host_experts_, op.routed.gate.data, [](const FeedForward& own) { return own.gate.data; }) -
-         host_experts_.begin();
+  if (op.routed.gate.data != nullptr) return sources_.size();
+  return std::ranges::find(sources_, op.router.data, [](const OffloadedLayer& own) { return own.router.data; }) -
+         sources_.begin();
 }
 
 HostCopy ExpertCache::host_copy_of(std::size_t layer) const {
-  HostCopy host{.stacks = stacks_of(host_experts_[layer]), .stage = stages_.get() + layer % 2 * stage_bytes_};
+  const FeedForward& stacks = store_->host().stacks()[layer];
+  HostCopy host{.stacks = {stacks.gate.data, stacks.up.data, stacks.down.data},
+                .pieces = stage_pieces(layers_[layer]),
+                .pinned = store_->host().is_pinned(layer),
+                .stage = stages_.get() + layer % 2 * stage_bytes_};
   std::ranges::copy(layers_[layer].sizes, host.sizes.begin());
-  host.pieces = ceil_div(host.sizes[0] + host.sizes[1] + host.sizes[2], kStagePieceBytes);
   return host;
-}
-
-ExpertState* ExpertCache::states_of(std::size_t layer) const {
-  return reinterpret_cast<ExpertState*>(states_.get()) + layer * kMaxExperts;
 }
 
 bool ExpertCache::cpu_helps(const Context& context, std::size_t layer) const {
   return runner_ && !context.is_prefill() && context.size.rows <= kMostCpuJobRows &&
-         JobRunner::can_run(host_experts_[layer]);
+         JobRunner::can_run(sources_[layer].routed);
+}
+
+// Whether the host must bring the layer's misses.
+bool ExpertCache::is_staged(const Context& context, std::size_t layer) const {
+  return !store_->host().is_pinned(layer) && !cpu_helps(context, layer);
+}
+
+CpuJobLink ExpertCache::cpu_job_link(const Context& context, std::size_t layer) const {
+  if (!cpu_helps(context, layer)) return {};
+  const int size_class = static_cast<int>(std::bit_width(static_cast<unsigned>(context.size.rows - 1)));
+  return {.record = reinterpret_cast<CpuJobRecord*>(record_.get()),
+          .cpu_share =
+              reinterpret_cast<float*>(cpu_shares_.get()) + (store_->host().is_pinned(layer) ? size_class : kCpuShares),
+          .cpu_job = cpu_job_.get(),
+          .inputs = cpu_job_inputs_.get(),
+          .results = cpu_job_results_.get()};
 }
 
 NextRouter ExpertCache::next_router(const Context& context, const Experts& op) const {
   const std::size_t next = layer_of(op) + 1;
-  if (next >= host_experts_.size() || context.size.rows > kMostPredictedRows || routers_[next].rows < op.active)
+  if (!may_miss() || next >= sources_.size() || context.size.rows > kMostPredictedRows ||
+      sources_[next].router.rows < op.active || is_staged(context, next - 1) || is_staged(context, next)) {
     return {};
-  return {Tiles(routers_[next]), reinterpret_cast<float*>(next_logits_.get())};
+  }
+  return {Tiles(sources_[next].router), reinterpret_cast<float*>(next_logits_.get())};
 }
 
 RoutedTiles ExpertCache::bring(Context& context, const Experts& op, Choices choices) {
-  RoutedTiles tiles{Tiles(op.routed.gate), Tiles(op.routed.up), Tiles(op.routed.down)};
   const std::size_t layer = layer_of(op);
-  if (layer == host_experts_.size()) return tiles;
-  const LayerSlots& slots = plan_.layers.at(layer);
+  RoutedTiles tiles{.gate = Tiles(op.routed.gate), .up = Tiles(op.routed.up), .down = Tiles(op.routed.down)};
+  if (layer == sources_.size()) return tiles;
+  std::byte* block = store_ ? store_->start() : zeros_.get();
+  const LayerSlots* slots = store_ ? store_->slots(layer) : reinterpret_cast<const LayerSlots*>(block);
   auto* orders = reinterpret_cast<FetchOrders*>(orders_.get());
-  if (cpu_helps(context, layer)) {
-    const auto size_class = std::bit_width(static_cast<unsigned>(context.size.rows - 1));
-    tiles.cpu_jobs = {reinterpret_cast<CpuJobRecord*>(record_.get()),
-                      reinterpret_cast<float*>(cpu_shares_.get()) + size_class, cpu_job_.get(), cpu_job_inputs_.get(),
-                      cpu_job_results_.get()};
+  tiles.gate.data = tiles.up.data = tiles.down.data = block;
+  tiles.layer = layer;
+  tiles.may_miss = may_miss();
+  tiles.far_apart = store_ && store_->block_bytes() > kChunkListReach;
+  for (int matrix = 0; matrix < kExpertMatrices; ++matrix) {
+    tiles.slots[matrix] = {(tiles.may_miss ? orders->indices : slots->indices)[matrix].data()};
   }
+  if (!tiles.may_miss) return tiles;
+
+  tiles.cpu_jobs = cpu_job_link(context, layer);
+  tiles.streamed = context.is_prefill() && context.size.rows * op.active >= kStreamedChoices * op.router.rows;
   PlanArguments arguments{.step = context.step,
                           .choices = choices,
                           .layer = static_cast<int>(layer),
                           .experts = op.router.rows,
                           .active = op.active,
                           .width = op.router.columns,
+                          .for_good = store_->host().for_good(),
                           .cpu_jobs = tiles.cpu_jobs,
                           .slots = slots,
-                          .states = states_of(layer),
+                          .states = store_->states(layer),
                           .orders = orders,
                           .queue = reinterpret_cast<PrefetchQueue*>(prefetch_queue_.get()),
                           .traffic = traffic_.get(),
-                          .host = host_copy_of(layer)};
+                          .host = host_copy_of(layer),
+                          .to = {block, block, block}};
   if (choices.next_logits != nullptr) {
-    arguments.next = {layers_[layer + 1].count, cpu_helps(context, layer + 1), states_of(layer + 1), cpu_job_.get(),
-                      host_copy_of(layer + 1)};
+    arguments.next = {.experts = layers_[layer + 1].count,
+                      .cpu_helps = cpu_helps(context, layer + 1),
+                      .bus_helps = context.card.reserved_sms > 0 && store_->host().is_pinned(layer + 1),
+                      .states = store_->states(layer + 1),
+                      .cpu_job = cpu_job_.get(),
+                      .host = host_copy_of(layer + 1)};
   }
-  const std::array stacks{&tiles.gate, &tiles.up, &tiles.down};
-  for (int matrix = 0; matrix < kExpertMatrices; ++matrix) {
-    stacks[matrix]->data = arguments.to[matrix] = slots_.get() + slots.starts[matrix];
-    tiles.slots[matrix] = {orders->indices[matrix].data()};
-  }
-  tiles.offloaded = true;
-  tiles.streamed = context.is_prefill() && context.size.rows * op.active >= kStreamedChoices * op.router.rows;
-  if (!tiles.streamed) {
+  if (tiles.streamed) {
+    stream_layer(context, arguments);
+  } else {
     plan_cache(context, arguments);
-    fetch_experts(context, arguments);
-    return tiles;
+    is_staged(context, layer) ? stage_layer(context, arguments) : fetch_experts(context, arguments);
   }
+  return tiles;
+}
+
+void ExpertCache::stream_layer(Context& context, const PlanArguments& arguments) {
   rate_experts(context, arguments);
   for (int matrix = 0; matrix < kExpertMatrices; ++matrix) {
     check(cudaStreamWaitEvent(side_stream_.get(), used_[matrix].get()));
     stream_matrix(side_stream_.get(), arguments, matrix);
     check(cudaEventRecord(arrived_[matrix].get(), side_stream_.get()));
   }
-  return tiles;
+}
+
+// The host waits for the plan, and does the fetch kernel's work.
+void ExpertCache::stage_layer(Context& context, const PlanArguments& arguments) {
+  check(cudaMemcpyAsync(known_orders_.get(), arguments.orders, sizeof(FetchOrders), cudaMemcpyDeviceToHost,
+                        context.stream));
+  check(cudaStreamSynchronize(context.stream));
+  store_->stage_fetches(arguments.layer, *known_orders_);
+  context.separate();
 }
 
 void ExpertCache::multiply(Context& context, const RoutedTiles& tiles, int matrix,
                            const std::function<void()>& product) {
   if (tiles.streamed) {
+    if (is_staged(context, tiles.layer)) store_->stage_missing(tiles.layer, matrix, used_[matrix].get());
     check(cudaStreamWaitEvent(context.stream, arrived_[matrix].get()));
     context.separate();
   }
   product();
-  if (tiles.offloaded) check(cudaEventRecord(used_[matrix].get(), context.stream));
+  if (tiles.may_miss) check(cudaEventRecord(used_[matrix].get(), context.stream));
 }
 
 }  // namespace outrider::ops::cuda

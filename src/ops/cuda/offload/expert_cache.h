@@ -1,5 +1,5 @@
-// The expert cache: it owns the GPU's slots for routed experts that live in host memory, launches the kernels of
-// cache_plan.h around each layer's experts, and starts the threads that run CPU expert jobs.
+// The expert cache's part in a step: it launches the kernels of cache_plan.h around each layer's experts, and starts
+// the threads that run CPU expert jobs. expert_store.h has the memory.
 #pragma once
 
 #include <array>
@@ -16,13 +16,17 @@ class JobRunner;
 
 namespace outrider::ops::cuda {
 
+class ExpertStore;
+
 // Where an Experts operator's kernels find its routed matrices.
 struct RoutedTiles {
   Tiles gate, up, down;
   std::array<SlotTable, kExpertMatrices> slots;
   CpuJobLink cpu_jobs;
-  bool offloaded = false;
+  std::size_t layer = 0;
+  bool may_miss = false;
   bool streamed = false;
+  bool far_apart = false;  // beyond the reach of the half-occupancy kernels' chunk lists
 };
 
 // The next layer's router, which is multiplied beside this layer's unless `logits` is null.
@@ -33,18 +37,29 @@ struct NextRouter {
 
 class ExpertCache {
  public:
+  struct StepTerms {
+    bool outdates_graphs = false;
+    bool recordable = true;  // otherwise the host takes part, between launches
+  };
+
   ExpertCache();
   ExpertCache(const ExpertCache&) = delete;
   ExpertCache& operator=(const ExpertCache&) = delete;
   ~ExpertCache();
 
-  void add(const Matrix& router, const FeedForward& routed);
-  // The stream must be idle. Sets a few SMs aside for the prefetch kernel.
-  KeptExperts keep(Context& context, std::size_t bytes, int cpu_threads);
-  [[nodiscard]] bool empty() const { return layers_.empty(); }
+  // These are Offload's. For the first two the stream must be idle, and they outdate its graphs.
+  void add(OffloadedLayer layer);
+  KeptExperts keep(const Context& context, const ExpertBudget& budget);
+  [[nodiscard]] ExpertSizes sizes() const;
+  [[nodiscard]] PageSpace* page_space() const;
+  [[nodiscard]] int kept() const;
   [[nodiscard]] ExpertTraffic traffic() const;
-  // These start the prefetch kernel and wake the CPU's threads if the step may need them, and let the threads sleep.
-  void begin_step(const Context& context);
+
+  // While experts can miss, a step must end before the next begins.
+  [[nodiscard]] bool may_miss() const;
+  // These start the prefetch kernel, on a few SMs that are taken from the card, and wake the CPU's threads if the step
+  // may need them, and let the threads sleep.
+  StepTerms begin_step(Context& context);
   void end_step();
 
   // A layer changes the residual little, so the next layer's router predicts well from this one's input.
@@ -57,20 +72,24 @@ class ExpertCache {
   void multiply(Context& context, const RoutedTiles& tiles, int matrix, const std::function<void()>& product);
 
  private:
-  int start_runner(int threads);
-  void set_up_prefetch(Card& card);
+  void start_runner(const Context& context, int threads);
+  void reserve_sms(Card& card) const;
   [[nodiscard]] std::size_t layer_of(const Experts& op) const;
   [[nodiscard]] HostCopy host_copy_of(std::size_t layer) const;
-  [[nodiscard]] ExpertState* states_of(std::size_t layer) const;
   [[nodiscard]] bool cpu_helps(const Context& context, std::size_t layer) const;
+  [[nodiscard]] bool is_staged(const Context& context, std::size_t layer) const;
+  [[nodiscard]] CpuJobLink cpu_job_link(const Context& context, std::size_t layer) const;
+  void stream_layer(Context& context, const PlanArguments& arguments);
+  void stage_layer(Context& context, const PlanArguments& arguments);
 
-  std::vector<Matrix> routers_;
-  std::vector<FeedForward> host_experts_;
+  std::vector<OffloadedLayer> sources_;
   std::vector<LayerExperts> layers_;
-  SlotPlan plan_;
-  Buffer slots_{nullptr, nullptr};
-  Buffer states_{nullptr, nullptr};
+  Buffer zeros_{nullptr, nullptr};  // every layer's weights and indices, until there is a store
+  std::size_t zero_bytes_ = 0;
+  std::unique_ptr<ExpertStore> store_;
+  bool could_miss_ = false;  // at the last step
   Buffer orders_{nullptr, nullptr};
+  Pinned<FetchOrders> known_orders_;
   Pinned<ExpertTraffic> traffic_;
   Buffer next_logits_{nullptr, nullptr};
   Buffer prefetch_queue_{nullptr, nullptr};

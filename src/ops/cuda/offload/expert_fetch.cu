@@ -142,16 +142,20 @@ __global__ void __launch_bounds__(2 * kCopyThreads) fetch_kernel(const __grid_co
 // Missing experts take the temporary slots in the order of their numbers.
 __global__ void __launch_bounds__(kCopyThreads) stream_kernel(const __grid_constant__ PlanArguments a, int matrix) {
   __shared__ std::array<int, kMaxExperts> slots;
-  for (int expert = thread_index(); expert < a.experts; expert += kCopyThreads) slots[expert] = a.states[expert].slot;
+  __shared__ std::array<int, kMaxExperts> indices;
+  for (int i = thread_index(); i < a.experts; i += kCopyThreads) {
+    slots[i] = a.states[i].slot;
+    indices[i] = a.slots->indices[matrix][i];
+  }
   __syncthreads();
   const int thread = block_index() * kCopyThreads + thread_index();
   const std::size_t size = a.host.sizes[matrix];
   std::size_t offset = std::size_t{kWord} * thread;
-  for (int expert = 0, temporary = a.slots.kept; expert < a.experts; ++expert) {
+  for (int expert = 0, temporary = a.slots->kept; expert < a.experts; ++expert) {
     const bool missing = slots[expert] == kNoSlot;
-    const int index = a.slots.index(matrix, missing ? temporary++ : slots[expert]);
+    const int index = indices[missing ? temporary++ : slots[expert]];
     if (thread == 0) a.orders->indices[matrix][expert] = index;
-    if (!missing) continue;
+    if (!missing || !a.host.pinned) continue;
     const std::byte* from = a.host.stacks[matrix] + expert * size;
     std::byte* to = a.to[matrix] + index * size;
     for (; offset < size; offset += std::size_t{kWord} * gridDim.x * kCopyThreads) {
@@ -204,14 +208,15 @@ __global__ void __launch_bounds__(kPrefetchThreads) prefetch_kernel(PrefetchQueu
 
 }  // namespace
 
+// Of a layer that is not pinned nothing is fetched, and the kernel only hands on the prediction.
 void fetch_experts(Context& context, const PlanArguments& arguments) {
-  context.launch(fetch_kernel, {dim3(context.card.sm_count), 2 * kCopyThreads}, arguments);
+  context.launch(fetch_kernel, {dim3(arguments.host.pinned ? context.card.sm_count : 1), 2 * kCopyThreads}, arguments);
 }
 
 void stream_matrix(cudaStream_t stream, PlanArguments arguments, int matrix) {
   constexpr int kBlocks = 96;
   std::array<void*, 2> pointers{&arguments, &matrix};
-  check(cudaLaunchKernel(stream_kernel, kBlocks, kCopyThreads, pointers.data(), 0, stream));
+  check(cudaLaunchKernel(stream_kernel, arguments.host.pinned ? kBlocks : 1, kCopyThreads, pointers.data(), 0, stream));
 }
 
 // The kernel asks for all the shared memory, so that the steps' kernels keep to the other SMs.
