@@ -1,6 +1,5 @@
 #include "model/state_layout.h"
 
-#include <algorithm>
 #include <span>
 
 namespace outrider {
@@ -21,17 +20,10 @@ LayerState indexer_state(const ops::IndexerShape& shape) {
 // Evenly spaced layers of one shape share an entry, since the operator has room for only a few.
 void StateLayout::commit(const ops::Strips& own) {
   for (ops::Strips& other : std::span(keeper_.strips).first(keeper_.strip_kinds)) {
-    if (other.stride != own.stride || other.token_bytes != own.token_bytes || other.tokens != own.tokens ||
-        other.block_tokens != own.block_tokens) {
-      continue;
-    }
+    const bool alike = other.count == own.count && other.stride == own.stride && other.token_bytes == own.token_bytes &&
+                       other.tokens == own.tokens && other.block_tokens == own.block_tokens;
     const int distance = static_cast<int>(own.page_offset - other.page_offset);
-    if (other.layers == 1 && distance == other.count * other.stride) {
-      other.count += own.count;
-      return;
-    }
-    const bool is_sparse = std::ranges::any_of(keeper_.strips, &ops::Strips::block_tokens);
-    if (is_sparse && other.count == own.count && (other.layers == 1 || distance == other.layers * other.layer_stride)) {
+    if (alike && (other.layers == 1 || distance == other.layers * other.layer_stride)) {
       other.layer_stride = distance / other.layers++;
       return;
     }

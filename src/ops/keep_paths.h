@@ -67,33 +67,6 @@ struct KeepPaths {
   }
 };
 
-#ifdef __CUDACC__
-// The GPU does not yet take layers, rings and blocks.
-// Moves one of the words() along a path. Rows only move down, and in rising order, so none is overwritten too soon.
-OUTRIDER_PORTABLE void keep_word(const KeepPaths& op, const KeptPath& path, int word) {
-  const auto move = [&](auto&& address) {
-    for (int depth = 1; depth < path.length; ++depth) {
-      if (path.rows[depth] == depth) continue;
-      *reinterpret_cast<std::uint32_t*>(address(path.start + depth)) =
-          *reinterpret_cast<const std::uint32_t*>(address(path.start + path.rows[depth]));
-    }
-  };
-  int byte = 4 * word;
-  for (const Strips& kind : op.strips) {
-    if (byte < kind.count * kind.token_bytes) {
-      const int within = byte / kind.token_bytes * kind.stride + byte % kind.token_bytes;
-      return move([&](int index) {
-        const int token = index % kPageTokens * kind.token_bytes;
-        return op.cache + path.pages[index / kPageTokens] * op.page_bytes + kind.page_offset + within + token;
-      });
-    }
-    byte -= kind.count * kind.token_bytes;
-  }
-  if (byte >= op.ring_row_bytes) return;
-  move(
-      [&](int index) { return path.ring + static_cast<std::size_t>(index % op.ring_rows) * op.ring_row_bytes + byte; });
-}
-#else
 // Moves one of the words() along a path. Rows only move down, and in rising order, so none is overwritten too soon.
 OUTRIDER_PORTABLE void keep_word(const KeepPaths& op, const KeptPath& path, int word) {
   const auto copy = [](std::byte* to, const std::byte* from) {
@@ -129,6 +102,5 @@ OUTRIDER_PORTABLE void keep_word(const KeepPaths& op, const KeptPath& path, int 
   };
   for_each_move([&](int to, int from) { copy(address(to), address(from)); });
 }
-#endif
 
 }  // namespace outrider::ops

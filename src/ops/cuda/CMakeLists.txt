@@ -11,6 +11,7 @@ outrider_room(ops_cuda
     device.cpp
     attention/attention.cu attention/attention_inputs.cu attention/prefill.cu
     attention/cache_map.cpp attention/pipeline_prefill.cu attention/pipeline_tree.cu
+    attention/indexer_choice.cu attention/indexer_inputs.cu attention/indexer_scores.cu attention/sparse.cu
     delta_rule/chunks.cu delta_rule/prefill.cu delta_rule/tree.cu delta_rule/walk.cu
     drafting/block_attention.cu drafting/draft_rows.cu drafting/select.cu
     embed/embed.cu embed/rms_norm.cu

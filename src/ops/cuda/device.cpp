@@ -7,6 +7,7 @@
 #include <utility>
 #include <vector>
 
+#include "ops/cuda/attention/sparse.h"
 #include "ops/cuda/delta_rule/state.h"
 #include "ops/cuda/drafting/drafting.h"
 #include "ops/cuda/experts/expert_plan.h"
@@ -47,7 +48,12 @@ struct QueuedStep {
   Event done;
 };
 
-class CudaDevice final : public Device, public CopyStreams, public Offload, public Transfers, public LaunchQueue {
+class CudaDevice final : public Device,
+                         public CopyStreams,
+                         public Offload,
+                         public Transfers,
+                         public LaunchQueue,
+                         public SparseMixer {
  public:
   explicit CudaDevice(const SelectedCard& selected)
       : index_(selected.info.index), info_(selected.info), context_bytes_(selected.context_bytes) {
@@ -242,6 +248,7 @@ class CudaDevice final : public Device, public CopyStreams, public Offload, publ
   void apply(const Embed& op) override { embed(context_, op); }
   void apply(const MtpInput& op) override { mtp_input(context_, op); }
   void apply(const Attention& op) override { attend(context_, op); }
+  void apply(const SparseAttention& op) override { attend_sparse(context_, op); }
   void apply(const LmHead& op) override { lm_head(context_, op); }
   void apply(const Sample& op) override { sample(context_, op); }
   Drafting* drafting() override { return &drafting_; }

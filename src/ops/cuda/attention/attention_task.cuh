@@ -22,8 +22,10 @@ struct Softmax {
   std::array<float, 2> total{};  // this lane's part of the denominator
   std::array<int2, 2> visible;   // the first key and the last
 
-  OUTRIDER_DEVICE void add_tile(int stage, int first_key) {
+  // mask(q) has a bit for each key of the tile, and hides those whose bit is 0.
+  OUTRIDER_DEVICE void add_tile(int stage, int first_key, auto&& mask) {
     const int lane = lane_not_hoisted();
+    const std::array<Word, 2> hidden{~mask(0) >> lane % 4 * 2, ~mask(1) >> lane % 4 * 2};
     std::array<Sums, kKeys / 8> scores{};
 #pragma unroll
     for (int d = 0; d < Size / 32; ++d) {
@@ -33,6 +35,10 @@ struct Softmax {
         mma(scores[n], queries[2 * d], keys[0], keys[1]);
         mma(scores[n], queries[2 * d + 1], keys[2], keys[3]);
       }
+    }
+#pragma unroll
+    for (int i = 0; i < kKeys / 2; ++i) {
+      if ((hidden[i / 2 % 2] >> (i / 4 * 8 + i % 2) & 1) != 0) scores[i / 4][i % 4] = -INFINITY;
     }
     rescale(weigh(scores, first_key));
 #pragma unroll
@@ -134,10 +140,16 @@ OUTRIDER_DEVICE void finish_queries(const Task& task, int warp_query, const Lane
   }
 }
 
+struct NoMask {
+  OUTRIDER_DEVICE Word operator()(int /*row*/, int /*first_key*/) const { return kAllLanes; }
+};
+
 // Calls finish(softmax, q, row, head, total) for each real query of this lane. keys_at(position) gives the first
-// and the last key that a row sees.
-template <int Size, int Parts>
-OUTRIDER_DEVICE void run_task(const AttentionArguments& a, const Task& task, auto&& keys_at, auto&& finish) {
+// and the last key that a row sees, and mask(row, first key) may hide some of a tile's. A task that derives from Task
+// may have its own locate() and prefetch_page().
+template <int Size, int Parts, class Mask = NoMask>
+OUTRIDER_DEVICE void run_task(const AttentionArguments& a, const auto& task, auto&& keys_at, auto&& finish,
+                              Mask mask = {}) {
   const int warp_query = task.first_query + warp_index() / Parts * 16;
   const bool busy = warp_query < task.end_query;
   KeyPlace place = locate(task, 0);
@@ -157,10 +169,11 @@ OUTRIDER_DEVICE void run_task(const AttentionArguments& a, const Task& task, aut
     __syncthreads();
     request_tile<Size>(a, task, nth + kStages - 1, place);
     place = locate(task, nth + kStages);
-    // A Q8 tile is loaded synchronously to be dequantised, so its page is prefetched into L2.
-    if (a.op.cache_type == CacheType::Q8 && nth % kPageTiles == 0)
+    // A quantised tile is loaded synchronously to be dequantised, so its page is prefetched into L2.
+    if (a.op.cache_type != CacheType::F16 && nth % kPageTiles == 0)
       prefetch_page(a, task, nth / kPageTiles + kStages - 1);
-    if (busy) softmax.add_tile(nth % kStages, task.first_key(nth));
+    const int first_key = task.first_key(nth);
+    if (busy) softmax.add_tile(nth % kStages, first_key, [&](int q) { return mask(own.row[q], first_key); });
   }
   finish_queries(task, warp_query, own, softmax, finish);
 }

@@ -63,9 +63,16 @@ OUTRIDER_DEVICE uint4 widen_quants(Word first, Word second, half scale) {
   return {pair(first, 0x4140), pair(first, 0x4342), pair(second, 0x4140), pair(second, 0x4342)};
 }
 
+// Gives as signed bytes the first 16 levels of a Q4 block, or the second.
+OUTRIDER_DEVICE uint4 unpack_levels(uint4 block, int part) {
+  const auto unpack = [&](Word word) { return ((word >> 4 * part & 0x0f0f0f0fU) + 0x78787878U) ^ 0x80808080U; };
+  return {unpack(block.x), unpack(block.y), unpack(block.z), unpack(block.w)};
+}
+
 template <int Size>
-OUTRIDER_DEVICE void widen_tile(const std::byte* own_page, int own_offset, int to_values, int stage) {
+OUTRIDER_DEVICE void widen_tile(const std::byte* own_page, int own_offset, int to_values, int stage, bool four_bits) {
   constexpr int kRuns = Size / 16;
+  const int to_scales = four_bits ? kPageTokens * Size / 2 : kPageTokens * Size;
 #pragma unroll 2
   for (int i = not_hoisted(thread_index()); i < kKeys * kRuns; i += thread_count()) {
     const std::byte* page = from_lane(own_page, i / kRuns);
@@ -74,12 +81,13 @@ OUTRIDER_DEVICE void widen_tile(const std::byte* own_page, int own_offset, int t
     std::array<half, 2> scales;
 #pragma unroll
     for (int part = 0; part < 2; ++part, page += to_values) {
-      quants[part] = __ldcg(reinterpret_cast<const uint4*>(page + first));
-      scales[part] = __ldcg(reinterpret_cast<const half*>(page + kPageTokens * Size) + first / kCacheBlock);
+      quants[part] = __ldcg(reinterpret_cast<const uint4*>(page + (four_bits ? first / kCacheBlock * 16 : first)));
+      scales[part] = __ldcg(reinterpret_cast<const half*>(page + to_scales) + first / kCacheBlock);
     }
 #pragma unroll
     for (int part = 0; part < 2; ++part) {
       const int key = part * kKeys + i / kRuns;
+      if (four_bits) quants[part] = unpack_levels(quants[part], i % 2);
       at<uint4>(tile_piece<Size>(stage, key, i % kRuns * 2)) =
           widen_quants(quants[part].x, quants[part].y, scales[part]);
       at<uint4>(tile_piece<Size>(stage, key, i % kRuns * 2 + 1)) =
@@ -90,7 +98,7 @@ OUTRIDER_DEVICE void widen_tile(const std::byte* own_page, int own_offset, int t
 
 // The whole block calls this.
 template <int Size>
-OUTRIDER_DEVICE void request_tile(const AttentionArguments& a, const Task& task, int nth, KeyPlace place) {
+OUTRIDER_DEVICE void request_tile(const AttentionArguments& a, const auto& task, int nth, KeyPlace place) {
   constexpr int kPieces = Size / 8;
   constexpr int kRowBytes = Size * sizeof(half);
   if (task.first_key(nth) <= task.last_position) {
@@ -106,8 +114,8 @@ OUTRIDER_DEVICE void request_tile(const AttentionArguments& a, const Task& task,
         cp_async(to + kKeys * kRowBytes, from + to_values);
       }
     };
-    if (a.op.cache_type == CacheType::Q8) {
-      widen_tile<Size>(page, place.offset, to_values, stage);
+    if (a.op.cache_type != CacheType::F16) {
+      widen_tile<Size>(page, place.offset, to_values, stage, a.op.cache_type == CacheType::Q4);
     } else if (task.is_old(nth)) {
       const std::byte* tile = page + nth % kPageTiles * kKeys * kRowBytes;
       copy_pieces([&](unsigned i) { return tile + i * 16; });
