@@ -165,8 +165,8 @@ NamedDevice parse_device(std::string_view text) {
 }
 
 CacheChoice parse_cache_type(std::string_view text) {
-  constexpr std::array<std::string_view, 2> kNames{"f16", "q8_0"};
-  return std::array{CacheChoice::F16, CacheChoice::Q8}.at(parse_choice(text, kNames));
+  constexpr std::array<std::string_view, 3> kNames{"f16", "q8_0", "q4_0"};
+  return std::array{CacheChoice::F16, CacheChoice::Q8, CacheChoice::Q4}.at(parse_choice(text, kNames));
 }
 
 DrafterChoice parse_drafters(std::string_view text) {

@@ -58,7 +58,7 @@ void add_memory_flags(Flags& command, EngineOptions& to) {
             [&to](const std::string& given) { to.rope_scale = parse_number(given, 1.F, 64.F); });
   add.tokens("--cache-tokens", "Tokens cached for all requests together (default: what fits)", to.cache_tokens, 2,
              1 << 30);
-  add.value("--kv-type", "NAME", "f16, or q8_0: half the cache's memory, slightly other text (default f16)",
+  add.value("--kv-type", "NAME", "f16, q8_0 or q4_0: fewer bits save memory and change the text (default f16)",
             [&to](const std::string& given) { to.cache_type = parse_cache_type(given); });
   add.value("--gpu-memory", "GIB", "The most GPU memory that the process may hold (default: what is free)",
             [&to](const std::string& given) { to.gpu_memory_bytes = parse_bytes(given, 'G', 0.1); });

@@ -49,7 +49,7 @@ constexpr auto kFlagHints = std::to_array<Hint>({
     {"-t -tb --threads-batch", "--threads"},
     {"-np --parallel --max-num-seqs --max-running-requests", "--max-requests"},
     {"-ctk -ctv --cache-type-k --cache-type-v --kv-cache-dtype", "--kv-type",
-     "use --kv-type, f16 or q8_0, for keys and values together"},
+     "use --kv-type, f16, q8_0 or q4_0, for keys and values together"},
     {"-cram --cache-ram --swap-space", "--prefix-host-mb"},
     {"--slot-save-path --prompt-cache", "--cache-dir"},
     {"-ngl --gpu-layers --n-gpu-layers", "--device",

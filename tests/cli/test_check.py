@@ -71,6 +71,12 @@ def test_a_coarse_quantisation_passes_and_its_divergence_is_given(outrider, pock
     assert 0.01 < report.numbers("against")[0] < 1
 
 
+def test_the_divergence_of_a_quantised_cache_is_given(outrider, pocket_gguf):
+    report = Report(outrider, pocket_gguf, "--kv-type", "q4_0")
+    assert report.status == 0, report.text
+    assert 0 < report.numbers("KV cache")[0] < 0.1
+
+
 def test_another_tokenizer_is_refused(outrider, pocket, pocket_gguf, tmp_path):
     model = pocket.copy()
     merges, types = model.keys["tokenizer.ggml.merges"]

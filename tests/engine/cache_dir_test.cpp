@@ -151,6 +151,7 @@ TEST(CacheFolder, IsKeyedByAllThatDecidesBits) {
   };
   EXPECT_EQ(cached([](EngineOptions&) {}), 0);
   EXPECT_EQ(cached([](EngineOptions& to) { to.cache_type = CacheChoice::Q8; }), 0);
+  EXPECT_EQ(cached([](EngineOptions& to) { to.cache_type = CacheChoice::Q4; }), 0);
   EXPECT_EQ(cached([](EngineOptions& to) { to.rope_scale = 2; }), 0);
   EXPECT_EQ(cached([](EngineOptions& to) { to.speculation.drafters = DrafterChoice::Off; }), 0) << "no MTP layer";
   EXPECT_EQ(cached([](EngineOptions& to) { to.context_tokens = 512, to.threads = 2; }), 64);

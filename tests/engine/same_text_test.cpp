@@ -66,20 +66,24 @@ TEST_P(SameText, AtEveryDepthAndWithEveryDrafter) {
   for (const auto& [setting, replies] : fixed) expect_accepted_and_rejected(replies);
 }
 
-TEST_P(SameText, WithAnEightBitCache) {
-  EngineOptions rounded = options();
-  rounded.cache_type = CacheChoice::Q8;
-  rounded.speculation.draft_tokens = 7;
-  Engine engine(kPocket, rounded);
+TEST_P(SameText, WithAQuantisedCache) {
   const Request request = sampled(random_tokens(300, 1) + cases()[6].prompt, 48, 5);
-  const Reply drafted = generate(engine, request);
-  expect_accepted_and_rejected({drafted});
-  engine.set_speculation({kOff});
-  const Reply hit = generate(engine, request);
-  EXPECT_GT(hit.summary.cached_tokens, 0);
-  EXPECT_EQ(hit.bits(), drafted.bits());
   Engine exact(kPocket, options());
-  EXPECT_NE(generate(exact, request).bits(), drafted.bits());
+  Reply finer = generate(exact, request);
+  for (const CacheChoice type : {CacheChoice::Q8, CacheChoice::Q4}) {
+    EngineOptions rounded = options();
+    rounded.cache_type = type;
+    rounded.speculation.draft_tokens = 7;
+    Engine engine(kPocket, rounded);
+    const Reply drafted = generate(engine, request);
+    expect_accepted_and_rejected({drafted});
+    engine.set_speculation({kOff});
+    const Reply hit = generate(engine, request);
+    EXPECT_GT(hit.summary.cached_tokens, 0);
+    EXPECT_EQ(hit.bits(), drafted.bits());
+    EXPECT_NE(finer.bits(), drafted.bits());
+    finer = drafted;
+  }
 }
 
 TEST_P(SameText, ForSixtyFourRequestsThatComeAndCancelAtRandom) {
@@ -367,7 +371,7 @@ TEST_P(SameText, ThroughRandomTrees) {
     if (i % 4 == 1) request.constraint = std::make_shared<Capricious>();
     if (i % 2 == 0) request.stop_tokens = {end_of_turn()};
   }
-  for (const CacheChoice cache_type : {CacheChoice::F16, CacheChoice::Q8}) {
+  for (const CacheChoice cache_type : {CacheChoice::F16, CacheChoice::Q8, CacheChoice::Q4}) {
     EngineOptions chosen = options();
     chosen.cache_type = cache_type;
     std::vector<Teaser::Knowledge> known(requests.size());

@@ -20,6 +20,7 @@ outrider_tests(model
           published_layouts_test.cpp qwen4_files_test.cpp
           cache_type_test.cpp checkpoint_test.cpp logits_test.cpp draft_rounds_test.cpp model_test.cpp sequence.cpp
           shards_test.cpp shortlist_test.cpp
+          shortlist_test.cpp state_layout_test.cpp
           streamed_weights_test.cpp
   LINKS outrider_model outrider_rank_script outrider_test_models outrider_test_workbench outrider_text)
 

@@ -91,6 +91,13 @@ TEST_P(BlockDraft, StaysCloseWithEightBitWeightsAndCache) {
   compare(options, 0.05);
 }
 
+TEST_P(BlockDraft, StaysCloseWithAFourBitCache) {
+  ModelOptions options = kTestOptions;
+  options.quantise_draft = false;
+  options.cache_type = ops::CacheType::Q4;
+  compare(options, 0.3);
+}
+
 INSTANTIATE_TEST_SUITE_P(, BlockDraft,
                          testing::Combine(testing::Values("cpu", "cuda"),
                                           testing::Values("dflash", "dflash2", "dspark", "speculators-dspark",

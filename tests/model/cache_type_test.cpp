@@ -1,4 +1,4 @@
-// What the 8-bit cache does to the trained model's predictions.
+// What the 8-bit and 4-bit caches do to the trained model's predictions.
 #include <fmt/core.h>
 
 #include <algorithm>
@@ -21,7 +21,7 @@ std::vector<double> log_softmax(std::span<const float> logits) {
   return out;
 }
 
-class EightBitCache : public DeviceTest, public testing::WithParamInterface<std::string> {
+class QuantisedCache : public DeviceTest, public testing::WithParamInterface<std::string> {
  protected:
   void SetUp() override { open_device(GetParam()); }
 
@@ -50,24 +50,32 @@ class EightBitCache : public DeviceTest, public testing::WithParamInterface<std:
   }
 };
 
-INSTANTIATE_TEST_SUITE_P(, EightBitCache, testing::Values("cpu", "cuda"), [](const auto& test) { return test.param; });
+INSTANTIATE_TEST_SUITE_P(, QuantisedCache, testing::Values("cpu", "cuda"), [](const auto& test) { return test.param; });
 
-TEST_P(EightBitCache, DivergesLittleFromFp16) {
+TEST_P(QuantisedCache, DivergesLittleFromFp16) {
   const Rows exact = predictions(ops::CacheType::F16);
-  const Rows rounded = predictions(ops::CacheType::Q8);
-  double mean = 0;
-  double largest = 0;
-  for (std::size_t row = 0; row < exact.size(); ++row) {
-    const std::vector<double> p = log_softmax(exact[row]);
-    const std::vector<double> q = log_softmax(rounded[row]);
-    double divergence = 0;
-    for (std::size_t i = 0; i < p.size(); ++i) divergence += std::exp(p[i]) * (p[i] - q[i]);
-    mean += divergence / static_cast<double>(exact.size());
-    largest = std::max(largest, divergence);
-  }
-  fmt::print("KL divergence over {} tokens: mean {:.2g}, largest {:.2g} nats\n", exact.size(), mean, largest);
-  EXPECT_GT(mean, 0);
-  EXPECT_LT(mean, 1e-3);
+  const auto mean_divergence = [&](const char* name, ops::CacheType type) {
+    const Rows rounded = predictions(type);
+    double mean = 0;
+    double largest = 0;
+    for (std::size_t row = 0; row < exact.size(); ++row) {
+      const std::vector<double> p = log_softmax(exact[row]);
+      const std::vector<double> q = log_softmax(rounded[row]);
+      double divergence = 0;
+      for (std::size_t i = 0; i < p.size(); ++i) divergence += std::exp(p[i]) * (p[i] - q[i]);
+      mean += divergence / static_cast<double>(exact.size());
+      largest = std::max(largest, divergence);
+    }
+    fmt::print("{}: KL divergence over {} tokens: mean {:.2g}, largest {:.2g} nats\n", name, exact.size(), mean,
+               largest);
+    return mean;
+  };
+  const double eight_bits = mean_divergence("q8_0", ops::CacheType::Q8);
+  const double four_bits = mean_divergence("q4_0", ops::CacheType::Q4);
+  EXPECT_GT(eight_bits, 0);
+  EXPECT_LT(eight_bits, 1e-3);
+  EXPECT_GT(four_bits, eight_bits);
+  EXPECT_LT(four_bits, 2e-2);
 }
 
 }  // namespace

@@ -100,6 +100,14 @@ void compare_with_cpu(const Subject& subject, std::span<const TokenId> tokens, s
   }
 }
 
+void compare_with_fp16_cache(const Subject& subject, std::span<const TokenId> tokens) {
+  EngineOptions options = subject.options;
+  options.cache_type = CacheChoice::F16;
+  const std::vector<Logprobs> exact = Scorer(subject.checkpoint, options).predictions(tokens);
+  Scorer rounded(subject.checkpoint, subject.options);
+  Findings::tell("KV cache", diverge(exact, rounded, tokens).text());
+}
+
 // The model is loaded once for each thing that it is compared with, and never twice at a time.
 void examine_predictions(const Subject& subject, bool on_gpu, const std::optional<Subject>& other, Findings& findings) {
   const std::span<const TokenId> tokens = subject.text.without_repeat();
@@ -127,6 +135,9 @@ void examine_predictions(const Subject& subject, bool on_gpu, const std::optiona
     findings.attempt("decoding", [&] {
       judge_rounding("decoding", diverge(prefilled, scorer, few, ops::StepKind::Tree), findings);
     });
+  }
+  if (subject.options.cache_type != CacheChoice::F16) {
+    findings.attempt("KV cache", [&] { compare_with_fp16_cache(subject, tokens); });
   }
   findings.attempt("value heads", [&] { examine_value_heads(subject, losses, findings); });
   findings.attempt("RoPE base", [&] { examine_rope_base(subject, losses, findings); });

@@ -69,9 +69,9 @@ OUTRIDER_DEVICE void store_gathered(const SparseArguments& a, const Softmax<Size
   }
 }
 
-// A limit of 168 registers leaves room on the SM for the two kernels that follow.
+// A limit of 192 registers leaves room on the SM for the two kernels that follow.
 template <int Size>
-__global__ void __maxnreg__(168) gather_kernel(const __grid_constant__ SparseArguments a) {
+__global__ void __maxnreg__(192) gather_kernel(const __grid_constant__ SparseArguments a) {
   pdl_trigger();
   touch_arguments(a);
   const int row = a.first_row + block_index();
