@@ -175,6 +175,7 @@ void check(const Arguments& arguments) {
   const bool on_gpu = examine_replies(subject, findings);
   findings.attempt("norms", [&] { examine_norms(subject, findings); });
   findings.attempt("perplexity", [&] { examine_predictions(subject, on_gpu, other, findings); });
+  findings.attempt("MTP norm", [&] { examine_mtp_norm(subject); });
   print(stdout, fmt::format("{} in {:.0f} s\n", findings.failed().empty() ? "passed" : "FAILED", watch.seconds()));
   if (!findings.failed().empty()) {
     throw std::runtime_error(fmt::format("implausible: {}", fmt::join(findings.failed(), ", ")));

@@ -119,4 +119,25 @@ void examine_rope_base(const Subject& subject, std::span<const double> losses, F
   }
 }
 
+// Both norms draft after the same tokens, so the difference has a much smaller error than either share.
+void examine_mtp_norm(const Subject& subject) {
+  ModelConfig config = subject.checkpoint.config();
+  if (config.streams.count == 0 || !config.has_mtp) return;
+  const auto accepted = [&](bool each_stream) {
+    config.mtp_norms_each_stream = each_stream;
+    Scorer scorer(subject.checkpoint.with_config(config), subject.options, true);
+    return scorer.accepted_drafts(subject.text.without_repeat());
+  };
+  const std::vector<double> together = accepted(false);
+  const std::vector<double> apart = accepted(true);
+  const Estimate gain = advantage(together, apart);
+  const char* verdict =
+      gain.mean > 0 ? "the second is accepted more; please report this" : "the first is accepted more";
+  Findings::tell("MTP norm",
+                 fmt::format("of {} first drafts, {:.1f}% are accepted with one norm over all streams, which is used, "
+                             "and {:.1f}% with one over each (+- {:.1f} between them): {}",
+                             together.size(), 100 * estimate(together).mean, 100 * estimate(apart).mean,
+                             100 * gain.error, std::abs(gain.mean) > 2 * gain.error ? verdict : "no clear difference"));
+}
+
 }  // namespace outrider::cli

@@ -16,4 +16,7 @@ void examine_norms(const Subject& subject, Findings& findings);
 void examine_value_heads(const Subject& subject, std::span<const double> losses, Findings& findings);
 void examine_rope_base(const Subject& subject, std::span<const double> losses, Findings& findings);
 
+// Engines differ on the norm of MTP's input in a model with several residual streams. This loads it under each.
+void examine_mtp_norm(const Subject& subject);
+
 }  // namespace outrider::cli

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <functional>
+#include <iterator>
 #include <numeric>
 #include <stdexcept>
 #include <utility>
@@ -12,11 +14,11 @@
 namespace outrider::cli {
 namespace {
 
-EngineOptions for_scoring(EngineOptions options) {
+EngineOptions for_scoring(EngineOptions options, bool with_mtp) {
   options.context_tokens = Scorer::kMaxTokens;
   options.cache_tokens = Scorer::kMaxTokens;
   options.max_requests = ops::kUsualStepRows / ops::kMaxTreeRows;  // a step then has room for the most draws
-  options.speculation = {.drafters = DrafterChoice::Off};
+  options.speculation = {.drafters = with_mtp ? DrafterChoice::Mtp : DrafterChoice::Off};
   options.draft.clear();
   options.prefix_device_bytes = options.prefix_host_bytes = 0;
   return options;
@@ -34,8 +36,8 @@ Logprobs log_softmax(std::vector<float> logits) {
 
 }  // namespace
 
-Scorer::Scorer(const Checkpoint& checkpoint, const EngineOptions& options)
-    : loaded_(checkpoint, for_scoring(options), notes_) {
+Scorer::Scorer(const Checkpoint& checkpoint, const EngineOptions& options, bool with_mtp)
+    : loaded_(checkpoint, for_scoring(options, with_mtp), notes_) {
   Model& model = loaded_.model();
   settle_scratch(model, loaded_.device(), loaded_.layout());
   loaded_.keep_experts(notes_);
@@ -48,13 +50,18 @@ Scorer::Scorer(const Checkpoint& checkpoint, const EngineOptions& options)
   loaded_.device().upload(model.handles().address(memory_.pages), std::as_bytes(std::span(pages)));
 }
 
-ops::Handle Scorer::allocate(std::size_t bytes) {
-  return loaded_.model().handles().add(buffers_.emplace_back(loaded_.device().allocate(bytes)).get());
+ops::Handle Scorer::allocate(std::size_t bytes, std::size_t count) {
+  return loaded_.model().handles().add(buffers_.emplace_back(loaded_.device().allocate(bytes * count)).get(), bytes);
+}
+
+void Scorer::clear_state() {
+  Model& model = loaded_.model();
+  if (model.state_bytes() > 0) loaded_.device().zero(model.handles().address(memory_.state), model.state_bytes());
 }
 
 std::vector<double> Scorer::losses(std::span<const TokenId> tokens, const Reading& reading) {
   Model& model = loaded_.model();
-  if (model.state_bytes() > 0) loaded_.device().zero(model.handles().address(memory_.state), model.state_bytes());
+  clear_state();
   const bool decodes = reading.kind == ops::StepKind::Tree;
   const int prefill_rows = std::min(model.options().max_draws, model.options().max_prefill_rows);
   const std::size_t step_rows = decodes ? ops::kMaxTreeRows / 2 : prefill_rows / ops::kPageTokens * ops::kPageTokens;
@@ -87,6 +94,36 @@ std::vector<Logprobs> Scorer::predictions(std::span<const TokenId> tokens) {
   std::vector<Logprobs> found;
   losses(tokens, {.visit = [&](std::size_t, Logprobs&& prediction) { found.push_back(std::move(prediction)); }});
   return found;
+}
+
+std::vector<double> Scorer::accepted_drafts(std::span<const TokenId> tokens) {
+  constexpr int kHiddenRows = 2 * ops::kPageTokens;
+  Model& model = loaded_.model();
+  clear_state();
+  const ops::Handle hidden = allocate(model.hidden_bytes(), kHiddenRows);
+  StepBuilder builder;
+  // MTP cannot draw in a step that starts at position 0.
+  const auto greedy_tokens = [&](int start, bool is_mtp) {
+    builder.start(ops::StepKind::Prefill);
+    builder.add_sequence(memory_, start);
+    builder.follow(tokens);
+    for (int at = start; at < std::min(start + ops::kPageTokens, static_cast<int>(tokens.size())); ++at) {
+      ops::Row& row = builder.add_row(tokens[at]);
+      if (!is_mtp) row.hidden_out = hidden.at(at % kHiddenRows);
+      if (is_mtp && at > 0) row.hidden_in = hidden.at((at - 1) % kHiddenRows);
+      if (start > 0) builder.add_draw({.position = at + 1});
+    }
+    is_mtp ? model.run_mtp(builder.step(), model.shortlists().count() - 1) : model.run(builder.step());
+    std::vector<TokenId> drawn;
+    for (const ops::Drawn& one : loaded_.device().wait()) drawn.push_back(one.token);
+    return drawn;
+  };
+  std::vector<double> accepted;
+  for (int start = 0; start < std::ssize(tokens); start += ops::kPageTokens) {
+    const std::vector<TokenId> own = greedy_tokens(start, false);
+    std::ranges::transform(own, greedy_tokens(start, true), std::back_inserter(accepted), std::equal_to());
+  }
+  return accepted;
 }
 
 }  // namespace outrider::cli

@@ -27,14 +27,17 @@ class Scorer {
  public:
   static constexpr int kMaxTokens = 4096;
 
-  Scorer(const Checkpoint& checkpoint, const EngineOptions& options);
+  Scorer(const Checkpoint& checkpoint, const EngineOptions& options, bool with_mtp = false);
 
   // Minus the log-probability of each token; 0 for the first. Throws if a logit is not finite.
   std::vector<double> losses(std::span<const TokenId> tokens, const Reading& reading = {});
   std::vector<Logprobs> predictions(std::span<const TokenId> tokens);
+  // After each token from the second page on: 1 if MTP's first greedy draft is the model's own choice, and else 0.
+  std::vector<double> accepted_drafts(std::span<const TokenId> tokens);
 
  private:
-  ops::Handle allocate(std::size_t bytes);
+  ops::Handle allocate(std::size_t bytes, std::size_t count = 1);
+  void clear_state();
 
   std::vector<std::string> notes_;
   LoadedModel loaded_;
