@@ -123,6 +123,22 @@ void note_unmet_options(const EngineOptions& options, const Checkpoint& checkpoi
     notes.emplace_back("--gpu-memory has no effect on a CPU");
 }
 
+// The table may have nearly all the host memory that offloaded experts leave, since the file cache gives way to others.
+void place_ngram_table(Model& model, const ModelSizes& sizes, std::vector<std::string>& notes) {
+  if (sizes.ngram_table == 0) return;
+  const std::size_t experts = model.options().offload && sizes.experts > 0
+                                  ? sizes.largest_layer_experts * (sizes.experts / model.config().experts)
+                                  : 0;
+  const std::size_t free = less(ops::cpu::usable_memory().free, experts);
+  const bool fits = sizes.ngram_table <= free / 5 * 4;
+  if (fits) model.preload_ngram_table();
+  notes.push_back(fmt::format("the n-gram table of {} {}", format_bytes(sizes.ngram_table),
+                              fits ? "is being read into the file cache"
+                                   : fmt::format("is read from its file as needed, since only {} of host memory is "
+                                                 "free; keep it on a fast SSD",
+                                                 format_bytes(free))));
+}
+
 // The buffers are sized for one request, until it is known how many fit.
 ModelOptions asked_model_options(const EngineOptions& options, const ModelConfig& config, ops::DeviceTraits device) {
   const DrafterChoice drafters = options.speculation.drafters;
@@ -196,6 +212,7 @@ LoadedModel::LoadedModel(const Checkpoint& checkpoint, const EngineOptions& opti
   if (peers != nullptr) facts_.weights = peers->agree(checkpoint, *device_, model_options);
   if (loads) model_.emplace(checkpoint, *device_, model_options);
   if (loads) tower_->load(*device_);
+  if (loads) place_ngram_table(*model_, Model::sizes(checkpoint, *device_, model_options), notes);
   if (loads && !options.cache_dir.empty()) {
     files_digest_ =
         digest_files(std::to_array<const ModelFiles*>({&checkpoint, model_options.draft}), tower_->mmproj());
