@@ -6,6 +6,7 @@ outrider_tests(engine
           images_test.cpp ranks_test.cpp shortlists_test.cpp speculation_test.cpp
           expert_policy_test.cpp
           lending_test.cpp
+          images_test.cpp shortlists_test.cpp speculation_test.cpp streams_test.cpp
   LINKS outrider_engine outrider_test_models outrider_text nlohmann_json::nlohmann_json)
 
 add_executable(time_draft EXCLUDE_FROM_ALL time_draft.cpp)

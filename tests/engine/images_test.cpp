@@ -170,6 +170,12 @@ TEST_P(Images, MatchTransformersAtEveryWidthFromAFolderAndAnMmproj) {
   }
 }
 
+// Its n-gram layer hashes the placeholders, and its indexer turns by all three axes.
+TEST_P(Images, MatchTransformersInAModelWithResidualStreams) {
+  const TemporaryFolder folder;
+  expect_logprobs(with_tower(as_folder(test_model("qwen4")), test_tower("small")).write(folder.path()), "qwen4");
+}
+
 // Around -3 the two differ by a tenth. Zero weights make the bias their input, and an identity gives floats back.
 TEST_P(Images, PassThroughTheGeluThatIsAskedFor) {
   constexpr int kSide = 64;

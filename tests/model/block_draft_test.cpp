@@ -157,6 +157,8 @@ TEST(DraftFiles, NameWhatDoesNotFitTheTarget) {
               HasSubstr("its mask token is 199"));
   EXPECT_THAT(refusal(fixture("dflash.gguf"), [](ModelConfig& target) { target.layers.resize(2); }),
               HasSubstr("it reads layer 2, and the model's last is 1"));
+  EXPECT_THAT(refusal(fixture("dflash"), [](ModelConfig& target) { target.streams.count = 4; }),
+              HasSubstr("a block draft reads one residual stream, and llama has 4"));
 }
 
 TEST(DraftFiles, RefuseWhatIsNoKnownDraft) {

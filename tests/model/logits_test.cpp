@@ -83,6 +83,40 @@ void compare_with_transformers(const Checkpoint& checkpoint, const TestModel& sh
   EXPECT_LT(worst_error(states, shape.name + ".mtp"), tolerance);
 }
 
+// MTP's logits after the target's states, and then after its own. The last shortlist has the model's own LM head.
+void compare_drafts_with_transformers(Checkpoint checkpoint, bool each_stream, ops::Device& device) {
+  constexpr int kDeep = 220;
+  ModelConfig config = checkpoint.config();
+  config.mtp_norms_each_stream = each_stream;
+  ModelOptions options = kTestOptions;
+  options.min_shortlist = 0;
+  options.whole_draft_head = false;
+  Model model(checkpoint.with_config(config), device, options);
+  Sequence sequence(model, device);
+  sequence.use_shortlist(model.shortlists().count() - 1);
+  const Tokens tokens = oracle_integers("qwen4.tokens");
+  run_target(sequence, tokens);
+
+  sequence.fill_mtp(ops::StepKind::Prefill, 0, 64);
+  Rows logits(64);
+  for (const int end : {200, 204, kDeep}) {
+    const int begin = static_cast<int>(logits.size());
+    sequence.draft(begin == 64 ? ops::StepKind::Prefill : ops::StepKind::Tree, begin, end);
+    for (int draw = 0; draw < end - begin; ++draw) logits.push_back(model.logits(draw));
+  }
+  logits.resize(tokens.size());
+  const std::string suffix = each_stream ? "_each" : "";
+  const double tolerance = device.traits().asynchronous ? kGpuTolerance : kCpuTolerance;
+  EXPECT_LT(worst_error(logits, "qwen4.mtp_logits" + suffix), tolerance);
+
+  const std::vector<float> deep = oracle("qwen4.mtp_deep" + suffix);
+  const std::size_t width = config.vocabulary;
+  for (int position = kDeep; position < std::ssize(tokens); ++position) {
+    sequence.draft_on(tokens[position], position);
+    EXPECT_LT(relative_error(model.logits(0), std::span(deep).subspan((position - kDeep) * width, width)), tolerance);
+  }
+}
+
 using Case = std::tuple<std::string, std::string, std::string>;  // device, format, model
 
 class Transformers : public DeviceTest, public testing::WithParamInterface<Case> {
@@ -102,10 +136,32 @@ TEST_P(Transformers, GivesTheSameLogitsAndMtpStates) {
 INSTANTIATE_TEST_SUITE_P(, Transformers,
                          testing::Combine(testing::Values("cpu", "cuda"), testing::Values("safetensors", "gguf"),
                                           testing::Values("dense", "moe", "llama", "moe_outliers", "llama_outliers",
-                                                          "yarn", "next")),
+                                                          "yarn", "next", "qwen4")),
                          [](const auto& test) {
                            return std::get<0>(test.param) + "_" + std::get<1>(test.param) + "_" +
                                   std::get<2>(test.param);
+                         });
+
+// A GGUF cannot say that DeltaNet's gate is SiLU.
+INSTANTIATE_TEST_SUITE_P(Dense, Transformers,
+                         testing::Combine(testing::Values("cpu", "cuda"), testing::Values("safetensors"),
+                                          testing::Values("qwen4_dense")),
+                         [](const auto& test) { return std::get<0>(test.param) + "_" + std::get<2>(test.param); });
+
+class StreamDrafts : public DeviceTest, public testing::WithParamInterface<std::tuple<std::string, bool>> {
+ protected:
+  void SetUp() override { open_device(std::get<0>(GetParam())); }
+};
+
+TEST_P(StreamDrafts, GiveTransformersLogitsAtEveryDepth) {
+  const TemporaryFolder folder;
+  compare_drafts_with_transformers(Checkpoint(as_gguf(test_model("qwen4")).write(folder.path())),
+                                   std::get<1>(GetParam()), *device_);
+}
+
+INSTANTIATE_TEST_SUITE_P(, StreamDrafts, testing::Combine(testing::Values("cpu", "cuda"), testing::Bool()),
+                         [](const auto& test) {
+                           return std::get<0>(test.param) + (std::get<1>(test.param) ? "_norm_each" : "_norm_all");
                          });
 
 class PlantedError : public DeviceTest, public testing::WithParamInterface<std::tuple<std::string, std::string>> {
@@ -129,6 +185,27 @@ INSTANTIATE_TEST_SUITE_P(, PlantedError,
                                           testing::Values("None", "Embed", "MtpInput", "Project", "ProjectGated",
                                                           "ProjectResidual", "Attention", "DeltaRule", "Experts",
                                                           "LmHead", "Sample")),
+                         [](const auto& test) { return std::get<0>(test.param) + "_" + std::get<1>(test.param); });
+
+using PlantedStreamError = PlantedError;
+
+// The error is 1% on the CPU and 10% on a GPU, since most of these pass through a sigmoid, which damps it.
+TEST_P(PlantedStreamError, FailsTheComparisonWithTransformers) {
+  const auto& [kind, fault] = GetParam();
+  const TemporaryFolder folder;
+  const TestModel& shape = test_model("qwen4");
+  const Checkpoint checkpoint(as_folder(shape).write(folder.path()));
+  FaultyDevice device(std::move(device_), fault,
+                      static_cast<float>(20 * (kind == "cpu" ? kCpuTolerance : kGpuTolerance)));
+  EXPECT_EQ(finds_a_difference([&] { compare_with_transformers(checkpoint, shape, device); }), fault != "None");
+}
+
+INSTANTIATE_TEST_SUITE_P(, PlantedStreamError,
+                         testing::Combine(testing::Values("cpu", "cuda"),
+                                          testing::Values("None", "UpdateStreams", "MixerDown", "MixerUp",
+                                                          "MixerInject", "StreamsHead", "MtpStreams", "NgramGate",
+                                                          "NgramValue", "NgramConvolution", "SparseAttention",
+                                                          "Indexer")),
                          [](const auto& test) { return std::get<0>(test.param) + "_" + std::get<1>(test.param); });
 
 // Replaces a matrix by random codes in one of the published forms, and gives the floats that they stand for.

@@ -10,6 +10,7 @@
 #include <random>
 #include <tuple>
 
+#include "model/ngram_table.h"
 #include "model/sequence.h"
 #include "model/test_models.h"
 
@@ -30,6 +31,39 @@ Tokens random_tokens(std::mt19937& random, int count) {
 
 TokenId best_token(const std::vector<float>& logits) {
   return static_cast<TokenId>(std::ranges::max_element(logits) - logits.begin());
+}
+
+// Qwen3.8-Flash-Next's own hash, with the rows that transformers gives for heads 0, 7, 8 and 15.
+TEST(NgramRows, AreThoseOfThePublishedHashAlongEachBranch) {
+  constexpr TokenId kBoundary = 248'044;
+  NgramConfig config{.size = 3,
+                     .heads_per_size = 8,
+                     .boundary_token = kBoundary,
+                     .multipliers = {23'703'573'157'769, 20'109'073'645'365, 8'052'911'324'071}};
+  for (std::int64_t offset = 0;
+       const int more : {3, 23, 33, 47, 59, 63, 69, 77, 81, 93, 107, 147, 153, 159, 161, 171}) {
+    config.head_offsets.push_back(offset);
+    offset += config.head_rows.emplace_back(20'000'000 + more);
+  }
+  // Gives those of the tree's last row.
+  const auto rows_of = [&](const Tokens& text, const Tokens& tree, const std::vector<int>& parents) {
+    StepBuilder builder;
+    builder.add_sequence({}, static_cast<int>(text.size()));
+    builder.follow(text);
+    for (std::size_t i = 0; i < tree.size(); ++i) builder.add_row(tree[i]).parent = parents[i];
+    std::vector<std::int64_t> rows;
+    find_ngram_rows(config, builder.step(), rows);
+    const auto last = std::span(rows).last(16);
+    return std::vector{last[0], last[7], last[8], last[15]};
+  };
+  const auto alone = ElementsAre(19'535'898, 159'481'876, 169'296'599, 315'261'947);
+  EXPECT_THAT(rows_of({}, {760}, {-1}), alone);
+  EXPECT_THAT(rows_of({5, kBoundary}, {760}, {-1}), alone);
+  EXPECT_THAT(rows_of({5}, {kBoundary, 760}, {-1, 0}), alone);
+  const auto third = ElementsAre(7'226'134, 158'087'381, 179'495'640, 310'036'090);
+  EXPECT_THAT(rows_of({760, 6511}, {314}, {-1}), third);
+  EXPECT_THAT(rows_of({9, 760}, {6511, 1, 2, 314}, {-1, 0, 1, 0}), third);
+  EXPECT_THAT(rows_of({}, {760, 1, 6511, 2, 314}, {-1, 0, 0, 1, 2}), third);
 }
 
 // By device and model.
@@ -98,7 +132,7 @@ TEST_P(SameBits, InATreeAsOneTokenAtATime) {
 
 INSTANTIATE_TEST_SUITE_P(, SameBits,
                          testing::Combine(testing::Values("cpu", "cuda"),
-                                          testing::Values("dense", "moe", "llama", "pocket")),
+                                          testing::Values("dense", "moe", "llama", "pocket", "qwen4")),
                          [](const auto& test) { return std::get<0>(test.param) + "_" + std::get<1>(test.param); });
 
 class Loaded : public DeviceTest, public testing::WithParamInterface<std::string> {

@@ -5,6 +5,7 @@ ninja -C build write_test_models && python tests/data/images/make_fixtures.py bu
 The prompt has wide.png, tall.png and large.png among made-up text. For each tower, model.safetensors gets NAME.rows
 (every STRIDE-th of the images' embeddings), NAME.tokens (the prompt and a greedy reply) and NAME.logprobs (of each
 token at `positions`). NAME.rows.FAULT and NAME.logprobs.FAULT are how far a planted fault moves them.
+The name `qwen4` stands for that test model with the small tower, and has no rows.
 """
 
 import subprocess
@@ -22,7 +23,11 @@ from torch import Tensor
 from transformers import AutoConfig, AutoModelForImageTextToText
 from transformers.models.qwen3_5 import modeling_qwen3_5 as modeling
 
+sys.path.append(str(HERE.parent / "logits"))
+from oracle import runtime_tensors  # noqa: E402
+
 STRIDE, REPLY, PLACEHOLDER = 12, 6, 199
+MODELS = {tower: f"dense+{tower}" for tower in ("small", "medium", "large")} | {"qwen4": "qwen4+small"}
 TEXT_LENGTHS = [5, 3, 9, 4]
 MARGIN = 0.1  # between the reply's tokens and the next likeliest
 
@@ -31,7 +36,8 @@ class Oracle:
     def __init__(self, folder: Path) -> None:
         config = AutoConfig.from_pretrained(folder, image_token_id=PLACEHOLDER)
         self.model = AutoModelForImageTextToText.from_config(config, dtype=torch.float32).eval()
-        own = {k: v.float() for k, v in load_file(folder / "model.safetensors").items() if not k.startswith("mtp")}
+        stored = runtime_tensors(load_file(folder / "model.safetensors"))
+        own = {name: value for name, value in stored.items() if not name.startswith("mtp")}
         self.model.load_state_dict({"lm_head.weight": own["model.language_model.embed_tokens.weight"]} | own)
         self.tower = self.model.model.visual
         images = [Image.open(HERE / f"{name}.png") for name in ("wide", "tall", "large")]
@@ -102,11 +108,12 @@ def main() -> None:
     torch.set_grad_enabled(False)
     tensors: dict[str, Tensor] = {}
     with tempfile.TemporaryDirectory() as scratch:
-        for name in "small", "medium", "large":
-            subprocess.run([sys.argv[1], scratch, f"dense+{name}"], check=True)
-            oracle = Oracle(Path(scratch) / f"dense+{name}")
+        for name, model in MODELS.items():
+            subprocess.run([sys.argv[1], scratch, model], check=True)
+            oracle = Oracle(Path(scratch) / model)
             torch.manual_seed(0)
-            tensors |= {f"{name}.{key}": value.contiguous() for key, value in oracle.fixture().items()}
+            kept = {k: v for k, v in oracle.fixture().items() if name != "qwen4" or not k.startswith("rows")}
+            tensors |= {f"{name}.{key}": value.contiguous() for key, value in kept.items()}
     save_file(tensors, HERE / "model.safetensors")
 
 
