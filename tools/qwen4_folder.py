@@ -5,10 +5,11 @@ import json
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Executor
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import qwen4_tensors as q
-from make_model import FIRST_CONTROL, TEMPLATE, mtp_input
+from make_model import FIRST_CONTROL, TEMPLATE, VISION, mtp_input
 from make_nvfp4 import e4m3_values, settings, tower_config
 from qwen4_tensors import Model, Spec, repeated
 from safetensors_file import bf16, header
@@ -206,6 +207,9 @@ def write(m: Model, folder: Path, workers: Executor) -> None:
     names = [f"tensors/model-{i + 1:05}-of-{len(parts):05}.safetensors" for i in range(len(parts))]
     written = workers.map(write_shard, [m] * len(parts), parts, [folder / name for name in names])
     files = settings(m.shape(), False) | {"config.json": config(m)}
+    tokenizer: Any = files["tokenizer.json"]
+    ids = tokenizer["model"]["vocab"]
+    tokenizer["added_tokens"] += [{"id": ids[text], "content": text, "special": True} for text in VISION if text in ids]
     files["generation_config.json"] = {"eos_token_id": [FIRST_CONTROL + 2, FIRST_CONTROL]}
     files["tokenizer_config.json"] = {"chat_template": TEMPLATE.with_name("chat_template.qwen3.8.jinja").read_text()}
     index = {tensor: name for name, tensors in zip(names, written, strict=True) for tensor in tensors}

@@ -103,7 +103,7 @@ def test_the_hash_constants_of_an_ngram_table_are_fetched_with_the_headers(hub, 
     start = 8 + struct.unpack_from("<Q", hub.files[table])[0]
     header, padding = hub.files[table][8:start], b" " * 400_000  # so that the first request brings no constant
     hub.files[table] = struct.pack("<Q", len(header + padding)) + header + padding + hub.files[table][start:]
-    done = user.run(REPO, "--no-images")
+    done = user.run(REPO)
     assert done.returncode == 0, done.stderr
     assert "drafting with mtp" in done.stderr
 

@@ -37,8 +37,11 @@ def test_unsloths_layouts_load_and_draft(serve, tmp_path, tool, shape):
 
 
 @pytest.mark.parametrize("form", ["fp4-local", "gguf"])
-def test_flash_next_loads_and_drafts(serve, outrider, tmp_path, form):
+def test_flash_next_loads_and_drafts(serve, outrider, tmp_path, tmp_path_factory, form):
     subprocess.run([sys.executable, TOOLS / "make_qwen4.py", form, tmp_path, "--shape", "tiny"], check=True)
+    if form == "fp4-local":  # as when the shards lie on another disk
+        (tmp_path / "tensors").rename(elsewhere := tmp_path_factory.mktemp("disk") / "tensors")
+        (tmp_path / "tensors").symlink_to(elsewhere)
     shown = subprocess.run([outrider, "show", tmp_path], capture_output=True, text=True, check=True).stdout
     assert f"2304 rows of 160 in {'IQ4_NL' if form == 'gguf' else 'NVFP4'}" in shown
     assert "sparse: 64 tokens in blocks of 4" in shown

@@ -162,8 +162,9 @@ ModelFiles choose_files(const fs::path& folder, std::string_view selector, Role 
 // Repositories keep a split model in a folder of its own, so this looks one level down.
 std::vector<std::string> files_in(const fs::path& folder) {
   std::vector<std::string> files;
-  for (fs::recursive_directory_iterator entry(folder, fs::directory_options::skip_permission_denied), end; entry != end;
-       ++entry) {
+  // A folder of shards may be a link to another disk.
+  const auto options = fs::directory_options::skip_permission_denied | fs::directory_options::follow_directory_symlink;
+  for (fs::recursive_directory_iterator entry(folder, options), end; entry != end; ++entry) {
     if (entry.depth() > 0) entry.disable_recursion_pending();
     std::error_code unreadable;
     if (entry->is_regular_file(unreadable)) files.push_back(entry->path().lexically_relative(folder));

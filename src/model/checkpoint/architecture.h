@@ -29,8 +29,9 @@ extern const Architecture kQwen4Moe;
 inline constexpr std::array<std::string_view, 3> kNgramHashTensors = {"ple.ple_embedding.layer_multipliers",
                                                                       "ple.ple_embedding.ngram_heads_offsets",
                                                                       "ple.ple_embedding.ngram_heads_vocab_sizes"};
-// Throws FileError.
-void read_ngram_hash(const StoredTensors& tensors, const std::filesystem::path& path, NgramConfig& ngram);
+// Reads those, and the token that an image is hashed as. `file` is the whole config.json. Throws FileError.
+void read_ngram_hash(const StoredTensors& tensors, const std::filesystem::path& path, const JsonObject& file,
+                     ModelConfig& config);
 // Throws FileError if the streams, the indexer or the n-gram layer are impossible.
 void check_qwen4(const ModelConfig& config, const std::filesystem::path& path);
 

@@ -99,10 +99,7 @@ void read_json(const ModelFiles& files, ModelConfig& config) {
 
   config.layers.assign(settings.size("num_hidden_layers", kMaxCount), Mixer::Attention);
   architecture.read_json(settings, config);
-  if (config.ngram.layer >= 0) {
-    read_ngram_hash(files.tensors(), files.path(), config.ngram);
-    if (file.has("image_token_id")) config.ngram.image_token = Settings(file).size("image_token_id", kMaxVocabulary);
-  }
+  if (config.ngram.layer >= 0) read_ngram_hash(files.tensors(), files.path(), file, config);
   settings.expect_flag("is_causal", true);
   if (settings.flag("use_sliding_window") == false) settings.ignore({"sliding_window", "max_window_layers"});
   refuse_unknown_keys(settings);

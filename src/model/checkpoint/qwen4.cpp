@@ -41,6 +41,11 @@ int checked_token(const Settings<Source>& settings, std::string_view key, std::o
   return static_cast<int>(*token);
 }
 
+// A model without a vision tower may have the library's default, whatever its vocabulary.
+int image_token(std::int64_t stated, const ModelConfig& config) {
+  return stated >= 0 && stated < config.vocabulary ? static_cast<int>(stated) : -1;
+}
+
 void read_ngram(const Settings<Gguf>& settings, ModelConfig& config) {
   NgramConfig& ngram = config.ngram;
   ngram.layer = read_ngram_layer(settings, "ple.layers", 0, config);
@@ -51,7 +56,7 @@ void read_ngram(const Settings<Gguf>& settings, ModelConfig& config) {
   ngram.kernel = settings.size("ple.conv_kernel", kMaxTaps);
   ngram.boundary_token = checked_token(settings, "ple.eos_token_id", settings.integer("ple.eos_token_id"), config);
   if (const auto token = settings.integer("ple.image_token_id")) {
-    ngram.image_token = checked_token(settings, "ple.image_token_id", token, config);
+    ngram.image_token = image_token(*token, config);
   } else {
     const auto tokens = settings.source().strings("tokenizer.ggml.tokens");
     const auto found = std::ranges::find(tokens, "<|image_pad|>");
@@ -133,7 +138,6 @@ void read_dense(const Settings<JsonObject>& settings, ModelConfig& config) { rea
 void check_ngram(const ModelConfig& config, const std::filesystem::path& path) {
   const NgramConfig& ngram = config.ngram;
   require(ngram.size >= 2, path, "n-grams must have 2 tokens or more");
-  require(ngram.image_token < config.vocabulary, path, "the image token is not in the vocabulary");
   const int values = ngram.heads() * ngram.head_width;
   require(values % 32 == 0 && values <= kMaxWidth, path,
           fmt::format("{} values from the n-gram table are not supported (multiples of 32 are)", values));
@@ -157,7 +161,10 @@ void check_ngram(const ModelConfig& config, const std::filesystem::path& path) {
 
 }  // namespace
 
-void read_ngram_hash(const StoredTensors& tensors, const std::filesystem::path& path, NgramConfig& ngram) {
+void read_ngram_hash(const StoredTensors& tensors, const std::filesystem::path& path, const JsonObject& file,
+                     ModelConfig& config) {
+  NgramConfig& ngram = config.ngram;
+  ngram.image_token = image_token(file.integer("image_token_id").value_or(-1), config);
   const std::array lists = {&ngram.multipliers, &ngram.head_offsets, &ngram.head_rows};
   for (std::size_t i = 0; i < lists.size(); ++i) {
     const std::string name = fmt::format("layers.{}.{}", ngram.layer, kNgramHashTensors[i]);

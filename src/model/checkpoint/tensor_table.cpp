@@ -70,6 +70,11 @@ bool widen(const StoredMatrices& from, const StoredTensor& stored_factors, int f
   return std::ranges::all_of(factors, [](float factor) { return std::isfinite(factor); });
 }
 
+std::string single_expert(const Entry& entry, const std::string& prefix, int expert) {
+  return fmt::format("{}mlp.experts.{}{}.weight", prefix, expert,
+                     entry.safetensors.substr(entry.safetensors.rfind('.')));
+}
+
 // The runs of rows that a part of a merged tensor has for each key head.
 std::vector<int> runs_of_a_key_head(Tensor tensor, const Dimensions& sizes) {
   const int values = sizes.delta_values / sizes.key_heads;
@@ -187,10 +192,7 @@ std::vector<TensorTable::Slice> TensorTable::slices(Tensor tensor, int layer) {
   const int count = layout_.sizes.*entry.count;
   const int rows = layout_.sizes.*entry.rows;
   const int columns = layout_.sizes.*entry.columns;
-  const auto single = [&](int expert) {
-    const std::size_t dot = entry.safetensors.rfind('.');
-    return fmt::format("{}mlp.experts.{}{}.weight", layer_prefix(layer), expert, entry.safetensors.substr(dot));
-  };
+  const auto single = [&](int expert) { return single_expert(entry, layer_prefix(layer), expert); };
   std::vector<Slice> result;
   for (const MergedTensor& merge : merged_tensors()) {
     const std::string merged = layer_prefix(layer).append(merge.name);
@@ -265,8 +267,13 @@ StoredMatrices TensorTable::gather(Tensor tensor, int layer, bool reads, const T
   tensor = stand_in(tensor, layer);
   const Entry& entry = *entry_of(tensor, layer, layout_);
   if (files_.gguf() == nullptr && entry.safetensors.empty()) return joined_mtp_input(layer, reads);
-  std::vector<Slice> parts = slices(tensor, layer);
   StoredMatrices result{.rows = layout_.sizes.*entry.rows, .count = layout_.sizes.*entry.count};
+  // Planning asks for the shapes many times, and check() has seen that the single experts are all like the first.
+  const std::string expert = !reads && entry.part == P::Experts ? single_expert(entry, layer_prefix(layer), 0) : "";
+  std::vector<Slice> parts =
+      !expert.empty() && files_.holds(expert)
+          ? std::vector(result.count, find(expert, {result.rows, layout_.sizes.*entry.columns}, 0, result.rows))
+          : slices(tensor, layer);
   narrow(wanted, parts, result);
   std::vector<ScaledRows> scaled;
   for (const Slice& slice : parts) {
@@ -340,7 +347,9 @@ RowTable TensorTable::ngram_table(int layer) {
 void TensorTable::check() {
   for (int layer = 0; layer < std::ssize(layout_.layers); ++layer) {
     for (const Entry& entry : tensor_entries()) {
-      if (is_called_for(entry, layer, layout_) && !entry.gguf.empty()) static_cast<void>(shapes(entry.tensor, layer));
+      if (!is_called_for(entry, layer, layout_) || entry.gguf.empty()) continue;
+      if (entry.part == P::Experts) slices(entry.tensor, layer);
+      static_cast<void>(shapes(entry.tensor, layer));
     }
     if (layout_.layers[layer].contains(P::Ngram)) static_cast<void>(ngram_table(layer));
   }
