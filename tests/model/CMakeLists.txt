@@ -16,12 +16,9 @@ add_executable(measure_shards measure_shards.cpp)
 target_link_libraries(measure_shards PRIVATE outrider_rank_script)
 
 outrider_tests(model
-  SOURCES block_draft_test.cpp
-          published_layouts_test.cpp qwen4_files_test.cpp
-          cache_type_test.cpp checkpoint_test.cpp logits_test.cpp draft_rounds_test.cpp model_test.cpp sequence.cpp
-          shards_test.cpp shortlist_test.cpp
-          shortlist_test.cpp state_layout_test.cpp
-          streamed_weights_test.cpp
+  SOURCES block_draft_test.cpp cache_type_test.cpp checkpoint_test.cpp draft_rounds_test.cpp logits_test.cpp
+          model_test.cpp published_layouts_test.cpp qwen4_files_test.cpp sequence.cpp shards_test.cpp
+          shortlist_test.cpp state_layout_test.cpp streamed_weights_test.cpp
   LINKS outrider_model outrider_rank_script outrider_test_models outrider_test_workbench outrider_text)
 
 # This is a program of its own because it replaces some of the C library's mathematics.

@@ -290,6 +290,7 @@ __global__ void __launch_bounds__(kThreads, 2) crowd_kernel(const __grid_constan
   const Word filled = shared_address(&staged.filled);
   const auto request = [&](int item) {
     if (item >= items || thread_index() != kThreads - 1) return;
+    fence_async_proxy();  // or TMA could overtake the reads of the last state
     expect_bytes(filled, sizeof(HeadState));
     tma_load_evict_first(&staged.state, &Head(a, item).state, sizeof(HeadState), filled);
   };

@@ -238,6 +238,7 @@ __global__ void __launch_bounds__(kThreads, 2) walk_kernel(const __grid_constant
   const auto barrier_of = [&](int index) { return shared_address(&ring[index & (stages - 1)].filled); };
   const auto request = [&](int index) {
     if (index >= count || warp != 0 || !elect_lane()) return;
+    fence_async_proxy();  // or TMA could overtake the reads of the stage
     expect_bytes(barrier_of(index), sizeof(KeyChunk) + sizeof(Relations) + sizeof(Columns));
     for_each_piece(index, [&](auto& to, const auto& from) { tma_load(&to, &from, sizeof to, barrier_of(index)); });
   };

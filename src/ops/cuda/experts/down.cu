@@ -1,6 +1,7 @@
 // The down projections of a tree step's routed and shared experts. Their results are FP32 [choice][16 columns] in a
 // block's shared memory. The block adds them to the residual in top-k order, with any that the CPU computed.
 #include "ops/cuda/experts/tree.cuh"
+#include "ops/cuda/primitives/host_wait.cuh"
 #include "ops/offload/cache_policy.h"
 
 namespace outrider::ops::cuda {
@@ -24,14 +25,8 @@ OUTRIDER_DEVICE std::uint32_t acquire_from_host(const std::uint32_t& word) {
   return value;
 }
 
-OUTRIDER_DEVICE std::uint32_t acquire(const std::uint32_t& word) {
-  std::uint32_t value = 0;
-  asm volatile("ld.acquire.gpu.u32 %0, [%1];" : "=r"(value) : "l"(&word) : "memory");
-  return value;
-}
-
 // Reads of one host address cross PCIe one at a time, so only the first block to arrive polls the host.
-OUTRIDER_DEVICE void wait_for_cpu_job(const CpuJobLink& link) {
+OUTRIDER_DEVICE void wait_for_cpu_job(const CpuJobLink& link, const HostWait& wait) {
   CpuJobRecord& record = *link.record;
   const std::uint32_t seqno = record.seqno;
   if (atomicExch(&record.watched_seqno, seqno) == seqno) {
@@ -39,9 +34,8 @@ OUTRIDER_DEVICE void wait_for_cpu_job(const CpuJobLink& link) {
     }
     return;
   }
-  int polls = 0;
-  while (acquire_from_host(link.cpu_job->done_seqno) != seqno) polls = min(polls + 1, INT_MAX - 1);
-  asm volatile("st.release.gpu.u32 [%0], %1;" ::"l"(&record.done_seqno), "r"(seqno) : "memory");
+  const int polls = wait_for_host(wait, [&] { return acquire_from_host(link.cpu_job->done_seqno) == seqno; });
+  release(record.done_seqno, seqno);
   *link.cpu_share = share_after_cpu_job(*link.cpu_share, polls);
 }
 
@@ -50,7 +44,7 @@ OUTRIDER_DEVICE void collect_cpu_job(const ExpertArguments& a, int tile, float* 
   const CpuJobRecord& record = *a.cpu_jobs.record;
   const int count = record.count;
   if (count == 0) return;
-  if (thread_index() == 0) wait_for_cpu_job(a.cpu_jobs);
+  if (thread_index() == 0) wait_for_cpu_job(a.cpu_jobs, a.host_wait);
   __syncthreads();
 #pragma unroll 1
   for (int i = thread_index(); i < count * kTileRows; i += thread_count()) {
@@ -69,7 +63,7 @@ __global__ void __launch_bounds__(kStreamWarps* kWarp, HalfOccupancy ? kHalfOccu
   pdl_trigger();
   const int tile = block_index();
   if (tile >= a.down.tiles) return pdl_wait();
-  __threadfence();  // drops lines from L1, so that the router's results are seen before pdl_wait()
+  await_routing(a);
   const Routing routing(a.routing);
 
   const int rows = Single ? 1 : a.step->counts.rows;

@@ -67,6 +67,7 @@ __global__ void __launch_bounds__(kStreamWarps* kWarp / (HalfOccupancy ? 1 : 2),
   HalfOccupancy ? prefetch_range(a.next_ranges, warp) : prefetch_likely(a, warp);
   pdl_wait();
   pdl_trigger();  // not sooner, since the down kernel reads the router's results before it waits
+  pass_on_routing(a, static_cast<int>(gridDim.x) - 1);  // the last block is the likeliest to be idle
   const int groups = group_rows<HalfOccupancy>(a, routing, rows, false);
   if (first_group >= stride || first_group >= groups) {
     constexpr int kLaunchNanoseconds = 2000;

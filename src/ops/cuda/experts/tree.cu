@@ -92,6 +92,8 @@ void experts_tree(Context& context, const Experts& op, ExpertCache& cache) {
                                   .up_slots = routed.slots[1],
                                   .down_slots = routed.slots[2],
                                   .cpu_jobs = routed.cpu_jobs,
+                                  .host_wait = context.host_wait,
+                                  .stamp = context.new_stamp(),
                                   .input = {in, quantise.quants},
                                   .deferred_scales = quantise.deferred_scales,
                                   .hidden = {context.scratch_operand(Scratch::Hidden, choices, hidden),

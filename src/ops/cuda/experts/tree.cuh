@@ -26,6 +26,8 @@ struct ExpertArguments {
   Tiles gate, up, down, shared_down;
   SlotTable gate_slots, up_slots, down_slots;
   CpuJobLink cpu_jobs;
+  HostWait host_wait;
+  std::uint32_t stamp;  // see pass_on_routing()
   ExpertInput input;
   const float* deferred_scales;
   ExpertInput hidden;  // a row for each choice
@@ -40,6 +42,28 @@ struct ExpertArguments {
   RangePrefetch next_ranges;  // half-occupancy: the next layer's first matrices
   int likely_experts;         // full-occupancy: many rows choose most experts, and so many of the first are prefetched
 };
+
+OUTRIDER_DEVICE std::uint32_t acquire(const std::uint32_t& word) {
+  std::uint32_t value = 0;
+  asm volatile("ld.acquire.gpu.u32 %0, [%1];" : "=r"(value) : "l"(&word) : "memory");
+  return value;
+}
+
+OUTRIDER_DEVICE void release(const std::uint32_t& word, std::uint32_t value) {
+  asm volatile("st.release.gpu.u32 [%0], %1;" ::"l"(&word), "r"(value) : "memory");
+}
+
+// The down kernel reads the router's results while gate/up still runs, and CUDA promises a kernel nothing before its
+// own pdl_wait(). So gate/up, which has waited, passes them on by a release that each block of down acquires.
+OUTRIDER_DEVICE void pass_on_routing(const ExpertArguments& a, int block) {
+  if (block_index() == block && thread_index() == 0) release(a.step->counts.stamp, a.stamp);
+}
+
+// A barrier of the block must follow.
+OUTRIDER_DEVICE void await_routing(const ExpertArguments& a) {
+  while (thread_index() == thread_count() - 1 && acquire(a.step->counts.stamp) != a.stamp) {
+  }
+}
 
 template <bool HalfOccupancy>
 OUTRIDER_DEVICE bool chooses_for_itself(const ExpertArguments& a) {

@@ -123,6 +123,7 @@ OUTRIDER_DEVICE void load_weights(const WgmmaGemm& p) {
 #pragma unroll 1
     for (int chunk = 0; chunk < chunks; ++chunk, from += chunk_size) {
       ring.wait_until_empty();
+      fence_async_proxy();  // or TMA could overtake the reads of the stage
       if (lane == 0) expect_bytes(ring.full(), bytes);
       __syncwarp();
       if (loads) tma_load(weight_stage<Shape>(p, ring.stage, lane, chunk_size), from, chunk_size, ring.full());

@@ -85,7 +85,7 @@ class ChunkStream {
 #pragma unroll 1
     for (int stage = 0; has_stage(stage) && !source_.done(); ++stage) {
       if (ring.pace > 0) sleep_until(start + (stage * kStreamWarps + warp) * ring.pace);
-      request(stage);
+      request<false>(stage);
     }
   }
 
@@ -96,7 +96,7 @@ class ChunkStream {
 
   OUTRIDER_DEVICE void release() {
     __syncwarp();
-    request(turn_ / 2);
+    request<true>(turn_ / 2);
     turn_ = has_stage(turn_ / 2 + 1) ? turn_ + 2 : ~turn_ & 1;
   }
 
@@ -112,12 +112,14 @@ class ChunkStream {
     return dynamic_shared() + (ring_.offset + warp_ * ring_.bytes + stage * Height * kBytes);
   }
 
+  template <bool WasRead>
   OUTRIDER_DEVICE void request(int stage) {
     if (source_.done()) return;
     const std::byte* from = source_.next();
     std::byte* to = memory(stage);
     if (ring_.tma) {
       if (!elect_lane()) return;
+      if constexpr (WasRead) fence_async_proxy();  // or TMA could overtake the warp's reads of the stage
       expect_bytes(barrier(stage), Height * kBytes);
 #pragma unroll
       for (int i = 0; i < Height; ++i)
