@@ -140,6 +140,9 @@ double speed_limit(const Engine& engine, const Rates& rates) {
   const auto experts = static_cast<double>(plan.token_reads.experts);
   const double bytes = static_cast<double>(plan.token_reads.dense) + experts;
   if (!engine.on_gpu()) return rates.host / bytes;
+  if (plan.streaming.least > 0) {
+    return 1 / std::max(bytes / rates.gpu, static_cast<double>(plan.streaming.least) / rates.bus);
+  }
   const double misses_rate = plan.experts.cpu_threads > 0 ? rates.bus + rates.host : rates.bus;
   return 1 / std::max(bytes / rates.gpu, experts * (1 - plan.experts.kept_share()) / misses_rate);
 }

@@ -17,6 +17,7 @@
 #include "engine/ranks/loaded_ranks.h"
 #include "engine/scheduler.h"
 #include "engine/startup/cache_identity.h"
+#include "engine/startup/self_check.h"
 #include "engine/startup/warm_up.h"
 #include "ops/offload.h"
 
@@ -58,7 +59,9 @@ struct Engine::Worker {
 
   MemoryPlan warm_up_and_plan() {
     settle_scratch(loaded.model(), loaded.device(), loaded.layout());
-    const LoadedRanks::Room room = loaded.keep_experts();
+    const LoadedRanks::Room room = loaded.fill_shared_block();
+    const bool one_row = loaded.options().speculation.drafters == DrafterChoice::Off && room.requests == 1;
+    if (loaded.device().traits().batches_cheaply && !one_row) check_same_bits(loaded.model(), loaded.device());
     warm_up(loaded.model(), loaded.device(), loaded.layout(), room.bytes, room.requests, speculator);
     return loaded.plan();
   }

@@ -106,7 +106,7 @@ ops::Matrix Loader::matrix(Tensor tensor, int layer) {
   if (arena.is_counting()) return result;
   write_matrices(arena.device(), result, from);
   // Otherwise the host would hold the offloaded weights twice.
-  if (options_.offload) std::ranges::for_each(from.mapped, release_pages);
+  if (options_.offload || options_.stream) std::ranges::for_each(from.mapped, release_pages);
   // An integrated GPU's driver may refuse memory that the page cache holds, so there the pages leave that too.
   if (const ops::DeviceTraits device = arena.device().traits(); device.shares_host_memory && device.commits_memory) {
     for (const std::span<const std::byte> mapped : from.mapped) advise(mapped, MADV_PAGEOUT);

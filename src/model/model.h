@@ -55,7 +55,7 @@ struct ModelSizes {
   int pending_layers = 0;       // which have equal parts of it
   std::size_t page = 0;         // one cache page, which holds every attention layer's part, MTP's and the draft's
   std::size_t hidden = 0;       // Row::hidden_in and Row::hidden_out
-  std::size_t on_host = 0;      // weights, with ModelOptions::offload
+  std::size_t on_host = 0;      // weights, with ModelOptions::offload or stream
   std::size_t ngram_table = 0;  // in its mapped files
   int experts = 0;              // routed ones, in all layers
   std::size_t routed = 0;       // their bytes, which are in neither `loaded` nor `on_host` if they are offloaded

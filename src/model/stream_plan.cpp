@@ -17,6 +17,7 @@ StreamPlan::StreamPlan(std::span<const Entry> matrices) {
   levels_.push_back(level);
   std::map<int, std::size_t> by_layer;
   for (const auto& [layer, bytes] : matrices) {
+    largest_ = std::max(largest_, bytes);
     ++level.streamed;
     level.streamed_bytes += bytes;
     level.buffer_bytes = std::max(level.buffer_bytes, by_layer[layer] += bytes);

@@ -32,8 +32,10 @@ class StreamPlan {
   [[nodiscard]] const std::vector<Level>& levels() const { return levels_; }
   // Gives the index of the first level that holds at most `bytes`, or else of the last.
   [[nodiscard]] int first_within(std::size_t bytes) const;
+  [[nodiscard]] std::size_t largest_matrix() const { return largest_; }
 
  private:
+  std::size_t largest_ = 0;
   std::vector<Level> levels_;
 };
 

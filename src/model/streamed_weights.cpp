@@ -51,7 +51,7 @@ StreamedWeights::StreamedWeights(ops::Device& device, std::span<LayerWeights> la
 }
 
 void StreamedWeights::stand_in() {
-  bytes_ = std::ranges::max_element(items_, {}, &Item::bytes)->bytes;
+  bytes_ = plan_.largest_matrix();
   block_ = device_.allocate(bytes_);
   for (const Item& item : items_) item.matrix->data = start();
 }

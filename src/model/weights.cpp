@@ -32,7 +32,8 @@ Weights load_weights(const Checkpoint& checkpoint, const ModelOptions& options, 
     const bool is_target = layer < std::ssize(config.layers);
     if (options.stream && is_target && StreamedWeights::takes(tensor)) return Placement::Streamed;
     const bool is_sparse = tensor == Tensor::Embedding && !config.tied_head;
-    return options.offload && options.offload_embedding && is_sparse ? Placement::Host : Placement::Device;
+    const bool spares = (options.offload || options.stream) && options.offload_embedding;
+    return spares && is_sparse ? Placement::Host : Placement::Device;
   };
   Weights weights;
   Loader loader(checkpoint, config, options, weights.state, arena, host, place);

@@ -4,6 +4,7 @@
 #include <gtest/gtest.h>
 
 #include "engine/startup/offload_plan.h"
+#include "engine/startup/shared_block.h"
 #include "ops/device.h"
 
 namespace outrider {
@@ -79,7 +80,7 @@ TEST(MemoryPlan, BesideExpertsRequestsGetWhatWasSetAsideForThem) {
     for (const bool fixed_cache : {false, true}) {
       std::vector<std::string> notes;
       MemoryFacts facts = card_with(9 * kGibibyte);
-      EngineOptions options = sparing_options(facts, given, notes);
+      EngineOptions options = sparing_options(facts, given, "experts", kRequestsBesideExperts, notes);
       const ops::ExpertBudget budget = plan_experts(facts, kExperts, fixed_cache, options, notes);
       facts.available += budget.pages - budget.block;
       facts.experts.count = 256;
@@ -96,7 +97,7 @@ TEST(MemoryPlan, ExpertsGiveWayForAnAmpleContext) {
   const auto context_with = [](std::size_t mebibytes) {
     std::vector<std::string> notes;
     const MemoryFacts facts = card_with(mebibytes * kMebibyte);
-    EngineOptions options = sparing_options(facts, {}, notes);
+    EngineOptions options = sparing_options(facts, {}, "experts", kRequestsBesideExperts, notes);
     const ops::ExpertBudget budget = plan_experts(facts, kExperts, false, options, notes);
     EXPECT_GE(budget.block, budget.pages + kExperts.least);
     EXPECT_THAT(notes, Contains(HasSubstr("--ctx sets it")));
@@ -116,7 +117,7 @@ TEST(MemoryPlan, ExpertsGiveWayForAnAmpleContext) {
 TEST(MemoryPlan, BesideExpertsAnyGivenNumberOfRequestsIsKept) {
   for (const int requests : {1, kMaxRequests - 1, kMaxRequests}) {
     std::vector<std::string> notes;
-    EXPECT_EQ(sparing_options(card_with(8 * kGibibyte), {.max_requests = requests}, notes).max_requests, requests);
+    EXPECT_EQ(sparing_options(card_with(8 * kGibibyte), {.max_requests = requests}, "experts", 1, notes).max_requests, requests);
     EXPECT_THAT(notes, testing::Not(testing::Contains(HasSubstr("--max-requests"))));
   }
 }

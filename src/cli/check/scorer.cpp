@@ -40,7 +40,7 @@ Scorer::Scorer(const Checkpoint& checkpoint, const EngineOptions& options, bool 
     : loaded_(checkpoint, for_scoring(options, with_mtp), notes_) {
   Model& model = loaded_.model();
   settle_scratch(model, loaded_.device(), loaded_.layout());
-  loaded_.keep_experts(notes_);
+  loaded_.fill_shared_block(notes_);
   std::array<std::int32_t, kMaxTokens / ops::kPageTokens> pages{};
   std::iota(pages.begin(), pages.end(), 0);
   memory_ = {.cache = allocate(pages.size() * model.page_bytes()),

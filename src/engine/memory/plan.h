@@ -20,6 +20,15 @@ struct ExpertPlan {
   [[nodiscard]] double kept_share() const { return count > 0 ? static_cast<double>(kept) / count : 1; }
 };
 
+// The bytes of a dense model's large matrices, if they share a block with the KV cache. Otherwise they are all zero.
+struct StreamingPlan {
+  std::size_t block = 0;
+  std::size_t least = 0;    // that cross the bus in every step, while the KV cache is empty
+  std::size_t most = 0;     // while it is full
+  std::size_t on_host = 0;  // their copies, and the embedding
+  std::size_t pinned = 0;   // of those
+};
+
 // The vision tower's bytes. They are all zero if images are off.
 struct TowerPlan {
   std::size_t held = 0;           // on the device
@@ -48,6 +57,7 @@ struct MemoryPlan {
   std::size_t prefix_device = 0;
   std::size_t prefix_host = 0;  // for snapshots and pages
   ExpertPlan experts;
+  StreamingPlan streaming;
   TokenReads token_reads;
   TowerPlan tower;
 };

@@ -111,12 +111,12 @@ ops::Device& LoadedRanks::device() { return several_ ? *several_->device : alone
 Model& LoadedRanks::model() { return several_ ? *several_->model : alone_->model(); }
 const RequestStateLayout& LoadedRanks::layout() { return several_ ? *several_->layout : alone_->layout(); }
 
-LoadedRanks::Room LoadedRanks::keep_experts() {
+LoadedRanks::Room LoadedRanks::fill_shared_block() {
   if (several_) {
-    several_->device->tell_and_wait(ranks::Topic::KeepExperts);
+    several_->device->tell_and_wait(ranks::Topic::FillSharedBlock);
     return {several_->own->room().bytes, several_->own->room().requests};
   }
-  alone_->keep_experts(notes_);
+  alone_->fill_shared_block(notes_);
   const MemoryFacts facts = alone_->facts();
   return {facts.available - alone_->shared_page_bytes(),
           std::min(alone_->options().requests_at_once(), facts.most_requests)};

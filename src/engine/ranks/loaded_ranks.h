@@ -35,8 +35,8 @@ class LoadedRanks {
     std::size_t bytes = 0;
     int requests = 0;
   };
-  // As LoadedModel::keep_experts(). Gives what every rank then has left.
-  Room keep_experts();
+  // As LoadedModel::fill_shared_block(). Gives what every rank then has left.
+  Room fill_shared_block();
   // The counts fit every rank, and the bytes are the leader's.
   MemoryPlan plan();
   // Says which rank was lost, and how. Any thread may call it.

@@ -31,7 +31,7 @@ enum class Topic : std::uint8_t {
   AddHandles,
   Run,
   KeepPaths,
-  KeepExperts,
+  FillSharedBlock,
   Plan,
   Finish,
 };

@@ -67,8 +67,8 @@ void Rank::obey(std::string_view message) {
     case Topic::KeepPaths:
       keep_paths(reader);
       break;
-    case Topic::KeepExperts:
-      keep_experts();
+    case Topic::FillSharedBlock:
+      fill_shared_block();
       break;
     case Topic::Plan:
       make_plan();

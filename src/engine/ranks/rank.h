@@ -55,7 +55,7 @@ class Rank final : private Peers {
 
   // Carries out one of the engine's messages. A rank for which this throws is out of step with the others.
   void obey(std::string_view message);
-  // These are results of the latest Topic::Run, Allocate, KeepExperts and Plan. The second is empty on success.
+  // These are results of the latest Topic::Run, Allocate, FillSharedBlock and Plan. The second is empty on success.
   [[nodiscard]] ops::StepId last_step() const { return last_step_; }
   [[nodiscard]] const std::string& allocation_error() const { return allocation_error_; }
   [[nodiscard]] const Room& room() const { return room_; }
@@ -77,7 +77,7 @@ class Rank final : private Peers {
   void check_files(const Checkpoint& checkpoint, const EngineOptions& options);
   void open_collectives(ops::Device& device);
   [[nodiscard]] MemoryFacts facts() const;
-  void keep_experts();
+  void fill_shared_block();
   void make_plan();
   void report(const MemoryPlan& own);
 

@@ -183,8 +183,8 @@ MemoryFacts Rank::facts() const {
   return facts;
 }
 
-void Rank::keep_experts() {
-  loaded_->keep_experts(notes_);
+void Rank::fill_shared_block() {
+  loaded_->fill_shared_block(notes_);
   // Ranks that share a card measure what is free when all have taken theirs.
   team_.swap("");
   const MemoryFacts own = facts();

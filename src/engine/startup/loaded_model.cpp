@@ -9,6 +9,8 @@
 #include "engine/startup/cache_identity.h"
 #include "engine/startup/offload_plan.h"
 #include "engine/startup/peers.h"
+#include "engine/startup/shared_block.h"
+#include "engine/startup/streaming_plan.h"
 #include "engine/startup/tuning_file.h"
 #include "model/checkpoint/draft_checkpoint.h"
 #include "ops/cpu/machine.h"
@@ -29,8 +31,6 @@ constexpr int kShortPrefillRows = 512;                // where a longer chunk wo
 constexpr std::size_t kPrefillScratchBytes = 256;  // for each row of a chunk and each column of the residual stream
 constexpr std::size_t kDrawBytes = 12;  // for each token of the vocabulary: its logit, its score and their summaries
 constexpr int kScratchPriceBesideExperts = 3;  // makes chunks shorter sooner, since cached experts can use the memory
-
-std::size_t less(std::size_t a, std::size_t b) { return a - std::min(a, b); }
 
 void check_options(const EngineOptions& options) {
   if (options.requests_at_once() < 1 || options.requests_at_once() > kMaxRequests) {
@@ -90,6 +90,12 @@ int longest_context(const EngineOptions& options, const ModelConfig& config) {
 
 bool offloads(const ModelConfig& config, ops::Device& device) {
   return config.experts > 0 && device.offload() != nullptr;
+}
+
+// A GPU with the host's memory has nowhere to stream from.
+bool streams(const ModelConfig& config, ops::Device& device) {
+  return config.experts == 0 && !device.traits().shares_host_memory &&
+         dynamic_cast<ops::CopyStreams*>(&device) != nullptr;
 }
 
 void note_unmet_options(const EngineOptions& options, const Checkpoint& checkpoint, ops::Device& device,
@@ -176,7 +182,7 @@ LoadedModel::LoadedModel(const std::filesystem::path& path, const EngineOptions&
 bool LoadedModel::check(const std::filesystem::path& path, const EngineOptions& options) {
   std::vector<std::string> notes;
   const LoadedModel planned(Checkpoint(path, options.rope_scale), options, notes, false);
-  return planned.facts_.experts.count == 0;
+  return planned.facts_.experts.count == 0 && planned.facts_.streaming.most == 0;
 }
 
 LoadedModel::LoadedModel(const Checkpoint& checkpoint, const EngineOptions& options, std::vector<std::string>& notes,
@@ -235,10 +241,11 @@ void LoadedModel::measure(const Checkpoint& checkpoint, const ModelOptions& mode
             .token_reads = {.dense = sizes.token_dense, .experts = sizes.token_experts}};
 }
 
-// Smaller prefill chunks are tried first, and then experts in host memory.
+// Smaller prefill chunks are tried first, and then weights in host memory.
 void LoadedModel::fit_weights(const Checkpoint& checkpoint, ModelOptions& model_options,
                               std::vector<std::string>& notes) {
   const bool can_offload = offloads(checkpoint.config(), *device_);
+  const bool can_stream = !is_rank_ && streams(checkpoint.config(), *device_);
   const int usual_rows = model_options.max_prefill_rows;
   model_options.offload = can_offload && (options_.expert_cache_bytes || options_.shared_block_bytes);
   bool fits = fit_prefill_rows(checkpoint, model_options);
@@ -247,7 +254,12 @@ void LoadedModel::fit_weights(const Checkpoint& checkpoint, ModelOptions& model_
     model_options.max_prefill_rows = usual_rows;
     fits = fit_prefill_rows(checkpoint, model_options);
   }
-  if (fits && facts_.experts.on_host > 0 && !can_pin_beside_experts(*device_, facts_, facts_.experts.on_host)) {
+  if (can_stream && (!fits || options_.shared_block_bytes)) {
+    model_options.stream = true;
+    model_options.max_prefill_rows = std::min(usual_rows, kStreamedPrefillRows);
+    fits = fit_prefill_rows(checkpoint, model_options);
+  }
+  if (fits && facts_.weights_on_host() > 0 && !can_pin_beside_weights(*device_, facts_, facts_.weights_on_host())) {
     notes.emplace_back("the embedding is on the GPU, since too little host memory can be pinned");
     model_options.offload_embedding = false;
     fits = fit_prefill_rows(checkpoint, model_options);
@@ -259,10 +271,9 @@ void LoadedModel::fit_weights(const Checkpoint& checkpoint, ModelOptions& model_
     notes.push_back(
         fmt::format("prompts are read {} tokens at a time, to fit in memory", model_options.max_prefill_rows));
   }
-  if (model_options.offload) {
-    before.available -= facts_.weights;
-    options_ = sparing_options(before, options_, notes);
-  }
+  before.available -= facts_.weights;
+  if (model_options.offload) options_ = sparing_options(before, options_, "experts", kRequestsBesideExperts, notes);
+  if (model_options.stream) options_ = sparing_options(before, options_, "weights", kRequestsBesideStreaming, notes);
 }
 
 // The device's scratch grows with the rows of a prefill step, so a tight fit takes shorter chunks.
@@ -276,8 +287,15 @@ bool LoadedModel::fit_prefill_rows(const Checkpoint& checkpoint, ModelOptions& m
       facts_.experts = {.count = sizes.experts, .on_host = sizes.on_host, .mapped = sizes.routed};
       facts_.weights += sizes.largest_layer_experts + sizes.routed / checkpoint.config().experts;
     }
+    if (model_options.stream) {
+      matrices_ = sizes.streamed;
+      facts_.streaming = {.most = matrices_.levels().back().streamed_bytes, .on_host = sizes.on_host};
+      facts_.weights += matrices_.levels().back().held;
+    }
     const bool could_offload = !model_options.offload && offloads(checkpoint.config(), *device_);
-    const std::size_t needed = facts_.weights + (could_offload ? resident_memory : least_memory)(facts_, options_);
+    const bool could_stream = !model_options.stream && !is_rank_ && streams(checkpoint.config(), *device_);
+    const auto beside = could_offload ? resident_memory : (could_stream ? unstreamed_memory : least_memory);
+    const std::size_t needed = facts_.weights + beside(facts_, options_);
     if (rows <= ops::kUsualStepRows) {
       facts_.scratch = device_->traits().commits_memory ? facts_.scratch : 0;
       return needed + facts_.scratch <= available();
@@ -288,7 +306,7 @@ bool LoadedModel::fit_prefill_rows(const Checkpoint& checkpoint, ModelOptions& m
 
 void LoadedModel::fit_tower(const ModelOptions& model_options, std::vector<std::string>& notes) {
   const std::size_t spare = less(available(), facts_.weights + facts_.scratch + least_memory(facts_, options_));
-  tower_->fit(*device_, model_options, spare, less(ops::cpu::usable_memory().free, facts_.experts.on_host), notes);
+  tower_->fit(*device_, model_options, spare, less(ops::cpu::usable_memory().free, facts_.weights_on_host()), notes);
   facts_.tower = tower_->plan();
 }
 
@@ -313,7 +331,7 @@ void LoadedModel::fit_draft_head(const Checkpoint& checkpoint, ModelOptions& mod
   model_options.whole_draft_head = true;
   const std::size_t extra = Model::sizes(checkpoint, *device_, model_options).loaded - facts_.weights;
   const std::size_t spare = less(available(), facts_.weights + facts_.scratch + least_memory(facts_, options_));
-  if (extra == 0 || (!model_options.offload && extra <= spare / kSpareShare)) {
+  if (extra == 0 || (!model_options.offload && !model_options.stream && extra <= spare / kSpareShare)) {
     facts_.weights += extra;
     return;
   }
@@ -322,7 +340,12 @@ void LoadedModel::fit_draft_head(const Checkpoint& checkpoint, ModelOptions& mod
                               format_bytes(extra)));
 }
 
-void LoadedModel::keep_experts(std::vector<std::string>& notes) {
+void LoadedModel::fill_shared_block(std::vector<std::string>& notes) {
+  if (model_->options().stream) {
+    facts_.available = available();
+    page_space_ = &load_streamed(*model_, *device_, matrices_, facts_, options_, notes);
+    shared_page_bytes_ = pages_for(options_.cache_tokens.value()) * facts_.page;
+  }
   if (!model_->options().offload) return;
   facts_.available = available();
   shared_page_bytes_ = load_experts(*device_, model_->config().experts, is_rank_, facts_, options_, notes);
@@ -346,11 +369,11 @@ std::size_t LoadedModel::available() const {
 MemoryFacts LoadedModel::facts() const {
   MemoryFacts facts = facts_;
   facts.available = available() + shared_page_bytes_;
-  if (facts_.experts.cache > 0) {
-    // The experts left just enough, and a little more taken since then must not cost a request or the start.
+  if (facts_.shared_block() > 0) {
+    // The weights left just enough, and a little more taken since then must not cost a request or the start.
     facts.available = std::clamp(asked_memory(facts_, options_), facts.available, facts.available + kOwnHeadroom / 2);
   }
-  facts.scratch = less(taken(), facts_.weights + facts_.experts.cache + facts_.tower.held);
+  facts.scratch = less(taken(), facts_.weights + facts_.shared_block() + facts_.tower.held);
   return facts;
 }
 

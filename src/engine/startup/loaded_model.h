@@ -20,8 +20,8 @@ class Peers;
 // Adds a note if it has to fall back on the CPU.
 std::unique_ptr<ops::Device> open_device(const EngineOptions& options, std::vector<std::string>& notes);
 
-// A model on the device that the options choose, loaded only if it can fit. A GPU that is too small for a mixture of
-// experts leaves the routed ones in host memory.
+// A model on the device that the options choose, loaded only if it can fit. A GPU that is too small leaves routed
+// experts, or a dense model's large matrices, in host memory.
 class LoadedModel {
  public:
   // Adds a note for whatever is off.
@@ -43,8 +43,8 @@ class LoadedModel {
   [[nodiscard]] const EngineOptions& options() const { return options_; }
   // Of every file that was loaded, if the options name a cache folder.
   [[nodiscard]] const Digest& files_digest() const { return files_digest_; }
-  // Reads offloaded experts into the memory that is left. The device's scratch must be settled.
-  void keep_experts(std::vector<std::string>& notes);
+  // Reads the weights that give way into the memory that is left. The device's scratch must be settled.
+  void fill_shared_block(std::vector<std::string>& notes);
   // Where the KV cache's pages belong after that, or null if they have memory of their own.
   [[nodiscard]] ops::PageSpace* page_space() const { return page_space_; }
   // The part of MemoryFacts::available that is in there.
@@ -72,6 +72,7 @@ class LoadedModel {
   std::size_t free_at_start_ = 0;
   std::size_t display_ = 0;  // left free for it
   MemoryFacts facts_;
+  StreamPlan matrices_;  // if they are streamed
   ops::PageSpace* page_space_ = nullptr;
   std::size_t shared_page_bytes_ = 0;  // the most that pages take of it
   Digest files_digest_{};

@@ -56,7 +56,7 @@ void LoadedTower::fit(ops::Device& device, const ModelOptions& model, std::size_
   const auto [weights, rows, work] = vision::Tower::sizes(files_->config(), device, options_);
   if (device.traits().shares_host_memory) {
     plan_ = {.held = weights + rows, .while_running = work};
-  } else if (!model.offload && weights + rows + work <= kResidentShare.of(spare)) {
+  } else if (!model.offload && !model.stream && weights + rows + work <= kResidentShare.of(spare)) {
     plan_ = {.held = weights + rows + work};
   } else {
     options_.sparing = true;

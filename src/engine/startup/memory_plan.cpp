@@ -91,6 +91,12 @@ std::string describe_experts(const ExpertPlan& experts) {
   return text + ")";
 }
 
+std::string describe_streaming(const StreamingPlan& plan) {
+  return fmt::format(" and {} in host memory, {} for the large matrices and the cache ({} cross the bus in each step, "
+                     "and {} once the cache is full)", format_bytes(plan.on_host), format_bytes(plan.block),
+                     format_bytes(plan.least), format_bytes(plan.most));
+}
+
 }  // namespace
 
 std::string format_bytes(std::size_t bytes) {
@@ -117,8 +123,8 @@ std::string shorter_context(const MemoryFacts& facts, int context) {
 }
 
 int requests_within(const MemoryFacts& facts, const EngineOptions& options, std::size_t room) {
-  // Beside experts, the room was set aside for just these states.
-  std::size_t bytes = facts.experts.count > 0 ? room : kStateShare.of(room);
+  // Beside weights that give way, the room was set aside for just these states.
+  std::size_t bytes = facts.experts.count > 0 || facts.streaming.block > 0 ? room : kStateShare.of(room);
   if (const std::size_t usual = (kUsualRequests - 1) * facts.state; !options.max_requests && bytes > usual) {
     const std::size_t cache = room - usual;
     const std::size_t spare = std::max(kCrowdShare.of(cache - std::min(cache, kAmpleCacheBytes)), kTrifle.of(cache));
@@ -139,12 +145,14 @@ std::string explain_refusal(const MemoryFacts& facts, const EngineOptions& optio
     ways.push_back(fmt::format("{} {}", options.cache_tokens ? "--cache-tokens" : "--ctx",
                                (facts.available - model - facts.state) / facts.page * ops::kPageTokens));
   }
-  if (facts.own_memory && model + least + facts.experts.on_host + facts.experts.mapped < facts.host_total) {
+  const std::size_t elsewhere = facts.weights_on_host() + facts.experts.mapped + facts.streaming.most;
+  if (facts.own_memory && model + least + elsewhere < facts.host_total) {
     ways.emplace_back("--device cpu");
   }
+  const char* kind = facts.experts.count > 0 ? "experts" : "large matrices";
   return fmt::format(
       "the model needs {}{} and one request {} more, but {} has only {} {}; it would fit with {}", format_bytes(model),
-      facts.experts.count > 0 ? " with its experts in host memory" : "", format_bytes(least), facts.device,
+      facts.experts.count > 0 || facts.streaming.most > 0 ? fmt::format(" with its {} in host memory", kind) : "", format_bytes(least), facts.device,
       format_bytes(facts.available),
       (facts.own_memory || facts.driver > 0) && options.gpu_memory_bytes ? "within the limit given" : "free",
       fmt::join(ways, ", or with "));
@@ -162,6 +170,7 @@ MemoryPlan plan_memory(const MemoryFacts& facts, const EngineOptions& options, s
                   .weights = facts.weights,
                   .scratch = facts.scratch,
                   .experts = facts.experts,
+                  .streaming = facts.streaming,
                   .token_reads = facts.token_reads,
                   .tower = facts.tower};
   std::size_t pages = pages_for(options.cache_tokens.value_or(plan.context_tokens));
@@ -195,6 +204,7 @@ std::string describe(const MemoryPlan& plan) {
   std::string fixed = plan.driver > 0 ? fmt::format("driver {}, ", format_bytes(plan.driver)) : "";
   fixed += "weights " + format_bytes(plan.weights);
   if (experts.count > 0) fixed += describe_experts(experts);
+  if (plan.streaming.block > 0) fixed += describe_streaming(plan.streaming);
   if (const TowerPlan& tower = plan.tower; tower.held + tower.on_host > 0) {
     fixed += fmt::format(", vision tower {}{}", format_bytes(tower.held + tower.on_host),
                          tower.on_host > 0 ? " in host memory" : "");

@@ -39,8 +39,13 @@ struct MemoryFacts {
   int model_context = 0;
   int most_requests = kMaxRequests;  // that the model's buffers were sized for
   ExpertPlan experts;
+  StreamingPlan streaming;
   TokenReads token_reads;
   TowerPlan tower;  // not part of `available`
+
+  // These are of either kind of weights that give way to the KV cache.
+  [[nodiscard]] std::size_t shared_block() const { return experts.cache + streaming.block; }
+  [[nodiscard]] std::size_t weights_on_host() const { return experts.on_host + streaming.on_host; }
 };
 
 // Beside the weights, for one request with the context that was asked for, or else a short one.

@@ -4,33 +4,16 @@
 
 #include <algorithm>
 
-#include "engine/memory/prefix_cache.h"
 #include "engine/memory/request_memory.h"
+#include "engine/startup/shared_block.h"
 #include "ops/cpu/machine.h"
 
 namespace outrider {
 namespace {
 
-constexpr std::size_t kMebibyte = std::size_t{1} << 20;
-constexpr std::size_t kWarmUpBytes = 32 * kMebibyte;     // for the programs and kernels that are still to be loaded
-constexpr std::size_t kStagingBytes = 64 * kMebibyte;    // pinned, for pages and unpinned experts on their way
-constexpr std::size_t kHostHeadroom = 1536 * kMebibyte;  // for requests, the prefix cache and the system
 constexpr int kFixedContext = 32'768;
-constexpr std::size_t kRequests = 4;
-constexpr std::size_t kUnpinnedSnapshots = 2;  // on the GPU
-
-constexpr Share kSparingStateShare{1, 16};
 constexpr Share kFixedContextShare{1, 8};
 constexpr Share kAmpleHostShare{3, 4};     // of what is free, for copies of experts
-constexpr Share kHostPrefixShare{1, 3};    // of what they leave
-constexpr Share kLeastPrefixShare{1, 16};  // of all the host's memory
-
-std::size_t less(std::size_t a, std::size_t b) { return a - std::min(a, b); }
-
-int tokens_in(std::size_t bytes, const MemoryFacts& facts) {
-  constexpr std::size_t kMostPages = 1 << 24;
-  return static_cast<int>(std::min(bytes / facts.page, kMostPages)) * ops::kPageTokens;
-}
 
 int default_context(const MemoryFacts& facts, std::size_t spare, bool fixed_cache) {
   const int usual = fixed_cache ? std::min(tokens_in(kFixedContextShare.of(spare), facts), kFixedContext)
@@ -49,30 +32,6 @@ void plan_threads(const EngineOptions& options, ops::ExpertBudget& budget, std::
     return;
   }
   budget.cpu_threads = std::min(options.threads > 0 ? options.threads : ops::cpu::default_threads(), usable - 1);
-}
-
-// Gives null if the driver refuses.
-ops::Buffer try_to_pin(ops::Device& device, std::size_t bytes) {
-  try {
-    return device.allocate_host(bytes);
-  } catch (const ops::CannotPin&) {
-    return {nullptr, nullptr};
-  }
-}
-
-std::size_t room_bytes(const MemoryFacts& facts) { return PrefixCache::kHostRooms * aligned(facts.snapshot); }
-
-// Holds the pinned memory that the prefix cache will want, or else moves its rooms to the GPU.
-ops::Buffer hold_rooms(ops::Device& device, const MemoryFacts& facts, EngineOptions& options,
-                       std::vector<std::string>& notes) {
-  if (options.prefix_device_bytes >= facts.snapshot || options.prefix_host_bytes == 0) return {nullptr, nullptr};
-  ops::Buffer held = try_to_pin(device, room_bytes(facts) + kStagingBytes / 4);
-  if (!held) {
-    options.prefix_device_bytes = kUnpinnedSnapshots * facts.snapshot;
-    notes.push_back(fmt::format("the prefix cache has {} on the GPU, since too little host memory can be pinned",
-                                format_bytes(*options.prefix_device_bytes)));
-  }
-  return held;
 }
 
 void note_host_memory(const ops::KeptExperts& kept, const ops::ExpertBudget& budget, int count,
@@ -102,27 +61,10 @@ std::size_t resident_memory(const MemoryFacts& facts, const EngineOptions& optio
   return facts.state + pages / kContextShare.parts * kContextShare.in;
 }
 
-EngineOptions sparing_options(const MemoryFacts& facts, EngineOptions options, std::vector<std::string>& notes) {
-  if (!options.max_requests) {
-    options.max_requests =
-        static_cast<int>(std::clamp<std::size_t>(kSparingStateShare.of(facts.available) / facts.state, 1, kRequests));
-    notes.push_back(fmt::format("to leave room for experts, requests run {} at a time (--max-requests)",
-                                options.requests_at_once()));
-  }
-  options.prefix_device_bytes = options.prefix_device_bytes.value_or(0);
-  return options;
-}
-
 ops::ExpertBudget plan_experts(const MemoryFacts& facts, const ops::ExpertSizes& sizes, bool fixed_cache,
                                EngineOptions& options, std::vector<std::string>& notes) {
-  const std::size_t all = facts.available + sizes.held;
-  if (const std::size_t needed = least_memory(facts, options); sizes.least + needed > all) {
-    throw ops::OutOfMemory(fmt::format("one request needs {} beside the model, but {} has only {} left; see --ctx",
-                                       format_bytes(needed), facts.device, format_bytes(less(all, sizes.least))));
-  }
-  ops::ExpertBudget budget{.block = less(all, memory_beside_cache(facts, options) + kWarmUpBytes),
+  ops::ExpertBudget budget{.block = block_bytes(facts, options, facts.available + sizes.held, sizes.least),
                            .cached = options.expert_cache_bytes.value_or(ops::ExpertBudget::kAny)};
-  budget.block = std::min(budget.block, options.shared_block_bytes.value_or(budget.block));
   if (!options.context_tokens) {
     const int fits = default_context(facts, less(budget.block, sizes.least), fixed_cache);
     options.context_tokens = std::min(facts.model_context, options.cache_tokens.value_or(fits));
@@ -150,7 +92,6 @@ ops::ExpertBudget plan_experts(const MemoryFacts& facts, const ops::ExpertSizes&
 
 std::size_t load_experts(ops::Device& device, int experts_in_a_layer, bool fixed_cache, MemoryFacts& facts,
                          EngineOptions& options, std::vector<std::string>& notes) {
-  constexpr std::size_t kLeastPrefixBytes = std::size_t{2} << 30;
   ops::Offload& offload = *device.offload();
   const ops::Buffer rooms = hold_rooms(device, facts, options, notes);
   facts.host_free = ops::cpu::usable_memory().free;
@@ -166,10 +107,7 @@ std::size_t load_experts(ops::Device& device, int experts_in_a_layer, bool fixed
   experts.on_host += kept.copied;
   experts.mapped = kept.mapped;
   experts.cpu_threads = kept.cpu_layers > 0 ? budget.cpu_threads : 0;
-  const std::size_t left = less(facts.host_free, kept.copied + kept.mapped);
-  options.prefix_host_bytes =
-      options.prefix_host_bytes.value_or(std::max(std::min(kLeastPrefixShare.of(facts.host_total), kLeastPrefixBytes),
-                                                  std::min(kHostPrefixShare.of(left), kMostHostBytes)));
+  share_host_memory(facts, kept.copied + kept.mapped, options);
   note_host_memory(kept, budget, experts.count, notes);
   if (const int layers = experts.count / experts_in_a_layer; budget.cpu_threads > 0 && kept.cpu_layers < layers) {
     notes.push_back(
@@ -178,10 +116,6 @@ std::size_t load_experts(ops::Device& device, int experts_in_a_layer, bool fixed
                     layers - kept.cpu_layers, layers));
   }
   return budget.pages;
-}
-
-bool can_pin_beside_experts(ops::Device& device, const MemoryFacts& facts, std::size_t bytes) {
-  return try_to_pin(device, bytes + room_bytes(facts) + kStagingBytes) != nullptr;
 }
 
 }  // namespace outrider

@@ -12,12 +12,10 @@ namespace outrider {
 
 // Experts are offloaded rather than leave a default context shorter than this, and they give way for it.
 inline constexpr int kAmpleContext = 131'072;
+inline constexpr int kRequestsBesideExperts = 4;  // by default
 
 // What a model whose experts could be offloaded must have beside its weights, for them to stay on the GPU.
 std::size_t resident_memory(const MemoryFacts& facts, const EngineOptions& options);
-
-// Smaller defaults for the memory that experts cannot share. Adds a note saying so.
-EngineOptions sparing_options(const MemoryFacts& facts, EngineOptions options, std::vector<std::string>& notes);
 
 // Settles the context and the KV cache's size in `options`, and gives experts all that requests' states leave. With
 // `fixed_cache`, the KV cache is a small one outside their block.
@@ -28,8 +26,5 @@ ops::ExpertBudget plan_experts(const MemoryFacts& facts, const ops::ExpertSizes&
 // slower. Returns the bytes of their block that are planned for pages.
 std::size_t load_experts(ops::Device& device, int experts_in_a_layer, bool fixed_cache, MemoryFacts& facts,
                          EngineOptions& options, std::vector<std::string>& notes);
-
-// Whether so much can be pinned, beside what the prefix cache and the copies of experts will pin at least.
-bool can_pin_beside_experts(ops::Device& device, const MemoryFacts& facts, std::size_t bytes);
 
 }  // namespace outrider
