@@ -30,22 +30,24 @@ import traffic
 from figures import Figure
 from serving import serving
 
-# name: (the tool that makes it, its shape, the shape that stands in for it in a rehearsal)
+# name: (the tool that makes it, its arguments, those that stand in for them in a rehearsal)
 MODELS = {
     "35b": ("make_model.py", "35b-a3b", "tiny-moe"),
     "27b": ("make_model.py", "27b", "tiny-dense"),
     "27b-nvfp4": ("make_nvfp4.py", "27b", "tiny-dense"),
     "35b-q8": ("make_model.py", "35b-a3b", "tiny-moe"),
+    "flash": ("make_qwen4.py", "fp4-local", "fp4-local --shape tiny"),
+    "flash-3bit": ("make_qwen4.py", "gguf", "gguf --shape tiny"),
     "0.8b": ("make_model.py", "0.8b", "tiny-dense"),
     "small-moe": ("make_model.py", "small-moe", "tiny-moe"),
 }
+ENDINGS = {"make_model.py": ".gguf", "make_nvfp4.py": "-nvfp4", "make_qwen4.py": "-flash"}
 # A server's name is that of a model and of any settings. Each word adds these flags.
 FLAGS = {
     "35b-q8": ["--kv-type", "q8_0"],  # a model of its own, since it may give another text
     "off": compare_arms.ARMS["off"],
     "ladder": compare_arms.ARMS["ladder"],
-    "10GiB": ["--gpu-memory", "10", "--threads", "8"],
-    "23GiB": ["--gpu-memory", "23", "--threads", "8"],
+    **{f"{size}GiB": ["--gpu-memory", size, "--threads", "8"] for size in ("10", "11.5", "15.5", "23")},
     "small-host": ["--gpu-memory", "15.5", "--pinned-memory", "1", "--threads", "8"],  # and SMALL_HOST_GIB
     "mapped": ["--expert-host-mb", "0"],
     "small-cache": ["--ctx", "65536", "--cache-tokens", "131072"],
@@ -78,6 +80,11 @@ GROUPS = {
     "small-host": rows("35b", "code 1")
     + rows("35b small-host", "code 1", "prefill 4096")
     + rows("35b small-host mapped", "code 1"),
+    "streaming": [
+        name for size in ("15.5GiB", "11.5GiB") for name in rows(f"27b {size}", "code 1", "prose 1", "prefill 4096")
+    ],
+    "flash": list(tables.FLASH),
+    "flash-depths": [f"flash depths/{workload} {width}" for workload in load.PARITY for width in tables.FLASH_WIDTHS],
     "types": rows("35b-q8 off", "after 32768") + rows("27b-nvfp4 off", "code 1"),
     "depths": [
         f"{model} depths/{workload} {width}"
@@ -96,9 +103,9 @@ GROUPS = {
 def model_path(args: argparse.Namespace, server: str) -> tuple[Path, list[str]]:
     """Where the server's model is kept, and the command that makes it."""
     tool, shape, small = MODELS[server.split()[0]]
-    shape = small if args.rehearse else shape
-    name = f"{shape}.gguf" if tool == "make_model.py" else f"{shape}-nvfp4"
-    return args.models / name, [sys.executable, str(Path(__file__).with_name(tool)), shape]
+    words = (small if args.rehearse else shape).split()
+    name = "-".join(word for word in words if not word.startswith("-")) + ENDINGS[tool]
+    return args.models / name, [sys.executable, str(Path(__file__).with_name(tool)), *words]
 
 
 def make_models(args: argparse.Namespace, servers: list[str]) -> None:
@@ -200,7 +207,8 @@ def measure_server(args: argparse.Namespace, server: str, cases: list[str]) -> I
         pairs = [(workload, int(width)) for workload, width in map(str.split, cases)]
         if args.rehearse:
             arguments = arguments[:3]
-        speeds = compare_arms.compare(args.outrider, arguments, pairs, 64 if args.rehearse else 256)
+        names = ("auto", "7", "ladder") if server.startswith("flash") else tuple(compare_arms.ARMS)
+        speeds = compare_arms.compare(args.outrider, arguments, pairs, 64 if args.rehearse else 256, names)
         for case, arms in zip(cases, speeds.values(), strict=True):
             yield case, {"tok_s": round(arms["auto"], 1), "ratio": round(compare_arms.ratio(arms), 2)}
         return

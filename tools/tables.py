@@ -18,6 +18,7 @@ from figures import ROOT, Figure, Figures
 LONG_JOB = "16:8192:1024"
 JOBS = ["agents:1", "agents:8", "agents:32", LONG_JOB, "64:256:128", "64:1024:256", "256:1024:256"]
 WIDTHS = [1, 2, 4, 8, 16, 32]
+FLASH_WIDTHS = [1, 2, 4, 8]
 PEER = "llama.cpp b10470"
 # The peer's tok/s, card and setting. docs/performance.md says how they were measured.
 PEER_FIGURES = {
@@ -90,6 +91,20 @@ SMALL_HOST = {
     "35b small-host/prefill 4096": "prefill of 4,096 tokens",
     "35b small-host mapped/code 1": "code, with the experts mapped from the file",
 }
+STREAMING = {
+    f"27b {size}GiB/{case}": f"{size} GiB, {label}"
+    for size in ("15.5", "11.5")
+    for case, label in (("code 1", "code"), ("prose 1", "prose"), ("prefill 4096", "prefill of 4,096 tokens"))
+}
+FLASH = {
+    "flash off/code 1": "plain",
+    **{f"flash off/prefill {n}": f"prefill of {n:,} tokens" for n in (4096, 131072)},
+    "flash off/after 131072": "plain after 131,072 tokens",
+    "flash/code 1": "code",
+    "flash/prose 1": "prose",
+    "flash/mixed 16": "mixed, 16 requests",
+    "flash-3bit 11.5GiB/code 1": "code, as a 3-bit GGUF with `--gpu-memory 11.5 --threads 8`",
+}
 TYPES = {
     "35b-q8 off/after 32768": "35B plain after 32,768 tokens, with `--kv-type q8_0`",
     "27b-nvfp4 off/code 1": "27B plain, in NVIDIA's mix of NVFP4 and FP8",
@@ -147,13 +162,16 @@ def jobs(known: Figures) -> Table:
     return table
 
 
-def depths(known: Figures) -> Table:
-    table = [["requests", "on", *map(str, WIDTHS)]]
-    for model in ("35b", "27b"):
+def depths(known: Figures, models: dict[str, str], widths: list[int]) -> Table:
+    table = [["requests", "on", *map(str, widths)]]
+    for model, label in models.items():
         for workload in ("code", "prose", "mixed"):
-            row = [known[f"{model} depths/{workload} {width}"] for width in WIDTHS]
+            names = [f"{model} depths/{workload} {width}" for width in widths]
+            if not known.keys() >= set(names):
+                continue
+            row = [known[name] for name in names]
             cells = [f"{number(figure['tok_s'])} ({figure['ratio']:.2f})" for figure in row]
-            table.append([f"{model.upper()} {workload}", ", ".join(sorted(set(map(card, row)))), *cells])
+            table.append([f"{label} {workload}", ", ".join(sorted(set(map(card, row)))), *cells])
     return table
 
 
@@ -180,12 +198,15 @@ TABLES: dict[str, Callable[[Figures], Table]] = {
     "jobs": jobs,
     "prefill": lambda known: speeds(known, PREFILL),
     "decoding": lambda known: speeds(known, DECODING),
-    "depths": depths,
+    "depths": lambda known: depths(known, {"35b": "35B", "27b": "27B"}, WIDTHS),
+    "flash": lambda known: speeds(known, FLASH, 3),
+    "flash-depths": lambda known: depths(known, {"flash": "Flash-Next"}, FLASH_WIDTHS),
     "images": images,
     "resume": resume,
     "offload": lambda known: speeds(known, OFFLOAD),
     "sharing": lambda known: speeds(known, SHARING, 3),
     "small-host": lambda known: speeds(known, SMALL_HOST),
+    "streaming": lambda known: speeds(known, STREAMING),
     "types": lambda known: speeds(known, TYPES),
     "cpu": lambda known: speeds(known, CPU),
 }

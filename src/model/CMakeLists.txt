@@ -13,10 +13,8 @@ target_include_directories(outrider_checkpoint PRIVATE ${CMAKE_CURRENT_BINARY_DI
 
 outrider_room(model
   SOURCES
-    decoder.cpp forward.cpp loader.cpp model.cpp state_layout.cpp weights.cpp
-    stream_plan.cpp streamed_weights.cpp
+    decoder.cpp forward.cpp loader.cpp model.cpp ngram_table.cpp sparse_layer.cpp state_layout.cpp stream_plan.cpp
+    stream_residual.cpp streamed_weights.cpp weights.cpp
     draft/block_model.cpp draft/draft_head.cpp draft/shortlist.cpp draft/weights.cpp
     shards/cutter.cpp shards/lookup.cpp shards/plan.cpp shards/hand_over.cpp
-    ngram_table.cpp stream_residual.cpp
-    sparse_layer.cpp
   LINKS outrider_checkpoint outrider_ops)

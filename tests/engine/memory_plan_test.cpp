@@ -117,7 +117,8 @@ TEST(MemoryPlan, ExpertsGiveWayForAnAmpleContext) {
 TEST(MemoryPlan, BesideExpertsAnyGivenNumberOfRequestsIsKept) {
   for (const int requests : {1, kMaxRequests - 1, kMaxRequests}) {
     std::vector<std::string> notes;
-    EXPECT_EQ(sparing_options(card_with(8 * kGibibyte), {.max_requests = requests}, "experts", 1, notes).max_requests, requests);
+    EXPECT_EQ(sparing_options(card_with(8 * kGibibyte), {.max_requests = requests}, "experts", 1, notes).max_requests,
+              requests);
     EXPECT_THAT(notes, testing::Not(testing::Contains(HasSubstr("--max-requests"))));
   }
 }

@@ -92,9 +92,10 @@ std::string describe_experts(const ExpertPlan& experts) {
 }
 
 std::string describe_streaming(const StreamingPlan& plan) {
-  return fmt::format(" and {} in host memory, {} for the large matrices and the cache ({} cross the bus in each step, "
-                     "and {} once the cache is full)", format_bytes(plan.on_host), format_bytes(plan.block),
-                     format_bytes(plan.least), format_bytes(plan.most));
+  return fmt::format(
+      " and {} in host memory, {} for the large matrices and the cache ({} cross the bus in each step, "
+      "and {} once the cache is full)",
+      format_bytes(plan.on_host), format_bytes(plan.block), format_bytes(plan.least), format_bytes(plan.most));
 }
 
 }  // namespace
@@ -152,8 +153,8 @@ std::string explain_refusal(const MemoryFacts& facts, const EngineOptions& optio
   const char* kind = facts.experts.count > 0 ? "experts" : "large matrices";
   return fmt::format(
       "the model needs {}{} and one request {} more, but {} has only {} {}; it would fit with {}", format_bytes(model),
-      facts.experts.count > 0 || facts.streaming.most > 0 ? fmt::format(" with its {} in host memory", kind) : "", format_bytes(least), facts.device,
-      format_bytes(facts.available),
+      facts.experts.count > 0 || facts.streaming.most > 0 ? fmt::format(" with its {} in host memory", kind) : "",
+      format_bytes(least), facts.device, format_bytes(facts.available),
       (facts.own_memory || facts.driver > 0) && options.gpu_memory_bytes ? "within the limit given" : "free",
       fmt::join(ways, ", or with "));
 }

@@ -36,10 +36,11 @@ int tokens_in(std::size_t bytes, const MemoryFacts& facts) {
   return static_cast<int>(std::min(bytes / facts.page, kMostPages)) * ops::kPageTokens;
 }
 
-EngineOptions sparing_options(const MemoryFacts& facts, EngineOptions options, const char* weights, int most_requests, std::vector<std::string>& notes) {
+EngineOptions sparing_options(const MemoryFacts& facts, EngineOptions options, const char* weights, int most_requests,
+                              std::vector<std::string>& notes) {
   if (!options.max_requests) {
-    options.max_requests =
-        static_cast<int>(std::clamp<std::size_t>(kSparingStateShare.of(facts.available) / facts.state, 1, most_requests));
+    options.max_requests = static_cast<int>(
+        std::clamp<std::size_t>(kSparingStateShare.of(facts.available) / facts.state, 1, most_requests));
     notes.push_back(fmt::format("to leave room for {}, requests run {} at a time (--max-requests)", weights,
                                 options.requests_at_once()));
   }

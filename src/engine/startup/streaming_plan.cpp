@@ -47,7 +47,8 @@ std::size_t plan_streaming(const MemoryFacts& facts, const StreamPlan& matrices,
   options.cache_tokens = options.cache_tokens.value_or(*options.context_tokens);
   const std::size_t pages = pages_for(*options.cache_tokens) * facts.page;
   const std::size_t bytes = std::max(block, on_gpu + pages);
-  if (const std::size_t copies = matrices.levels()[matrices.first_within(bytes - pages)].streamed_bytes; copies > host) {
+  if (const std::size_t copies = matrices.levels()[matrices.first_within(bytes - pages)].streamed_bytes;
+      copies > host) {
     throw ops::OutOfMemory(fmt::format(
         "{} of the model do not fit on {}, and the host has only {} for them; take a smaller file or a shorter --ctx",
         format_bytes(copies), facts.device, format_bytes(host)));
