@@ -18,7 +18,8 @@ const Tokenizer& tokenizer() {
 std::vector<Case> read_cases(const std::string& path) {
   std::vector<Case> all;
   for (const auto& item : nlohmann::json::parse(std::ifstream(path))) {
-    all.push_back({tokenizer().encode(item["prompt"].get<std::string>()), item["text"], item["rounds_at_depth_3"]});
+    all.push_back({tokenizer().encode(item["prompt"].get<std::string>()), item["text"], item["rounds_at_depth_3"],
+                   item.value("rounds_at_depth_7", 0)});
   }
   return all;
 }

@@ -17,11 +17,13 @@
 namespace outrider::harness {
 
 inline constexpr const char* kPocket = "tests/data/pocket/pocket-Q4_K_M.gguf";
+inline constexpr const char* kPocketQwen4 = "tests/data/pocket/qwen4";
 
 struct Case {
   std::vector<TokenId> prompt;
   std::string text;
   int rounds_at_depth_3 = 0;
+  int rounds_at_depth_7 = 0;  // if the file has them
 };
 
 const Tokenizer& tokenizer();

@@ -212,12 +212,11 @@ TEST_P(SameText, WhenEveryRowOfAStepIsTaken) {
   }
 }
 
-TEST_P(SameText, WhenRequestsArePausedForWantOfCache) {
-  EngineOptions small = options();
+void expect_same_through_pauses(const char* path, EngineOptions small) {
   small.context_tokens = 320;
   small.cache_tokens = 512;
   small.speculation = {.draft_tokens = 3, .tree_nodes = 12};
-  Engine engine(kPocket, small);
+  Engine engine(path, small);
   const std::vector<Request> requests{greedy(cases()[9].prompt, 200), penalised(cases()[10].prompt, 200, 1),
                                       sampled(cases()[11].prompt, 200, 2), penalised(cases()[0].prompt, 160, 4)};
   const std::vector<Reply> replies = generate_together(engine, requests);
@@ -233,6 +232,9 @@ TEST_P(SameText, WhenRequestsArePausedForWantOfCache) {
   EXPECT_EQ(stats.prompt_tokens, prompt_tokens);
   expect_accepted_and_rejected(replies);
 }
+
+TEST_P(SameText, WhenRequestsArePausedForWantOfCache) { expect_same_through_pauses(kPocket, options()); }
+TEST_P(SameText, WhenResidualStreamsArePaused) { expect_same_through_pauses(kPocketQwen4, options()); }
 
 // Forbids a fifth of the tokens, chosen by the whole text so far, and nothing at every fourth place.
 class Capricious final : public Constraint {
@@ -330,11 +332,12 @@ class Teaser final : public spec::Drafter {
 };
 
 // The engine's parts without its thread, so that they can be given Teasers. All requests start together.
-std::vector<Reply> generate_teased(std::vector<Teaser::Knowledge>& known, const EngineOptions& options,
-                                   const SpeculationOptions& speculation, const std::vector<Request>& requests) {
+std::vector<Reply> generate_teased(const char* path, std::vector<Teaser::Knowledge>& known,
+                                   const EngineOptions& options, const SpeculationOptions& speculation,
+                                   const std::vector<Request>& requests) {
   std::vector<std::string> notes;
   EngineStats stats;
-  LoadedModel loaded(kPocket, options, notes);
+  LoadedModel loaded(path, options, notes);
   Model& model = loaded.model();
   Masks masks(model, loaded.device());
   // With MTP and lookup, these make four drafters.
@@ -371,17 +374,22 @@ TEST_P(SameText, ThroughRandomTrees) {
     if (i % 4 == 1) request.constraint = std::make_shared<Capricious>();
     if (i % 2 == 0) request.stop_tokens = {end_of_turn()};
   }
-  for (const CacheChoice cache_type : {CacheChoice::F16, CacheChoice::Q8, CacheChoice::Q4}) {
+  for (const auto& choice : {std::pair{kPocket, CacheChoice::F16},
+                             {kPocket, CacheChoice::Q8},
+                             {kPocket, CacheChoice::Q4},
+                             {kPocketQwen4, CacheChoice::F16}}) {
+    const char* path = choice.first;
+    SCOPED_TRACE(path);
     EngineOptions chosen = options();
-    chosen.cache_type = cache_type;
+    chosen.cache_type = choice.second;
     std::vector<Teaser::Knowledge> known(requests.size());
-    const std::vector<Reply> plain = generate_teased(known, chosen, {kOff}, requests);
+    const std::vector<Reply> plain = generate_teased(path, known, chosen, {kOff}, requests);
     for (std::size_t i = 0; i < plain.size(); ++i)
       known[i].text = requests[i].prompt + plain[i].ids() + random_tokens(16, 0);
 
     const auto check = [&](int count, const SpeculationOptions& setting) {
       const std::vector<Reply> replies =
-          generate_teased(known, chosen, setting, {requests.begin(), requests.begin() + count});
+          generate_teased(path, known, chosen, setting, {requests.begin(), requests.begin() + count});
       for (int i = 0; i < count; ++i) {
         EXPECT_EQ(replies[i].bits(), plain[i].bits()) << "request " << i << " of " << count;
         EXPECT_EQ(replies[i].summary.reason, plain[i].summary.reason) << replies[i].summary.error;

@@ -51,6 +51,21 @@ TEST_P(Speculation, GivesTheTextsAndRoundsOfTransformers) {
   EXPECT_NEAR(score.rounds, expected_rounds, 0.03 * expected_rounds);
 }
 
+TEST_P(Speculation, GivesThoseOfTransformersWithResidualStreams) {
+  const std::vector<Case> expected = read_cases(std::string(kPocketQwen4) + "/cases.json");
+  Engine engine(kPocketQwen4, options());
+  for (const auto& [depth, rounds] : {std::pair{3, &Case::rounds_at_depth_3}, {7, &Case::rounds_at_depth_7}}) {
+    engine.set_speculation({DrafterChoice::Mtp, depth});
+    int expected_rounds = 0;
+    for (const Case& one : expected) expected_rounds += one.*rounds;
+    const Score score = run_cases(engine, expected);
+    EXPECT_GE(score.same_texts, 13);
+    EXPECT_NEAR(score.rounds, expected_rounds, 0.03 * expected_rounds);
+    EXPECT_GT(score.tokens, 1.5 * score.rounds);
+    EXPECT_LT(score.tokens, depth * score.rounds + score.rounds);
+  }
+}
+
 // Unquantised, the right MTP layer gives 3.16 tokens a round, and the mildest known mistake 2.82.
 TEST_P(Speculation, DraftsWellFromTheQuantisedFile) {
   EngineOptions three = options();

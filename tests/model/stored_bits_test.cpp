@@ -39,10 +39,10 @@ const std::map<std::string, Hashes> kStored = {
     {"AVX-512 generic_codecs", {0x0c7767f71f0c20e2, 0xbe82738430967894}},
     {"AVX-512 pocket", {0xe1567f4997676178, 0xaf70eb9a18780bc9}},
     {"compute capability 9.0 k_quants", {0x77482695235993de, 0xd62a80574099847c}},
-    {"compute capability 9.0 generic_codecs", {0x5df54a4fdb3dc5c1, 0x517537fd63a057be}},
+    {"compute capability 9.0 generic_codecs", {0x8edc8c0e8039f37e, 0x4766251250c39d8f}},
     {"compute capability 9.0 pocket", {0xf259277a55c75e2e, 0x7f678ca32814f937}},
     {"compute capability 9.0 portable k_quants", {0x07b06b4014afbb14, 0x039f246d7e87949a}},
-    {"compute capability 9.0 portable generic_codecs", {0x5df54a4fdb3dc5c1, 0x517537fd63a057be}},
+    {"compute capability 9.0 portable generic_codecs", {0x8edc8c0e8039f37e, 0x4766251250c39d8f}},
     {"compute capability 9.0 portable pocket", {0x30b0ccccc9e44b58, 0x89328ee0f79e6c29}},
 };
 

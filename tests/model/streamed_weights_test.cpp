@@ -70,7 +70,7 @@ TEST_P(Streamed, WeightsGiveTheSameBitsAsTheyGiveWayAndComeBack) {
   const std::size_t least = plan.levels().back().held;
   ASSERT_LT(least, all / 2);
 
-  for (const std::size_t bytes : {all, all * 2 / 3}) {
+  for (const std::size_t bytes : {all, all * 2 / 3 / 256 * 256}) {
     open_device(GetParam());
     Model model(checkpoint, *device_, options);
     const std::size_t pages = bytes - least;

@@ -2,7 +2,7 @@
 //
 // If the type's stored blocks end in plain codes (its body), those come first, dealt out to the lanes:
 //   4 bits  [slab][lane][block][half] a word of nibbles in the order of quant_column()
-//   8 bits  [slab][block][lane][half] 8 bytes in the same order
+//   8 bits  [slab][block][lane][half] 8 codes in the same order, with their bits where spread_e4m3() puts them
 // The rest of each stored block (its head) follows as the file has it, with the tile's rows interleaved:
 // [unit][g][half]. So a lane loads 16 aligned bytes of the body, and one aligned pair of units for its two rows.
 // NVFP4's first unit, its factor, is there only once (spared_bytes()).
@@ -94,8 +94,8 @@ class GenericShare {
           const Codes<Word> codes = Format::codes(row, block % kBlocksOf<Format>, lane % 4);
           Word* quad = reinterpret_cast<Quad*>(chunk)[quad_index(block / 2, block % kLoads, lane)].words;
           if constexpr (kIsE4m3) {
-            quad[2 * half] = in_quant_order(codes)[0];
-            quad[2 * half + 1] = in_quant_order(codes)[1];
+            quad[2 * half] = spread_e4m3(in_quant_order(codes)[0]);
+            quad[2 * half + 1] = spread_e4m3(in_quant_order(codes)[1]);
           } else {
             quad[block % 2 * 2 + half] = codes.low | codes.high << 4;
           }
@@ -134,14 +134,23 @@ class GenericShare {
     }
   }
 
+  [[nodiscard]] OUTRIDER_UNPACK Word nibbles(int block, int half) const {
+    if constexpr (kLoads > 0) {
+      return body_[0].words[2 * block + half];
+    } else {
+      const Codes<Word> both = codes(block, half);
+      return both.low | both.high << 4;
+    }
+  }
+
   // FP4 and E4M3 codes with their bits moved to FP16's places, where they are worth 2^-15 of a quant and 2^-8 of a
   // number.
   [[nodiscard]] OUTRIDER_UNPACK Pairs shrunk_floats(int block, int half) const {
     if constexpr (kIsE4m3) {
-      const auto odd_bytes = [](Word word) { return (word & 0x80008000) | (word >> 1 & 0x3f803f80); };
+      const auto even_codes = [](Word word) { return (word << 1 & 0x80008000) | (word << 7 & 0x3f803f80); };
       const Word first = body_[block].words[2 * half];
       const Word second = body_[block].words[2 * half + 1];
-      return {odd_bytes(first << 8), odd_bytes(second << 8), odd_bytes(first), odd_bytes(second)};
+      return {even_codes(first), even_codes(second), first & 0xbf80bf80, second & 0xbf80bf80};
     } else {
       const Word all = nibbles(block, half);
       const Word low = (all << 1 & 0x0e0e0e0e) | (all << 4 & 0x80808080);
@@ -154,11 +163,18 @@ class GenericShare {
   // A row's factor in this chunk, if has_chunk_factor().
   [[nodiscard]] OUTRIDER_UNPACK float factor(int half) const { return Machine::from_bits(reader(0, half).word(0)); }
 
-  // NVFP4's E4M3 scales for this lane's columns of both rows, shrunk in the same way.
+  // NVFP4's four E4M3 scales of a row in this slab.
+  [[nodiscard]] OUTRIDER_UNPACK Word scale_bytes(int half) const {
+    return reader(0, half).word(Format::kScales + 4 * slab_);
+  }
+
+  // MXFP8's scale, as the exponent of a float.
+  [[nodiscard]] OUTRIDER_UNPACK Word exponent(int block, int half) const { return reader(block, half).byte(0); }
+
+  // NVFP4's scales for this lane's columns of both rows, shrunk in the same way.
   [[nodiscard]] OUTRIDER_UNPACK Word shrunk_scales(int block) const {
-    const int at = Format::kScales + 4 * slab_;
     const Word selector = 0x0400 + 0x0101 * (2 * block + own_part());
-    return (pick_bytes(reader(0, 0).word(at), reader(0, 1).word(at), selector) & 0x007f007f) << 7;
+    return (pick_bytes(scale_bytes(0), scale_bytes(1), selector) & 0x007f007f) << 7;
   }
 
   // For INT4: the nibbles with columns 0 and 1 at bits 0 and 16, then 4 and 5, 2 and 3, 6 and 7, each four bits higher.
@@ -198,6 +214,11 @@ class GenericShare {
     return {pick_bytes(codes.low, codes.high, 0x5140), pick_bytes(codes.low, codes.high, 0x7362)};
   }
 
+  // The odd bytes' bits go where FP16 wants them, and the even bytes' into the gaps. That saves shifts at every use.
+  OUTRIDER_UNPACK static Word spread_e4m3(Word bytes) {
+    return (bytes & 0x807f807f) | (bytes >> 1 & 0x3f803f80) | (bytes << 7 & 0x40004000);
+  }
+
   OUTRIDER_UNPACK static int quad_index(int slab, int load, int lane) { return (slab * kLoads + load) * kWarp + lane; }
 
   OUTRIDER_UNPACK static int head_offset(unsigned stored) {
@@ -229,15 +250,6 @@ class GenericShare {
       return generic::split(nibbles(block, half));
     } else {
       return Format::codes(reader(block, half), stored_index(block), lane_ & 3);
-    }
-  }
-
-  [[nodiscard]] OUTRIDER_UNPACK Word nibbles(int block, int half) const {
-    if constexpr (kLoads > 0) {
-      return body_[0].words[2 * block + half];
-    } else {
-      const Codes<Word> both = codes(block, half);
-      return both.low | both.high << 4;
     }
   }
 

@@ -55,11 +55,12 @@ __global__ void __launch_bounds__(kStreamWarps* kWarp / (HalfOccupancy ? 1 : 2),
   const int part = block_index() % parts;
   const int first_group = block_index() / parts;
   const int stride = static_cast<int>(gridDim.x) / parts;
-  const int role = warp % kRoles;
+  // The first splits may be longer, and every fourth warp has the same scheduler. So up's come in another order.
+  const int role = warp % kRoles ^ (warp & kExpertSplits) / 2;
   const int own_tile = warp / kRoles;
   const Tiles& weights = role < kExpertSplits ? a.gate : a.up;
   const auto slice_of = [&](WeightType type) {
-    return Slice{weights.chunks, warp % kExpertSplits, kExpertSplits, kExpertSplitColumns / chunk_columns(type)};
+    return Slice{weights.chunks, role % kExpertSplits, kExpertSplits, kExpertSplitColumns / chunk_columns(type)};
   };
   Entry entry(slice_of(weights.type));
   entry.item = not_hoisted(entry.item);
@@ -84,7 +85,7 @@ __global__ void __launch_bounds__(kStreamWarps* kWarp / (HalfOccupancy ? 1 : 2),
           return slots.of(routing.expert(group_of(item))) * weights.tiles + 2 * part + own_tile;
         }));
     multiply_items<is_quantised(kType), HalfOccupancy>(
-        stream, slice, count, a.input, [&](int item) { return routing.member(group_of(item), input_place()).row; },
+        stream, slice, count, a.input, [&](int item, int place) { return routing.member(group_of(item), place).row; },
         [&](int item) { return !Single && routing.has_member(group_of(item), kEvenPlaces); },
         [&](int item, const std::array<Sums, kHeight>& sums) {
           // A half-occupancy block keeps the sums of all its items until the end. The other uses two buffers in turn.

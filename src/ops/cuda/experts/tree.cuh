@@ -149,7 +149,7 @@ OUTRIDER_DEVICE void for_each_place(const Sums& sums, int lane, auto&& use) {
   if constexpr (!Single) use(lane % 4 + kEvenPlaces, sums[1], sums[3]);
 }
 
-// The main loop. It multiplies `count` items of a stream with the rows that row_of(item) gives this lane, and hands
+// The main loop. It multiplies `count` items of a stream with the rows that row_of(item, place) gives, and hands
 // each result to finish(item, sums). is_crowded(item) says whether the group has more than kEvenPlaces members.
 template <bool Quantised, bool HalfOccupancy, class Stream>
 OUTRIDER_DEVICE void multiply_items(Stream& stream, Slice slice, int count, const ExpertInput& input, auto&& row_of,
@@ -162,24 +162,30 @@ OUTRIDER_DEVICE void multiply_items(Stream& stream, Slice slice, int count, cons
       return lane_part(operand_row(input.halves, row));
     }
   };
+  constexpr bool kPairs = Quantised && kType == WeightType::NVFP4;
+  const auto own_row = [&](int item) {
+    return row_of(item, kPairs && !is_crowded(item) ? lane_index() / 8 : input_place());
+  };
   if (count <= 0) return;
-  int row = row_of(0);
+  int row = own_row(0);
   auto next = load(row, slice.empty() ? 0 : slice.first());
 #pragma unroll 1
   for (int item = 0; item < count; ++item) {
     std::array<Sums, Stream::kHeight> sums{};
-    if constexpr (HalfOccupancy) row = row_of(item);
+    if constexpr (HalfOccupancy) row = own_row(item);
 #pragma unroll 1
     for (int chunk = slice.first(); chunk < slice.end; chunk = slice.after(chunk)) {
       const auto inputs = HalfOccupancy ? load(row, chunk) : next;
       if constexpr (!HalfOccupancy) {
         const bool last = slice.after(chunk) >= slice.end;
-        if (last) row = row_of(min(item + 1, count - 1));
+        if (last) row = own_row(min(item + 1, count - 1));
         next = load(row, last ? slice.first() : slice.after(chunk));
       }
       const std::byte* weights = stream.wait();
       if constexpr (Quantised && needs_all_types(kType, kQuickExpertType)) {
         multiply_quantised<true>(sums, weights, inputs);  // these types are too many to compile twice
+      } else if constexpr (kPairs) {
+        is_crowded(item) ? multiply_quantised<true>(sums, weights, inputs) : multiply_paired(sums, weights, inputs);
       } else if constexpr (Quantised) {
         is_crowded(item) ? multiply_quantised<true>(sums, weights, inputs)
                          : multiply_quantised<false>(sums, weights, inputs);

@@ -243,9 +243,11 @@ struct Slab<Type> {
   OUTRIDER_DEVICE Slab(const std::byte* chunk, int slab, int lane) : share(chunk, slab, lane) {}
 
   OUTRIDER_DEVICE Pairs weights(int block, int half) const {
-    const float scale = share.scale(block, half, share.own_part());
+    [[maybe_unused]] const float scale = share.scale(block, half, share.own_part());
     if constexpr (Type == WeightType::MXFP8) {
-      const half2 factor = as_halves(pack_halves(scale * 0x1p8F, scale * 0x1p8F));
+      const auto large = [&](int row) { return __uint_as_float(share.exponent(block, row) << 23) * 0x1p8F; };
+      const half2 both = as_halves(pack_halves(large(0), large(1)));
+      const half2 factor = half == 0 ? __low2half2(both) : __high2half2(both);
       return codec_detail::each(share.shrunk_floats(block, half), [&](const half2& x) { return __hmul2(x, factor); });
     } else if constexpr (!is_quantised(Type)) {
       // A whole matrix may share the scale, and would share its rounding error, so what FP16 leaves over is kept too.
