@@ -133,13 +133,13 @@ OUTRIDER_DEVICE void multiply_paired(std::array<Sums, Height>& sums, const std::
       0x4b400000;  // A small integer added to these bits gives the float 1.5 * 2^23 plus that integer.
   const int lane = lane_index();
   const Word kept = (lane / 4 % 2 == 0) == (lane % 4 < 2) ? kAllLanes : 0;
+  constexpr Word kSmall = quant_bytes<Format>(0, 0);
+  constexpr Word kLarge = quant_bytes<Format>(4, 0);
+  // A scale's sign bit is 0. Adding it hides the constant, which the compiler would load anew for every other use.
+  const Word small = kSmall + (__float_as_uint(inputs.blocks.x) >> 31);
   // A selector's high bit makes prmt give the sign of its byte, so a negative code gives 0.
-  const auto positive = [](Word upper, Word lower) {
-    const auto four = [](Word codes) {
-      constexpr Word kLow = quant_bytes<Format>(0, 0);
-      constexpr Word kHigh = quant_bytes<Format>(4, 0);
-      return GpuMachine::pick_bytes(kLow, kHigh, codes);
-    };
+  const auto positive = [&](Word upper, Word lower) {
+    const auto four = [&](Word codes) { return GpuMachine::pick_bytes(small, kLarge, codes); };
     return Fragment{four(upper), four(lower), four(upper >> 16), four(lower >> 16)};
   };
 #pragma unroll
