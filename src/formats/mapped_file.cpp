@@ -137,4 +137,20 @@ MappedFile::MappedFile(const std::filesystem::path& path) {
   }
 }
 
+// Page faults would read a little at a time, so the pages that come next are asked for by name.
+void read_ahead(std::span<const std::byte> bytes, const std::stop_token& stop) {
+  constexpr std::size_t kPiece = 128 << 10;  // the kernel reads no more for one request by default
+  constexpr std::size_t kAhead = 64 * kPiece;
+  const std::size_t page = sysconf(_SC_PAGESIZE);
+  const std::size_t before = reinterpret_cast<std::uintptr_t>(bytes.data()) % page;
+  auto* const start = const_cast<std::byte*>(bytes.data() - before);
+  const std::size_t size = before + bytes.size();
+  for (std::size_t at = 0, asked = 0; at < size && !stop.stop_requested(); at += page) {
+    for (; asked < std::min(at + kAhead, size); asked += kPiece) {
+      madvise(start + asked, std::min(kPiece, size - asked), MADV_WILLNEED);
+    }
+    static_cast<void>(*static_cast<const volatile std::byte*>(start + at));
+  }
+}
+
 }  // namespace outrider

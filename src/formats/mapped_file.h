@@ -5,6 +5,7 @@
 #include <memory>
 #include <span>
 #include <stdexcept>
+#include <stop_token>
 #include <string>
 #include <string_view>
 
@@ -34,5 +35,8 @@ class MappedFile {
 // can be thrown. After this call the process instead writes `prefix` and the error to stderr, and exits with status 1.
 // It takes the signal for the whole process, so only a program's main() should call it.
 void exit_when_a_file_is_cut_short(std::string_view prefix);
+
+// Brings mapped bytes into the file cache.
+void read_ahead(std::span<const std::byte> bytes, const std::stop_token& stop = {});
 
 }  // namespace outrider

@@ -1,8 +1,5 @@
 #include "model/ngram_table.h"
 
-#include <sys/mman.h>
-#include <unistd.h>
-
 #include <algorithm>
 #include <array>
 #include <chrono>
@@ -12,6 +9,7 @@
 #include <utility>
 
 #include "formats/load_threads.h"
+#include "formats/mapped_file.h"
 
 namespace outrider {
 namespace {
@@ -33,22 +31,6 @@ Ngram longest_ngram(const NgramConfig& config, const ops::Step& step, const ops:
     }
   }
   return tokens;
-}
-
-// The mapping is advised against reading ahead, so the pages that come next are asked for by name.
-void touch_pages(std::span<const std::byte> bytes, const std::stop_token& stop) {
-  constexpr std::size_t kPiece = 128 << 10;  // the kernel reads no more for one request by default
-  constexpr std::size_t kAhead = 64 * kPiece;
-  const std::size_t page = sysconf(_SC_PAGESIZE);
-  const std::size_t before = reinterpret_cast<std::uintptr_t>(bytes.data()) % page;
-  auto* const start = const_cast<std::byte*>(bytes.data() - before);
-  const std::size_t size = before + bytes.size();
-  for (std::size_t at = 0, asked = 0; at < size && !stop.stop_requested(); at += page) {
-    for (; asked < std::min(at + kAhead, size); asked += kPiece) {
-      madvise(start + asked, std::min(kPiece, size - asked), MADV_WILLNEED);
-    }
-    static_cast<void>(*static_cast<const volatile std::byte*>(start + at));
-  }
 }
 
 }  // namespace
@@ -80,7 +62,7 @@ NgramTable::NgramTable(const NgramConfig& config, RowTable table, int most_rows,
 
 void NgramTable::preload() {
   preloader_ = std::jthread([this](const std::stop_token& stop) {
-    for (const std::span<const std::byte> bytes : table_.mapped()) touch_pages(bytes, stop);
+    for (const std::span<const std::byte> bytes : table_.mapped()) read_ahead(bytes, stop);
   });
 }
 

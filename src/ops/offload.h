@@ -56,6 +56,7 @@ struct ExpertBudget {
       kAny;  // copies in host memory beyond this are avoided, by keeping experts on the GPU for good
   std::size_t most_host = kAny;  // beyond this, there are no copies
   std::size_t most_pinned = kAny;
+  std::size_t file_cache = 0;          // so much of a mapped file is read ahead
   std::filesystem::path spill_folder;  // takes the experts that can be neither copied nor mapped
   int cpu_threads = 0;                 // that compute misses; with none, every miss crosses the bus
   int copy_threads = 1;                // that bring unpinned experts to the bus

@@ -114,6 +114,22 @@ TEST(MemoryPlan, ExpertsGiveWayForAnAmpleContext) {
   EXPECT_THROW(plan_experts(card_with(enough), kExperts, false, too_long, notes), ops::OutOfMemory);
 }
 
+TEST(MemoryPlan, TheContextLeavesASmallHostRoomForItsExperts) {
+  const auto plan_with = [](std::size_t host_gibibytes) {
+    std::vector<std::string> notes;
+    MemoryFacts facts = card_with(11'800 * kMebibyte);
+    facts.host_free = host_gibibytes * kGibibyte;
+    EngineOptions options = sparing_options(facts, {}, "experts", kRequestsBesideExperts, notes);
+    const ops::ExpertBudget budget = plan_experts(facts, kExperts, false, options, notes);
+    const bool fits = kExperts.most + kExperts.least + budget.pages <= budget.block + budget.most_host;
+    return std::pair(options.context_tokens.value_or(0), fits);
+  };
+  EXPECT_EQ(plan_with(30), std::pair(262'144, true));
+  EXPECT_THAT(plan_with(16), testing::Pair(testing::AllOf(testing::Gt(kAmpleContext), testing::Lt(200'000)), true));
+  EXPECT_EQ(plan_with(14), std::pair(kAmpleContext, true));
+  EXPECT_EQ(plan_with(8), std::pair(262'144, false));
+}
+
 TEST(MemoryPlan, BesideExpertsAnyGivenNumberOfRequestsIsKept) {
   for (const int requests : {1, kMaxRequests - 1, kMaxRequests}) {
     std::vector<std::string> notes;

@@ -22,6 +22,17 @@ int default_context(const MemoryFacts& facts, std::size_t spare, bool fixed_cach
   return std::max(usual, kShortContext);
 }
 
+// Pages may push any expert but those that stay for good to the host. So where the host could not take them, a context
+// that is merely ample is better than the longest, with which they would be read from the disk.
+int context_for_host(const MemoryFacts& facts, const ops::ExpertSizes& sizes, const ops::ExpertBudget& budget) {
+  constexpr Share kAlignedShare{49, 50};  // of the block
+  const auto fitting = [&](std::size_t host) {
+    return tokens_in(less(kAlignedShare.of(budget.block) + host, sizes.most + sizes.least), facts);
+  };
+  if (fitting(budget.most_host) < kAmpleContext) return facts.model_context;
+  return std::max(fitting(std::min(budget.ample_host, budget.most_host)), kAmpleContext);
+}
+
 // One hardware thread is left for the engine, which spins while it waits for the GPU.
 void plan_threads(const EngineOptions& options, ops::ExpertBudget& budget, std::vector<std::string>& notes) {
   const int usable = ops::cpu::usable_threads();
@@ -65,8 +76,15 @@ ops::ExpertBudget plan_experts(const MemoryFacts& facts, const ops::ExpertSizes&
                                EngineOptions& options, std::vector<std::string>& notes) {
   ops::ExpertBudget budget{.block = block_bytes(facts, options, facts.available + sizes.held, sizes.least),
                            .cached = options.expert_cache_bytes.value_or(ops::ExpertBudget::kAny)};
+  const std::size_t host = std::min(facts.host_free, facts.host_total);
+  budget.file_cache = less(host, kHostHeadroom);
+  budget.most_host = std::min(budget.file_cache, options.expert_host_bytes.value_or(host));
+  budget.ample_host = options.expert_host_bytes.value_or(kAmpleHostShare.of(host));
+  budget.most_pinned = options.pinned_memory_bytes.value_or(host);
+  budget.spill_folder = options.cache_dir.empty() ? "/var/tmp" : options.cache_dir;  // /tmp may be in memory
   if (!options.context_tokens) {
-    const int fits = default_context(facts, less(budget.block, sizes.least), fixed_cache);
+    const int fits = std::min(default_context(facts, less(budget.block, sizes.least), fixed_cache),
+                              context_for_host(facts, sizes, budget));
     options.context_tokens = std::min(facts.model_context, options.cache_tokens.value_or(fits));
     if (options.context_tokens < facts.model_context) notes.push_back(shorter_context(facts, *options.context_tokens));
   }
@@ -82,11 +100,6 @@ ops::ExpertBudget plan_experts(const MemoryFacts& facts, const ops::ExpertSizes&
   } else {
     budget.pages = pages;
   }
-  const std::size_t host = std::min(facts.host_free, facts.host_total);
-  budget.most_host = std::min(less(host, kHostHeadroom), options.expert_host_bytes.value_or(host));
-  budget.ample_host = options.expert_host_bytes.value_or(kAmpleHostShare.of(host));
-  budget.most_pinned = options.pinned_memory_bytes.value_or(host);
-  budget.spill_folder = options.cache_dir.empty() ? "/var/tmp" : options.cache_dir;  // /tmp may be in memory
   return budget;
 }
 

@@ -13,6 +13,8 @@
 #include <string>
 #include <system_error>
 
+#include "formats/load_threads.h"
+#include "formats/mapped_file.h"
 #include "ops/offload/expert_slots.h"
 
 namespace outrider::ops {
@@ -110,6 +112,21 @@ void HostCopies::map_files(std::span<const OffloadedLayer> layers) {
       summary_.mapped += stack->count * matrix_bytes(*stack, layout_);
     }
   }
+}
+
+// Loading leaves just the wrong experts in the file cache, and the first replies would wait for the disk at every miss.
+void HostCopies::read_missing(int kept, std::size_t most) const {
+  if (layout_ != ExpertLayout::File) return;
+  std::vector<std::span<const std::byte>> missing;
+  for (const FeedForward& routed : stacks_) {
+    for (const Matrix& stack : stacks_of(routed)) {
+      const std::size_t size = matrix_bytes(stack, layout_);
+      const std::size_t bytes = std::min(std::max(stack.count - kept, 0) * size, most);
+      if (bytes > 0) missing.emplace_back(stack.data + kept * size, bytes);
+      most -= bytes;
+    }
+  }
+  on_load_threads(missing.size(), [&](std::size_t i) { read_ahead(missing[i]); });
 }
 
 // Each stack begins where its first experts would be, so that an expert's number still gives its address.

@@ -33,6 +33,8 @@ class HostCopies {
   [[nodiscard]] std::byte* address(std::size_t layer, int matrix, int expert) const;
   [[nodiscard]] bool is_pinned(std::size_t layer) const { return layer < pinned_layers_; }
   [[nodiscard]] bool all_pinned() const { return pinned_layers_ == stacks_.size(); }
+  // If the model's file is mapped, reads up to `most` bytes of the experts that follow each layer's first `kept`.
+  void read_missing(int kept, std::size_t most) const;
   // With the fields that concern the host.
   [[nodiscard]] const KeptExperts& summary() const { return summary_; }
 

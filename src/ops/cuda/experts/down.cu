@@ -93,7 +93,8 @@ __global__ void __launch_bounds__(kStreamWarps* kWarp, HalfOccupancy ? kHalfOccu
                                                         [&](int /*item*/) { return tile; }));
     multiply_items<false, true>(
         stream, slice, count, {a.shared_hidden},
-        [&](int item, int place) { return min(row_of(item, place), rows - 1); }, [](int /*item*/) { return true; },
+        [&](int item, int place) { return min(row_of(item, place), rows - 1); },
+        [](int /*item*/, int /*place*/) { return true; },
         [&](int item, const std::array<Sums, 1>& sums) {
           store_results<Single>(results, sums[0], [&](int place) {
             return row_of(item, place) < rows ? routing.choice(row_of(item, place), active) : -1;
@@ -121,7 +122,7 @@ __global__ void __launch_bounds__(kStreamWarps* kWarp, HalfOccupancy ? kHalfOccu
     multiply_items<is_quantised(decltype(tag)::kType), HalfOccupancy>(
         stream, slice, count, a.hidden,
         [&](int item, int place) { return routing.member(warp + item * kStreamWarps, place).choice; },
-        [&](int item) { return !Single && routing.has_member(warp + item * kStreamWarps, kEvenPlaces); },
+        [&](int item, int place) { return !Single && routing.has_member(warp + item * kStreamWarps, place); },
         [&](int item, const std::array<Sums, 1>& sums) {
           store_results<Single>(results, sums[0], [&](int place) {
             const Routing::Member member = routing.member(warp + item * kStreamWarps, place);

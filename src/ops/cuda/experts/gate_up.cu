@@ -85,8 +85,9 @@ __global__ void __launch_bounds__(kStreamWarps* kWarp / (HalfOccupancy ? 1 : 2),
           return slots.of(routing.expert(group_of(item))) * weights.tiles + 2 * part + own_tile;
         }));
     multiply_items<is_quantised(kType), HalfOccupancy>(
-        stream, slice, count, a.input, [&](int item, int place) { return routing.member(group_of(item), place).row; },
-        [&](int item) { return !Single && routing.has_member(group_of(item), kEvenPlaces); },
+        stream, slice, count, a.input,
+        [&](int item, int place) { return Single ? 0 : routing.member(group_of(item), place).row; },
+        [&](int item, int place) { return !Single && routing.has_member(group_of(item), place); },
         [&](int item, const std::array<Sums, kHeight>& sums) {
           // A half-occupancy block keeps the sums of all its items until the end. The other uses two buffers in turn.
           float* partial = partials + (HalfOccupancy ? item : item % 2) * a.places * kPlaceFloats;

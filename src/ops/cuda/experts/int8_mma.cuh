@@ -90,7 +90,7 @@ struct QuantInputs {
 template <WeightType Type>
 OUTRIDER_DEVICE QuantInputs<Type> load_quants(const QuantSlab* row, int chunk) {
   constexpr int kSlabs = QuantInputs<Type>::kSlabs;
-  const QuantSlab* slabs = row + chunk * kSlabs;
+  const QuantSlab* slabs = row + static_cast<unsigned>(chunk * kSlabs);
   QuantInputs<Type> inputs;
 #pragma unroll
   for (int slab = 0; slab < kSlabs; ++slab) inputs.quants[slab] = at<uint4>(&slabs[slab].quants[lane_index() % 4 * 16]);
@@ -119,54 +119,6 @@ OUTRIDER_DEVICE void multiply_quantised(std::array<Sums, Height>& sums, const st
     for (std::size_t i = 0; i < Height; ++i) {
       add_block<OddRows>(sums[i], Slab<Type>(chunks + i * chunk_bytes(Type), block / 2, lane), block % 2,
                          even ? uint2{both.x, both.y} : uint2{both.z, both.w}, first, second);
-    }
-  }
-}
-
-// The same sums for NVFP4 and up to four rows, in far fewer instructions. Each row is loaded as an even and an odd row
-// of the MMA, which keep the first and the second half of each block.
-template <std::size_t Height>
-OUTRIDER_DEVICE void multiply_paired(std::array<Sums, Height>& sums, const std::byte* chunks,
-                                     const QuantInputs<WeightType::NVFP4>& inputs) {
-  using Format = FormatOf<WeightType::NVFP4>;
-  constexpr int kBias =
-      0x4b400000;  // A small integer added to these bits gives the float 1.5 * 2^23 plus that integer.
-  const int lane = lane_index();
-  const Word kept = (lane / 4 % 2 == 0) == (lane % 4 < 2) ? kAllLanes : 0;
-  constexpr Word kSmall = quant_bytes<Format>(0, 0);
-  constexpr Word kLarge = quant_bytes<Format>(4, 0);
-  // A scale's sign bit is 0. Adding it hides the constant, which the compiler would load anew for every other use.
-  const Word small = kSmall + (__float_as_uint(inputs.blocks.x) >> 31);
-  // A selector's high bit makes prmt give the sign of its byte, so a negative code gives 0.
-  const auto positive = [&](Word upper, Word lower) {
-    const auto four = [&](Word codes) { return GpuMachine::pick_bytes(small, kLarge, codes); };
-    return Fragment{four(upper), four(lower), four(upper >> 16), four(lower >> 16)};
-  };
-#pragma unroll
-  for (int block = 0; block < chunk_columns(WeightType::NVFP4) / kInputBlock; ++block) {
-    const bool even = block % 2 == 0;
-    const float input_scale =
-        __shfl_sync(kAllLanes, even ? inputs.blocks.x : inputs.blocks.z, lane % 4 * 8 + block / 2);
-    const uint4 both = inputs.quants[block / 2];
-    const uint2 x{(even ? both.x : both.z) & kept, (even ? both.y : both.w) & kept};
-#pragma unroll
-    for (std::size_t i = 0; i < Height; ++i) {
-      const GpuShare<Format> share(chunks + i * chunk_bytes(WeightType::NVFP4), block / 2, lane);
-      const Word upper = share.nibbles(block % 2, 0);
-      const Word lower = share.nibbles(block % 2, 1);
-      const std::array<int, 4> plus = mma_int8(positive(upper, lower), x.x, x.y, kBias);
-      const std::array<int, 4> minus = mma_int8(positive(upper ^ 0x88888888U, lower ^ 0x88888888U), x.x, x.y, kBias);
-      const auto dot = [&](int at) { return __int_as_float(plus[at]) - __int_as_float(minus[at]); };
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const auto scale = [&](Word shrunk) {
-          const half2 pair = as_halves(shrunk & 0x3f803f80U);
-          return (even ? __low2float(pair) : __high2float(pair)) * (share.factor(0) * 0x1p7F);
-        };
-        const Word bytes = share.scale_bytes(half);
-        const float term = fmaf(scale(bytes >> 1), dot(2 * half + 1), scale(bytes << 7) * dot(2 * half));
-        sums[i][2 * half] = fmaf(term, input_scale, sums[i][2 * half]);
-      }
     }
   }
 }

@@ -3,6 +3,7 @@
 // start beside it. The full-occupancy one has the registers to load its inputs ahead, and to run generic codecs.
 #pragma once
 
+#include "ops/cuda/experts/fp4_mma.cuh"
 #include "ops/cuda/experts/int8_mma.cuh"
 #include "ops/cuda/experts/routing.cuh"
 #include "ops/cuda/matmul/fp16_mma.cuh"
@@ -150,10 +151,10 @@ OUTRIDER_DEVICE void for_each_place(const Sums& sums, int lane, auto&& use) {
 }
 
 // The main loop. It multiplies `count` items of a stream with the rows that row_of(item, place) gives, and hands
-// each result to finish(item, sums). is_crowded(item) says whether the group has more than kEvenPlaces members.
+// each result to finish(item, sums). has_member(item, place) says whether the group has a row in that place.
 template <bool Quantised, bool HalfOccupancy, class Stream>
 OUTRIDER_DEVICE void multiply_items(Stream& stream, Slice slice, int count, const ExpertInput& input, auto&& row_of,
-                                    auto&& is_crowded, auto&& finish) {
+                                    auto&& has_member, auto&& finish) {
   constexpr WeightType kType = Stream::kType;
   const auto load = [&](int row, int chunk) {
     if constexpr (Quantised) {
@@ -162,6 +163,7 @@ OUTRIDER_DEVICE void multiply_items(Stream& stream, Slice slice, int count, cons
       return lane_part(operand_row(input.halves, row));
     }
   };
+  const auto is_crowded = [&](int item) { return has_member(item, kEvenPlaces); };
   constexpr bool kPairs = Quantised && kType == WeightType::NVFP4;
   const auto own_row = [&](int item) {
     return row_of(item, kPairs && !is_crowded(item) ? lane_index() / 8 : input_place());
@@ -185,7 +187,12 @@ OUTRIDER_DEVICE void multiply_items(Stream& stream, Slice slice, int count, cons
       if constexpr (Quantised && needs_all_types(kType, kQuickExpertType)) {
         multiply_quantised<true>(sums, weights, inputs);  // these types are too many to compile twice
       } else if constexpr (kPairs) {
-        is_crowded(item) ? multiply_quantised<true>(sums, weights, inputs) : multiply_paired(sums, weights, inputs);
+        if (!has_member(item, 1)) {
+          multiply_fp4<true>(sums, weights, inputs);
+        } else {
+          is_crowded(item) ? multiply_quantised<true>(sums, weights, inputs)
+                           : multiply_fp4<false>(sums, weights, inputs);
+        }
       } else if constexpr (Quantised) {
         is_crowded(item) ? multiply_quantised<true>(sums, weights, inputs)
                          : multiply_quantised<false>(sums, weights, inputs);

@@ -55,7 +55,7 @@ int choose_block_rows(const Card& card, std::span<const Gemm> gemms, int rows) {
 // The half-occupancy variant overlaps with its neighbours, but lacks the registers for a long chunk's inputs. So it
 // wins only while each SM's share of the weights is small.
 bool suits_half_occupancy(const Card& card, std::span<const Gemm> gemms) {
-  constexpr std::int64_t kMostInShortChunks = 300 << 10;
+  constexpr std::int64_t kMostInShortChunks = 352 << 10;
   constexpr std::int64_t kMostInLongChunks = 64 << 10;
   const bool short_chunks = chunk_columns(gemms[0].weights.type) < kLargestChunk;
   return bytes_of(gemms) < (short_chunks ? kMostInShortChunks : kMostInLongChunks) * card.sm_count;

@@ -66,6 +66,7 @@ ExpertStore::ExpertStore(const Card& card, cudaStream_t stream, std::span<const 
     }
   }
   stager_.wait();
+  host_.read_missing(kept_, budget.file_cache);
   stager_.trim(host_.layout() == ExpertLayout::Tiles);
   upload_slots();
 }
