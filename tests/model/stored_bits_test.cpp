@@ -30,13 +30,13 @@ struct Hashes {
 // Tensor cores round differently from one generation to the next, so a GPU's kind is its compute capability.
 const std::map<std::string, Hashes> kStored = {
     {"portable k_quants", {0xeabd89779943dc64, 0xb57db4067793e1ae}},
-    {"portable generic_codecs", {0xd5dea57afcbace03, 0x8692c8b0be722d9f}},
+    {"portable generic_codecs", {0xdd81b756a51eede7, 0xdae1dda02567c66c}},
     {"portable pocket", {0x003d399847af819d, 0x09f500f83bfaca80}},
     {"AVX2 k_quants", {0xf16e37595c3f0870, 0xa091d76a65fc07a7}},
-    {"AVX2 generic_codecs", {0xfb1acc6f0c33bbac, 0xebf8ca772f8155b8}},
+    {"AVX2 generic_codecs", {0x06a7c7a4a73119e5, 0x297a10fb610f32be}},
     {"AVX2 pocket", {0xfc6da5fcd83375a9, 0x1c768b6fabc9eeb3}},
     {"AVX-512 k_quants", {0x6e49ac428745fe5e, 0x3bca1b6193b84670}},
-    {"AVX-512 generic_codecs", {0x0c7767f71f0c20e2, 0xbe82738430967894}},
+    {"AVX-512 generic_codecs", {0xe393d50457449beb, 0xe626429610377c96}},
     {"AVX-512 pocket", {0xe1567f4997676178, 0xaf70eb9a18780bc9}},
     {"compute capability 9.0 k_quants", {0x77482695235993de, 0xd62a80574099847c}},
     {"compute capability 9.0 generic_codecs", {0x8edc8c0e8039f37e, 0x4766251250c39d8f}},

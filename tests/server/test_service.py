@@ -242,7 +242,7 @@ def test_a_failed_load_is_tried_alone_and_then_costs_no_other_model(several):
     (server.folder / "b.gguf").write_bytes(b"GGUF")
     refused = server.ask("b")
     assert (refused.status, refused.json["error"]["code"], "b.gguf" in refused.message) == (503, "load_failed", True)
-    assert "so it will be tried alone" in server.server.log
+    wait_for(lambda: "so it will be tried alone" in server.server.log)
     assert server.states() == {"a": "unloaded", "b": "failed", "c": "unloaded"}
     assert (server.ask("a").status, server.ask("b").message) == (200, refused.message)
     assert (server.states()["a"], fetch(server.url, "/health").status) == ("loaded", 200)

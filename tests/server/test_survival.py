@@ -143,4 +143,5 @@ def test_a_model_that_is_truncated_while_it_loads_gives_an_error(outrider, pocke
 
     said, status = wait_for(truncated_while_mapped, 120)
     assert (status, said.count("\n")) == (1, 1)
-    assert said.startswith(f"outrider: {model}: the file was cut short")
+    # The program maps the file more than once, and may have been stopped while it gave up an earlier mapping.
+    assert said.startswith((f"outrider: {model}: the file was cut short", f"outrider: {model}: the file is truncated"))
