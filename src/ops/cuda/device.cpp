@@ -217,11 +217,10 @@ class CudaDevice final : public Device,
     fetch_step(context_, queued.data.get(), device_step());
     const std::pair key(program, context_.size);
     const auto graph = graphs_.find(key);
-    graph == graphs_.end() ? operators() : check(cudaGraphLaunch(graph->second.get(), stream_.get()));
+    graph == graphs_.end() ? operators() : launch_graph(context_, graph->second);
     check(cudaEventRecord(queued.done.get(), stream_.get()));
     // A capture takes about as long as a large step, so the first step of each size runs meanwhile, without a graph.
     if (graph == graphs_.end() && program != kUnrecorded && !context_.is_prefill()) {
-      context_.separate();
       graphs_.emplace(key, capture_graph(context_, operators));
     }
     return steps_++;
@@ -307,7 +306,7 @@ class CudaDevice final : public Device,
   CudaVision vision_{context_};
   Uploader uploader_;
   ExpertCache experts_;
-  std::map<std::pair<int, StepSize>, GraphExec> graphs_;
+  std::map<std::pair<int, StepSize>, StepGraph> graphs_;
 };
 
 }  // namespace

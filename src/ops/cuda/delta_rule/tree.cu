@@ -311,7 +311,9 @@ __global__ void __launch_bounds__(kThreads, 2) crowd_kernel(const __grid_constan
 
 void delta_rule_tree(Context& context, const DeltaRule& op) {
   const int heads = op.shape.value_heads * context.size.sequences;
-  if (const int blocks = 2 * context.card.sm_count; context.card.has_tma && heads > blocks) {
+  // Each of an SM's two blocks also has about half a state of static memory. An RTX 50 has no room for even one.
+  const bool stages = context.card.has_tma && context.card.shared_bytes >= 3 * static_cast<int>(sizeof(Staged));
+  if (const int blocks = 2 * context.card.sm_count; stages && heads > blocks) {
     return context.launch(crowd_kernel, {dim3(blocks), kThreads, sizeof(Staged)}, {context.step, op});
   }
   context.launch(delta_kernel, {context.full_grid(heads), kThreads, 0, Footprint::Half}, {context.step, op});

@@ -27,6 +27,7 @@ int Context::spread(const Grid& grid, int static_bytes) {
 }
 
 void Context::launch_untyped(const void* kernel, const Grid& grid, void* arguments) {
+  if (before_launch) before_launch();
   if (lookahead.rehearsing()) return;
   const int shared_bytes = spread(grid, prepare(kernel));
   cudaLaunchAttribute overlap{.id = cudaLaunchAttributeProgrammaticStreamSerialization};

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <functional>
 #include <map>
 
 #include "ops/cuda/runtime/card.h"
@@ -43,6 +44,7 @@ class Context : public ScratchMemory {
   StepSize size;
   const StepData* step = nullptr;        // on the device; a kernel may read it before pdl_wait()
   const BoundStep* host_step = nullptr;  // for prefill, which never runs as a CUDA graph
+  std::function<void()> before_launch;   // see capture_graph()
 
   [[nodiscard]] bool is_prefill() const { return size.kind == StepKind::Prefill; }
 
