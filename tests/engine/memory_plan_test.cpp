@@ -130,6 +130,16 @@ TEST(MemoryPlan, TheContextLeavesASmallHostRoomForItsExperts) {
   EXPECT_EQ(plan_with(8), std::pair(262'144, false));
 }
 
+TEST(MemoryPlan, LeavesTheGpuRoomForThePageTablesOfPinnedExperts) {
+  constexpr ops::ExpertSizes kMany{.least = kGibibyte, .most = 52 * kGibibyte};
+  std::vector<std::string> notes;
+  const MemoryFacts facts = card_with(6 * kGibibyte);
+  EngineOptions options{.max_requests = 1};
+  const std::size_t left = facts.available - facts.state - plan_experts(facts, kMany, false, options, notes).block;
+  EXPECT_GT(left, kMany.most / 512 + 32 * kMebibyte);
+  EXPECT_LT(left, 200 * kMebibyte);
+}
+
 TEST(MemoryPlan, BesideExpertsAnyGivenNumberOfRequestsIsKept) {
   for (const int requests : {1, kMaxRequests - 1, kMaxRequests}) {
     std::vector<std::string> notes;

@@ -74,14 +74,15 @@ std::size_t resident_memory(const MemoryFacts& facts, const EngineOptions& optio
 
 ops::ExpertBudget plan_experts(const MemoryFacts& facts, const ops::ExpertSizes& sizes, bool fixed_cache,
                                EngineOptions& options, std::vector<std::string>& notes) {
-  ops::ExpertBudget budget{.block = block_bytes(facts, options, facts.available + sizes.held, sizes.least),
-                           .cached = options.expert_cache_bytes.value_or(ops::ExpertBudget::kAny)};
+  ops::ExpertBudget budget{.cached = options.expert_cache_bytes.value_or(ops::ExpertBudget::kAny)};
   const std::size_t host = std::min(facts.host_free, facts.host_total);
   budget.file_cache = less(host, kHostHeadroom);
   budget.most_host = std::min(budget.file_cache, options.expert_host_bytes.value_or(host));
   budget.ample_host = options.expert_host_bytes.value_or(kAmpleHostShare.of(host));
   budget.most_pinned = options.pinned_memory_bytes.value_or(host);
   budget.spill_folder = options.cache_dir.empty() ? "/var/tmp" : options.cache_dir;  // /tmp may be in memory
+  budget.block = block_bytes(facts, options, facts.available + sizes.held, sizes.least,
+                             std::min({sizes.most, budget.most_host, budget.most_pinned}));
   if (!options.context_tokens) {
     const int fits = std::min(default_context(facts, less(budget.block, sizes.least), fixed_cache),
                               context_for_host(facts, sizes, budget));

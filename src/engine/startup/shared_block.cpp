@@ -13,6 +13,8 @@ constexpr std::size_t kWarmUpBytes = 32 * kMebibyte;   // for the programs and k
 constexpr std::size_t kStagingBytes = 64 * kMebibyte;  // pinned, for pages and unpinned experts on their way
 constexpr std::size_t kUnpinnedSnapshots = 2;          // on the GPU
 
+// The GPU holds the page tables of pinned memory, at 8 bytes for 4 KiB. The rest of this share is for the warm-up.
+constexpr Share kMappingShare{1, 320};
 constexpr Share kSparingStateShare{1, 16};
 constexpr Share kHostPrefixShare{1, 3};    // of what the weights leave
 constexpr Share kLeastPrefixShare{1, 16};  // of all the host's memory
@@ -48,12 +50,14 @@ EngineOptions sparing_options(const MemoryFacts& facts, EngineOptions options, c
   return options;
 }
 
-std::size_t block_bytes(const MemoryFacts& facts, const EngineOptions& options, std::size_t all, std::size_t least) {
+std::size_t block_bytes(const MemoryFacts& facts, const EngineOptions& options, std::size_t all, std::size_t least,
+                        std::size_t pinned) {
   if (const std::size_t needed = least_memory(facts, options); least + needed > all) {
     throw ops::OutOfMemory(fmt::format("one request needs {} beside the model, but {} has only {} left; see --ctx",
                                        format_bytes(needed), facts.device, format_bytes(less(all, least))));
   }
-  const std::size_t block = less(all, memory_beside_cache(facts, options) + kWarmUpBytes);
+  const std::size_t block =
+      less(all, memory_beside_cache(facts, options) + std::max(kWarmUpBytes, kMappingShare.of(pinned)));
   return std::min(block, options.shared_block_bytes.value_or(block));
 }
 

@@ -22,9 +22,10 @@ int tokens_in(std::size_t bytes, const MemoryFacts& facts);
 EngineOptions sparing_options(const MemoryFacts& facts, EngineOptions options, const char* weights, int most_requests,
                               std::vector<std::string>& notes);
 
-// The block's bytes, out of `all` for it and the requests' states. The weights need `least` of it.
-// Throws ops::OutOfMemory if not even one request fits.
-std::size_t block_bytes(const MemoryFacts& facts, const EngineOptions& options, std::size_t all, std::size_t least);
+// The block's bytes, out of `all` for it and the requests' states. The weights need `least` of it, and may pin
+// `pinned` bytes of host memory. Throws ops::OutOfMemory if not even one request fits.
+std::size_t block_bytes(const MemoryFacts& facts, const EngineOptions& options, std::size_t all, std::size_t least,
+                        std::size_t pinned);
 
 // Whether so much can be pinned, beside what the prefix cache and the copies of weights will pin at least.
 bool can_pin_beside_weights(ops::Device& device, const MemoryFacts& facts, std::size_t bytes);

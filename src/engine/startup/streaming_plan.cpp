@@ -36,8 +36,9 @@ std::size_t plan_streaming(const MemoryFacts& facts, const StreamPlan& matrices,
                            std::vector<std::string>& notes) {
   const std::size_t all = facts.available + matrices.largest_matrix();  // see StreamedWeights::stand_in()
   const std::size_t on_gpu = matrices.levels().back().held;
-  const std::size_t block = block_bytes(facts, options, all, on_gpu) / kBlockAlignment * kBlockAlignment;
   const std::size_t host = less(std::min(facts.host_free, facts.host_total), kHostHeadroom);
+  const std::size_t pinned = std::min(host, matrices.levels().back().streamed_bytes);
+  const std::size_t block = block_bytes(facts, options, all, on_gpu, pinned) / kBlockAlignment * kBlockAlignment;
   const std::size_t spare = less(block, least_held(matrices, host));
   if (!options.context_tokens) {
     const int fits = std::clamp(tokens_in(spare, facts), kShortContext, kStreamedContext);
