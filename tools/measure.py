@@ -80,9 +80,7 @@ GROUPS = {
     "small-host": rows("35b", "code 1")
     + rows("35b small-host", "code 1", "prefill 4096")
     + rows("35b small-host mapped", "code 1"),
-    "streaming": [
-        name for size in ("15.5GiB", "11.5GiB") for name in rows(f"27b {size}", "code 1", "prose 1", "prefill 4096")
-    ],
+    "streaming": list(tables.STREAMING),
     "flash": list(tables.FLASH),
     "flash-depths": [f"flash depths/{workload} {width}" for workload in load.PARITY for width in tables.FLASH_WIDTHS],
     "types": rows("35b-q8 off", "after 32768") + rows("27b-nvfp4 off", "code 1"),

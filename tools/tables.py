@@ -40,6 +40,9 @@ PEER_FIGURES = {
     "35b 10GiB off/prefill 4096": (999, "H100", "`llama-bench`"),
     "35b 10GiB/code 1": (67, "H100", "3 MTP drafts"),
     "35b 10GiB/prose 1": (57, "H100", "plain, `llama-bench`"),
+    "35b small-host/code 1": (68.8, "H200", "3 MTP drafts, no limit on host memory"),
+    "27b 15.5GiB/code 1": (55.6, "H200", "5 MTP drafts, streaming"),
+    "27b 11.5GiB/code 1": (28.4, "H200", "7 MTP drafts, streaming; 256 tokens out"),
     "0.8b cpu off/prefill 512": (77, "AMD EPYC", "server"),
     "0.8b cpu off/code 1": (22.1, "AMD EPYC", "server"),
     "0.8b cpu/code 1": (22.1, "AMD EPYC", "server, plain"),
@@ -57,6 +60,8 @@ HEADLINES = {
     "35b off/code 1": "35B-A3B, writing without speculation",
     "35b 10GiB off/code 1": "the same in 10 GiB of the GPU",
     "27b/code 1": "27B, writing code",
+    "27b 15.5GiB/code 1": "the same in 15.5 GiB of the GPU",
+    "flash/code 1": "Flash-Next, writing code",
 }
 PREFILL = {
     **{f"35b off/prefill {n}": f"35B, {n:,} tokens" for n in (4096, 32768, 131072)},
@@ -94,7 +99,7 @@ SMALL_HOST = {
 STREAMING = {
     f"27b {size}GiB/{case}": f"{size} GiB, {label}"
     for size in ("15.5", "11.5")
-    for case, label in (("code 1", "code"), ("prose 1", "prose"), ("prefill 4096", "prefill of 4,096 tokens"))
+    for case, label in (("code 1", "code"), ("prefill 4096", "prefill of 4,096 tokens"))
 }
 FLASH = {
     "flash off/code 1": "plain",
