@@ -4,6 +4,7 @@
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 PATH=$PATH:/usr/local/cuda/bin:/usr/lib/wsl/lib  # WSL2 has nvidia-smi there
 toolkit_folders=(/usr/local/cuda-* /opt/cuda)
+# shellcheck disable=SC2034  # the Containerfile uses it
 every_card='80;90a-real;120'  # sm_86 and sm_89 run the code of sm_80
 tested_cards='80;90a-real'    # .ci/aarch64 compiles for the generation of sm_120
 

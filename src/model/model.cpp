@@ -20,9 +20,9 @@
 #include "model/streamed_weights.h"
 #include "model/weights.h"
 #include "ops/bind.h"
+#include "ops/collectives.h"
 #include "ops/keep_paths.h"
 #include "ops/offload.h"
-#include "ops/ranks/collectives.h"
 
 namespace outrider {
 namespace {

@@ -7,8 +7,8 @@
 
 #include <algorithm>
 
+#include "ops/collectives.h"
 #include "ops/experts.h"
-#include "ops/ranks/collectives.h"
 
 namespace outrider::ops {
 

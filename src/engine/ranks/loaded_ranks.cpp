@@ -13,7 +13,7 @@
 #include "engine/ranks/join.h"
 #include "engine/ranks/settings.h"
 #include "model/checkpoint/draft_checkpoint.h"
-#include "ops/ranks/collectives.h"
+#include "ops/collectives.h"
 
 namespace outrider {
 

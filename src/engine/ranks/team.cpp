@@ -6,8 +6,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "ops/collectives.h"
 #include "ops/device.h"
-#include "ops/ranks/collectives.h"
 
 namespace outrider::ranks {
 namespace {

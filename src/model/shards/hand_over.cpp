@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "ops/ranks/collectives.h"
+#include "ops/collectives.h"
 
 namespace outrider {
 

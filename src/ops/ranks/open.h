@@ -6,8 +6,8 @@
 #include <string>
 #include <vector>
 
+#include "ops/collectives.h"
 #include "ops/device.h"
-#include "ops/ranks/collectives.h"
 
 namespace outrider::ops {
 

@@ -24,7 +24,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 from transformers.models.qwen3_5 import modeling_qwen3_5 as modeling
 
 sys.path.append(str(HERE.parent / "logits"))
-from oracle import runtime_tensors  # noqa: E402
+from oracle import runtime_tensors
 
 STRIDE, REPLY, PLACEHOLDER = 12, 6, 199
 MODELS = {tower: f"dense+{tower}" for tower in ("small", "medium", "large")} | {"qwen4": "qwen4+small"}

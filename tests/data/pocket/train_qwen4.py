@@ -202,7 +202,7 @@ def main() -> None:
     tokenizer = Tokenizer.from_file(str(HERE / "folder/tokenizer.json"))
     rows = pack(tokenizer, corpus.documents(args.files), CONTEXT)
     print(f"{rows.numel() / 1e6:.1f}M tokens, {time.time() - began:.0f} s", flush=True)
-    text = text_config(tokenizer.token_to_id(CONTROL[0]))
+    text = text_config(tokenizer.get_vocab()[CONTROL[0]])
     torch.manual_seed(0)
     model = Model(Qwen4ExpTextConfig.from_dict(copy.deepcopy(text)))
     if torch.cuda.is_available():
