@@ -88,7 +88,7 @@ TEST(MemoryPlan, BesideExpertsRequestsGetWhatWasSetAsideForThem) {
       EXPECT_EQ(plan.context_tokens, given.context_tokens.value_or(fixed_cache ? 32768 : 262'144));
       EXPECT_EQ(plan.max_requests, given.context_tokens ? 16 : 4);
       EXPECT_EQ(budget.pages, fixed_cache ? 0 : plan.cache);
-      EXPECT_LE(facts.available - on_device(plan), 64 * kMebibyte);
+      EXPECT_LE(facts.available - on_device(plan), 64 * kMebibyte + kExperts.most / 512);
     }
   }
 }

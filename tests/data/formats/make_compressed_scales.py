@@ -13,7 +13,7 @@ decode = import_module("vllm.model_executor.layers.quantization.utils.nvfp4_util
 
 def main() -> None:
     torch.manual_seed(0)
-    tensors: dict[str, torch.Tensor] = {}
+    tensors: dict[str, object] = {}
     # The first has more rows than one thread takes, and the second no exception.
     for name, rows, groups, count in (("tall", 288, 4, 60), ("wide", 16, 40, 0)):
         fixed = torch.randint(256, (rows // 16, 16 * (1 + groups // 2)), dtype=torch.uint8)
