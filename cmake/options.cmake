@@ -10,6 +10,7 @@ option(OUTRIDER_CUDA "Build the CUDA device" ${nvcc_found})
 option(OUTRIDER_TESTS "Build the tests" ON)
 option(OUTRIDER_PRECOMPILE "Precompile the standard headers" ON)
 option(OUTRIDER_QUICK_BUILD "Optimise only the CPU device and the codecs, and leave out AVX-512" OFF)
+option(OUTRIDER_QUICK_KERNELS "Compile the kernels only to check them, without optimisation" OFF)
 set(OUTRIDER_SANITIZE "" CACHE STRING "Sanitizers for all C++ code, such as address,undefined or thread")
 # 80 and 120 also keep their PTX, for the cards that are not listed.
 set(OUTRIDER_CUDA_ARCHITECTURES "80;86-real;89-real;90a-real;120" CACHE STRING "GPU architectures to build kernels for")

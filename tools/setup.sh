@@ -121,7 +121,7 @@ build() {
   # Given another compiler, CMake would empty its cache and forget the other flags.
   before=$(sed -nE 's/^CMAKE_CUDA_COMPILER:[A-Z]+=//p' "$root/build/CMakeCache.txt" 2>/dev/null) || true
   [[ -z $before || -z ${flags[1]-} || ${flags[1]#*=} == "$before" ]] || flags+=(--fresh)
-  configure build "${flags[@]}" "$@"
+  configure build "${flags[@]}" -DOUTRIDER_QUICK_KERNELS=OFF "$@"
   cmake --build "$root/build" --parallel "$(nproc)"
 }
 
@@ -134,5 +134,8 @@ build_tests() {
     .venv/bin/pip install --quiet --disable-pip-version-check --requirement tests/requirements.txt
     cp tests/requirements.txt .venv
   fi
-  without_a_card=$tested_cards build -DOUTRIDER_TESTS=ON "-DOUTRIDER_TEST_ARGUMENTS=$1"
+  # Optimising the kernels is half of the build, and without a card no test runs them.
+  local quick=OFF
+  [[ -n $(list_cards) ]] || quick=ON
+  without_a_card=$tested_cards build -DOUTRIDER_TESTS=ON "-DOUTRIDER_TEST_ARGUMENTS=$1" -DOUTRIDER_QUICK_KERNELS=$quick
 }

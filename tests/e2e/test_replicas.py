@@ -95,7 +95,12 @@ def test_the_gauges_that_llm_d_is_pointed_at_exist(serve, pocket_gguf):
     server = serve(pocket_gguf, "--device", "cpu", "--threads", "1", "--ctx", "2048", "--cache-tokens", "2048")
     names = re.findall(r'Spec: "outrider_(\w+)"', (ROOT / "docs/several-gpus.md").read_text())
     assert [metric(server, name) for name in names] == [0, 0, 0]
-    body = json.dumps({"prompt": [5] * 512, "max_tokens": 1500, "ignore_eos": True, "stream": True}).encode()
-    with opener.open(f"{server.url}/v1/completions", body, timeout=60) as reply:
-        reply.readline()
-        assert 0.25 <= metric(server, "cache_usage_ratio") <= 1
+    body = {"prompt": [5] * 512, "max_tokens": 1500, "ignore_eos": True}
+    fullest = 0
+    with ThreadPoolExecutor(1) as pool:
+        reply = pool.submit(fetch, f"{server.url}/v1/completions", body)
+        while not reply.done():
+            fullest = max(fullest, metric(server, "cache_usage_ratio"))
+            time.sleep(0.01)
+    assert json.loads(reply.result())["usage"]["completion_tokens"] == 1500
+    assert 0.25 <= fullest <= 1

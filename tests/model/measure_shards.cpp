@@ -1,5 +1,6 @@
 // Checks and times the splits of a full-size model on one GPU.
 //   measure_shards bits MODEL [SPLIT...]  compares every logit with one device's. A split is like layers4 or experts2
+//   measure_shards cpu-bits MODEL [...]   does the same on the CPU
 //   measure_shards time MODEL [ROWS...]   times a decoding step whole, and as one of two ranks of a tensor split
 //   measure_shards memory MODEL           prints each rank's plan, and its bytes beside an equal share
 #include <fmt/core.h>
@@ -14,6 +15,7 @@
 #include <vector>
 
 #include "model/rank_script.h"
+#include "ops/cpu/open.h"
 #include "ops/cuda/open.h"
 #include "ops/ranks/launch_queue.h"
 #include "ops/ranks/open.h"
@@ -43,8 +45,8 @@ Words usual_splits(const Checkpoint& checkpoint) {
   return names;
 }
 
-bool compare_bits(const Checkpoint& checkpoint, const Words& names) {
-  const auto open = [] { return ops::open_cuda(); };
+bool compare_bits(const Checkpoint& checkpoint, const Words& names, bool on_cpu) {
+  const auto open = [&] { return on_cpu ? ops::open_cpu() : ops::open_cuda(); };
   const Transcript expected = run_script(checkpoint, kScriptOptions, open);
   std::size_t numbers = 0;
   for (const StepBits& step : expected) numbers += step.words.size();
@@ -152,12 +154,14 @@ void print_memory(const Checkpoint& checkpoint) {
 int main(int count, char** arguments) try {
   using namespace outrider;
   const Words words(arguments + 1, arguments + count);
-  if (words.size() < 2 || (words[0] != "bits" && words[0] != "time" && words[0] != "memory")) {
-    throw std::invalid_argument("usage: measure_shards bits|time|memory MODEL [SPLIT... | ROWS...]");
+  if (words.size() < 2 || std::ranges::count(Words{"bits", "cpu-bits", "time", "memory"}, words[0]) == 0) {
+    throw std::invalid_argument("usage: measure_shards bits|cpu-bits|time|memory MODEL [SPLIT... | ROWS...]");
   }
   const Checkpoint checkpoint(words[1]);
   const Words rest(words.begin() + 2, words.end());
-  if (words[0] == "bits") return compare_bits(checkpoint, rest.empty() ? usual_splits(checkpoint) : rest) ? 0 : 1;
+  if (words[0].ends_with("bits")) {
+    return compare_bits(checkpoint, rest.empty() ? usual_splits(checkpoint) : rest, words[0] == "cpu-bits") ? 0 : 1;
+  }
   words[0] == "time" ? time_share(checkpoint, rest.empty() ? Words{"1"} : rest) : print_memory(checkpoint);
 } catch (const std::exception& error) {
   std::fprintf(stderr, "%s\n", error.what());

@@ -1,9 +1,6 @@
 outrider_room(ops_cpu
-  SOURCES attention.cpp delta_rule.cpp device.cpp drafting.cpp experts.cpp instruction_set.cpp machine.cpp panels.cpp
-          products.cpp regrouped.cpp sample.cpp shards.cpp streams.cpp thread_pool.cpp vision.cpp
-          products.cpp regrouped.cpp sample.cpp thread_pool.cpp vision.cpp
-  SOURCES attention.cpp delta_rule.cpp device.cpp drafting.cpp experts.cpp indexer.cpp machine.cpp panels.cpp
-          products.cpp regrouped.cpp sample.cpp shards.cpp thread_pool.cpp vision.cpp
+  SOURCES attention.cpp delta_rule.cpp device.cpp drafting.cpp experts.cpp indexer.cpp instruction_set.cpp machine.cpp
+          panels.cpp products.cpp regrouped.cpp sample.cpp shards.cpp streams.cpp thread_pool.cpp vision.cpp
   LINKS outrider_formats)
 
 # Kernels are written once and compiled for each instruction set, into a namespace of its name.

@@ -35,3 +35,7 @@ target_link_libraries(outrider_ops_cuda PRIVATE CUDA::cudart_static)
 set_source_files_properties(matmul/prefill_plan.cpp PROPERTIES COMPILE_OPTIONS -Wno-psabi)
 # Without --fmad=false two schedules of one operator could round differently.
 target_compile_options(outrider_ops_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;--fmad=false>")
+if(OUTRIDER_QUICK_KERNELS AND CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 13)
+  target_compile_options(outrider_ops_cuda PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--Ofast-compile=max>)
+  set_source_files_properties(runtime/select_card.cpp PROPERTIES COMPILE_DEFINITIONS OUTRIDER_QUICK_KERNELS)
+endif()

@@ -73,6 +73,9 @@ const CardInfo& find_card(const std::vector<CardInfo>& cards, const CudaOptions&
 }
 
 BuiltFeatures check_kernels(const CardInfo& card) {
+#ifdef OUTRIDER_QUICK_KERNELS
+  throw std::runtime_error("this build's kernels are not optimised; build it with -DOUTRIDER_QUICK_KERNELS=OFF");
+#endif
   if (const std::optional<BuiltFeatures> built = built_features()) return *built;
   throw std::runtime_error(
       fmt::format("this build has no kernels for the {}{}; build it with -DOUTRIDER_CUDA_ARCHITECTURES={}{}{}",
