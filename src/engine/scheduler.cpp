@@ -148,6 +148,7 @@ void Scheduler::make_room() {
 void Scheduler::lend_pages() {
   if (!residency_.wants_to_lend() || std::ranges::none_of(running_, &Sequence::decoding)) return;
   std::vector<RequestMemory*> requests;
+  requests.reserve(running_.size() + waiting_.size());
   for (const auto& sequence : running_) requests.push_back(&sequence->memory);
   for (const auto& sequence : waiting_) {
     if (sequence->memory.resident()) requests.push_back(&sequence->memory);

@@ -22,7 +22,7 @@ const Tool kSave{.name = "save",
 const std::string kArguments = R"({"text": "a \"}\" \\", "n": 5})";
 
 std::string json_call(const std::string& name, const std::string& arguments) {
-  return "<tool_call>\n{\"name\": \"" + name + "\", \"arguments\": " + arguments + "}\n</tool_call>";
+  return "<tool_call>\n{\"name\": \"" + name + R"(", "arguments": )" + arguments + "}\n</tool_call>";
 }
 
 Conversation asking(Mode mode, bool strict) {

@@ -84,7 +84,7 @@ void compare_with_transformers(const Checkpoint& checkpoint, const TestModel& sh
 }
 
 // MTP's logits after the target's states, and then after its own. The last shortlist has the model's own LM head.
-void compare_drafts_with_transformers(Checkpoint checkpoint, bool each_stream, ops::Device& device) {
+void compare_drafts_with_transformers(const Checkpoint& checkpoint, bool each_stream, ops::Device& device) {
   constexpr int kDeep = 220;
   ModelConfig config = checkpoint.config();
   config.mtp_norms_each_stream = each_stream;

@@ -80,7 +80,8 @@ TEST_P(Streamed, WeightsGiveTheSameBitsAsTheyGiveWayAndComeBack) {
     std::set<std::size_t> streamed;
     int step = 0;
     const Rows rows = converse(model, [&] {
-      if (++step == 2 || step == 4) {
+      ++step;
+      if (step == 2 || step == 4) {
         const std::size_t wanted = pages / 4 * step;
         weights.give_way(wanted);
         ASSERT_GE(weights.room(), wanted);

@@ -15,7 +15,7 @@ namespace outrider::grammar {
 
 // What stands around the name and the arguments of a call in JSON.
 inline constexpr std::string_view kJsonCallOpening = "\n{\"name\": \"";
-inline constexpr std::string_view kJsonCallMiddle = "\", \"arguments\": ";
+inline constexpr std::string_view kJsonCallMiddle = R"(", "arguments": )";
 inline constexpr std::string_view kJsonCallClosing = "}\n</tool_call>";
 
 // The top of a stack. Frames beneath it are shared, and already stand where they will when the value above them ends.

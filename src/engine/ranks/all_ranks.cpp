@@ -94,7 +94,7 @@ std::function<void()> AllRanks::start_copies(Copier::Urgency urgency, Copier::Di
   const std::uint64_t job = copy_jobs_++;
   try {
     tell(pack(Topic::StartCopies, job, urgency, direction, copies));
-  } catch (const ops::DeviceLost&) {
+  } catch (const ops::DeviceLost&) {  // NOLINT(bugprone-empty-catch)
     // The wait throws the same, which is where a Copier expects it.
   }
   return [this, job] {

@@ -90,7 +90,7 @@ LoadedRanks::~LoadedRanks() {
     if (std::uncaught_exceptions() > 0) several_->team.fail("the leader could not start");
     several_->device->finish();
     several_->team.dismiss();
-  } catch (const ops::DeviceLost&) {
+  } catch (const ops::DeviceLost&) {  // NOLINT(bugprone-empty-catch)
     // The followers have heard of it, and end by themselves.
   }
 }

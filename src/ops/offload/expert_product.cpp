@@ -74,7 +74,10 @@ ExpertInput hidden_input(const float* gate, const float* up) {
   for (int i = 0; i < kInputBlock; ++i) input.tile_quants[i] = block.bytes[i - i % kOctet + quant_column(i % kOctet)];
   input.scale = block.scale;
   input.sum = block.sum;
-  for (int half = 0; half < 2; ++half) input.half_sums[half] = static_cast<float>(block.offset_starts[half] / -32);
+  for (int half = 0; half < 2; ++half) {
+    const int sum = block.offset_starts[half] / -32;
+    input.half_sums[half] = static_cast<float>(sum);
+  }
   return input;
 }
 

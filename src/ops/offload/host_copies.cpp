@@ -52,7 +52,7 @@ std::shared_ptr<std::byte[]> map_temporary_file(const std::filesystem::path& fol
   int file = mkostemp(name.data(), O_CLOEXEC);
   int error = errno;
   if (file >= 0) {
-    const std::unique_ptr<int, void (*)(int*)> closer(&file, [](int* open) { close(*open); });
+    const std::unique_ptr<const int, void (*)(const int*)> closer(&file, [](const int* open) { close(*open); });
     unlink(name.c_str());
     error = posix_fallocate(file, 0, static_cast<off_t>(bytes));
     if (error == 0) return map_memory(bytes, file);

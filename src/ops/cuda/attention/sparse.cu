@@ -24,6 +24,7 @@ struct GatherTask : Task {
   int first_tile;
   int tile_stride;
 
+  // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method): kernels take a task by its own type.
   [[nodiscard]] OUTRIDER_DEVICE int first_key(int nth) const { return (first_tile + nth * tile_stride) * kKeys; }
   [[nodiscard]] static OUTRIDER_DEVICE bool is_old(int /*nth*/) { return false; }
 };

@@ -34,12 +34,14 @@ struct SparseArguments : AttentionArguments {
     return query_columns() + 2 * op.shape.kv_heads * op.shape.head_size;
   }
   // These two hide those of AttentionArguments, whose rows have no indexer.
+  // NOLINTBEGIN(bugprone-derived-method-shadowing-base-method)
   [[nodiscard]] OUTRIDER_DEVICE const float* projected(int row) const {
     return op.projected + row * (index_column() + sparse.indexer.shape.columns());
   }
   [[nodiscard]] OUTRIDER_DEVICE const float* gate(int row, int head) const {
     return projected(row) + (2 * head + 1) * op.shape.head_size;
   }
+  // NOLINTEND(bugprone-derived-method-shadowing-base-method)
 
   [[nodiscard]] OUTRIDER_DEVICE std::byte* indexer_page(const BoundSequence& sequence, int index) const {
     return step->counts.cache + sequence.pages[index / kPageTokens] * op.page_bytes + sparse.indexer.page_offset;

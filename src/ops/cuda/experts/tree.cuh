@@ -153,6 +153,7 @@ OUTRIDER_DEVICE void for_each_place(const Sums& sums, int lane, auto&& use) {
 // The main loop. It multiplies `count` items of a stream with the rows that row_of(item, place) gives, and hands
 // each result to finish(item, sums). has_member(item, place) says whether the group has a row in that place.
 template <bool Quantised, bool HalfOccupancy, class Stream>
+// NOLINTNEXTLINE(readability-function-cognitive-complexity): an instance keeps only some of the branches.
 OUTRIDER_DEVICE void multiply_items(Stream& stream, Slice slice, int count, const ExpertInput& input, auto&& row_of,
                                     auto&& has_member, auto&& finish) {
   constexpr WeightType kType = Stream::kType;

@@ -107,7 +107,7 @@ __global__ void __launch_bounds__(kMaxTreeRows* kWarp) convolve_kernel(const __g
 
   for (int row = warp; row < row_count; row += kMaxTreeRows) {
     const int position = rows[row].position;
-    float4& residual = at<float4>(op.streams.at(sequence.first_row + row) + column);
+    auto& residual = at<float4>(op.streams.at(sequence.first_row + row) + column);
     const float4 old = residual;
     float4 sum{};
 #pragma unroll 4
@@ -115,6 +115,7 @@ __global__ void __launch_bounds__(kMaxTreeRows* kWarp) convolve_kernel(const __g
       const int distance = (op.taps - 1 - tap) * op.dilation;
       const bool in_step = distance <= position - start;
       int earlier = a.prefill ? row - distance : row;
+      // NOLINTNEXTLINE(bugprone-signed-char-misuse): it is a row's number.
       for (int i = 0; !a.prefill && in_step && i < distance; ++i) earlier = rows[earlier].earlier[0];
       const float4* from =
           in_step ? &own(earlier) : &in_state(sequence.state, op.history_at(max(position - distance, 0)));

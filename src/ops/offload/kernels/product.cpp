@@ -50,7 +50,7 @@ struct Scales {
 template <class Reader>
 class BlockDots {
  public:
-  using Format = typename Reader::Format;
+  using Format = Reader::Format;
   using Quants = RaisedQuants<Format>;
 
   OUTRIDER_INLINE explicit BlockDots(const ExpertInput& input) : input_(input) {}
