@@ -198,6 +198,7 @@ ops::DeltaRule Loader::delta_rule(int layer) {
 ops::FeedForward Loader::offloaded(const ops::Matrix& router, int layer) {
   static constexpr std::array kStacks{ExpertGate, ExpertUp, ExpertDown};
   ops::OffloadedLayer source{.router = router};
+  if (table_.has(MtpInput, layer)) source.most_choices = options_.max_mtp_rows * config_.active_experts;
   std::array<TensorPart, ops::kExpertMatrices> parts;
   for (int i = 0; ops::Matrix* stack : {&source.routed.gate, &source.routed.up, &source.routed.down}) {
     parts[i] = cutter_.part(kStacks[i]);

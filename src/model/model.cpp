@@ -47,6 +47,7 @@ ModelOptions resolved(ModelOptions options, const ModelConfig& config) {
   require_within("max_prefill_rows", options.max_prefill_rows, 1, ops::kMaxPrefillRows);
   require_within("max_tree_rows", options.max_tree_rows, 1, ops::kMaxStepRows);
   require_within("max_draws", options.max_draws, 1, ops::kMaxStepRows);
+  require_within("max_mtp_rows", options.max_mtp_rows, ops::kMaxTreeRows, ops::kMaxPrefillRows);
   require_within("the tokenizer's token count", options.token_count, 1, config.vocabulary);
   const bool is_share = options.shortlist_share > 0 && options.shortlist_share <= 1;
   if (!is_share) throw std::invalid_argument("the shortlist's share must be above 0 and at most 1");
@@ -72,7 +73,7 @@ int shortest_shortlist(const ModelOptions& options) {
   return std::max(share, options.min_shortlist);
 }
 
-void add_layer(const LayerWeights& layer, bool is_target, const ops::Device& device, ModelSizes& sizes) {
+void add_layer(const LayerWeights& layer, bool is_target, int rows, const ops::Device& device, ModelSizes& sizes) {
   const auto bytes_of = [&](const std::vector<ops::Matrix>& matrices) {
     std::size_t bytes = 0;
     for (const ops::Matrix& matrix : matrices) bytes += device.matrix_bytes(matrix);
@@ -88,8 +89,9 @@ void add_layer(const LayerWeights& layer, bool is_target, const ops::Device& dev
     sizes.experts += op->router.rows;
     sizes.max_tree_rows = std::min(sizes.max_tree_rows, device.max_tree_rows(*op));
     sizes.routed += routed;
-    sizes.largest_layer_experts = std::max(sizes.largest_layer_experts, routed);
-    if (is_target) sizes.token_experts += routed / op->router.rows * op->active;
+    const std::size_t for_a_row = routed / op->router.rows * op->active;
+    sizes.step_experts = std::max(sizes.step_experts, std::min(routed, rows * for_a_row));
+    if (is_target) sizes.token_experts += for_a_row;
   } else {
     const auto& weights = std::get<ops::FeedForward>(layer.feed_forward);
     dense += bytes_of({weights.gate, weights.up, weights.down});
@@ -183,8 +185,8 @@ ModelSizes Model::sizes(const Checkpoint& checkpoint, ops::Device& device, const
     sizes.token_dense += device.matrix_bytes(ngram->op.key) + device.matrix_bytes(ngram->op.value);
   }
   if (options.shard.ranks > 1) sizes.duplicated = parts.arena.duplicates();
-  for (const LayerWeights& layer : parts.weights.layers) add_layer(layer, true, device, sizes);
-  if (parts.weights.mtp) add_layer(parts.weights.mtp->layer, false, device, sizes);
+  for (const LayerWeights& layer : parts.weights.layers) add_layer(layer, true, ops::kMaxPrefillRows, device, sizes);
+  if (parts.weights.mtp) add_layer(parts.weights.mtp->layer, false, options.max_mtp_rows, device, sizes);
   if (parts.streamed) sizes.streamed = parts.streamed->plan();
   return sizes;
 }
@@ -206,6 +208,10 @@ Model::~Model() = default;
 const ModelConfig& Model::config() const { return parts_->checkpoint.config(); }
 const ModelOptions& Model::options() const { return parts_->options; }
 const DraftConfig* Model::block_draft() const { return parts_->draft_config ? &*parts_->draft_config : nullptr; }
+
+bool Model::lacks_experts() const {
+  return runner_ == nullptr && options().offload && parts_->arena.device().offload()->kept_experts() < sizes_.experts;
+}
 
 StreamedWeights& Model::load_streamed(std::size_t bytes, std::size_t page_bytes,
                                       std::unique_ptr<ops::CopyStream> copies) {
@@ -266,6 +272,7 @@ ops::StepId Model::run_mtp(const ops::Step& step, int shortlist) {
   if (has_draws && std::ranges::count(step.sequences, 0, &ops::StepSequence::start) > 0) {
     throw std::invalid_argument("an MTP step with draws cannot start at position 0");
   }
+  if (has_draws) require_within("an MTP step's row count", std::ssize(step.rows), 1, parts.options.max_mtp_rows);
   const MtpWeights& weights = *parts.weights.mtp;
   parts.last_head = &parts.draft_heads.at(shortlist);
   return parts.arena.device().run(bind(step), parts.program(mtp_program(shortlist)),

@@ -28,9 +28,11 @@ struct ModelOptions {
   int max_prefill_rows = 2048;
   int max_tree_rows = ops::kMaxStepRows;
   int max_draws = ops::kMaxStepRows;  // in a step of either kind
-  int token_count = 0;                // the tokenizer's; later rows of the head are never drawn. 0 allows all
-  bool mtp = true;                    // load the MTP layer if the checkpoint has one
-  float shortlist_share = 0.4F;       // of the vocabulary, in the drafters' first shortlist; 1 turns shortlists off
+  // In an MTP step with draws. Offloaded experts need room for as many as so many rows can choose.
+  int max_mtp_rows = ops::kMaxPrefillRows;
+  int token_count = 0;           // the tokenizer's; later rows of the head are never drawn. 0 allows all
+  bool mtp = true;               // load the MTP layer if the checkpoint has one
+  float shortlist_share = 0.4F;  // of the vocabulary, in the drafters' first shortlist; 1 turns shortlists off
   // A head of this many tokens is cheap anyway, and leaving any of so few out loses drafts.
   int min_shortlist = 32'768;
   bool whole_draft_head = true;  // spends memory on faster drafts from the longer shortlists; see load_draft_heads()
@@ -49,17 +51,17 @@ struct ModelOptions {
 
 // In bytes, of device memory unless said otherwise.
 struct ModelSizes {
-  std::size_t loaded = 0;       // weights and buffers: all that a Model allocates. The device's scratch comes on top
-  std::size_t state = 0;        // StepSequence::state; 0 without DeltaNet layers
-  std::size_t pending = 0;      // StepSequence::pending; likewise
-  int pending_layers = 0;       // which have equal parts of it
-  std::size_t page = 0;         // one cache page, which holds every attention layer's part, MTP's and the draft's
-  std::size_t hidden = 0;       // Row::hidden_in and Row::hidden_out
-  std::size_t on_host = 0;      // weights, with ModelOptions::offload or stream
-  std::size_t ngram_table = 0;  // in its mapped files
-  int experts = 0;              // routed ones, in all layers
-  std::size_t routed = 0;       // their bytes, which are in neither `loaded` nor `on_host` if they are offloaded
-  std::size_t largest_layer_experts = 0;
+  std::size_t loaded = 0;        // weights and buffers: all that a Model allocates. The device's scratch comes on top
+  std::size_t state = 0;         // StepSequence::state; 0 without DeltaNet layers
+  std::size_t pending = 0;       // StepSequence::pending; likewise
+  int pending_layers = 0;        // which have equal parts of it
+  std::size_t page = 0;          // one cache page, which holds every attention layer's part, MTP's and the draft's
+  std::size_t hidden = 0;        // Row::hidden_in and Row::hidden_out
+  std::size_t on_host = 0;       // weights, with ModelOptions::offload or stream
+  std::size_t ngram_table = 0;   // in its mapped files
+  int experts = 0;               // routed ones, in all layers
+  std::size_t routed = 0;        // their bytes, which are in neither `loaded` nor `on_host` if they are offloaded
+  std::size_t step_experts = 0;  // the most of them that one layer can need in a step
   // The weights that decoding one token reads.
   std::size_t token_dense = 0;
   std::size_t token_experts = 0;
@@ -95,6 +97,8 @@ class Model {
   [[nodiscard]] std::size_t pending_bytes() const { return sizes_.pending; }
   [[nodiscard]] std::size_t page_bytes() const { return sizes_.page; }
   [[nodiscard]] std::size_t hidden_bytes() const { return sizes_.hidden; }
+  // Whether some experts are in host memory now, so that each row of a step costs time of its own.
+  [[nodiscard]] bool lacks_experts() const;
 
   // Starts to bring the n-gram table, if there is one, into the file cache.
   void preload_ngram_table();

@@ -37,6 +37,7 @@ struct OffloadedLayer {
   std::function<StoredExperts(int matrix)> read;
   // Where each stack lies in one piece of a mapped file that outlives the steps, or null.
   std::array<const std::byte*, kExpertMatrices> mapped{};
+  int most_choices = kMaxExperts;  // of experts, by all the rows of one step
 };
 
 // Bytes of GPU memory.

@@ -233,6 +233,17 @@ TEST_P(Loaded, RefusesStepsPastItsLimits) {
   EXPECT_THROW(Model::sizes(Checkpoint(folder_.path()), *device_, {.token_count = 201}), std::invalid_argument);
 }
 
+TEST_P(Loaded, LimitsOnlyTheMtpStepsThatReachTheExperts) {
+  ModelOptions options = kTestOptions;
+  options.max_mtp_rows = ops::kMaxTreeRows;
+  Model model = load(test_model("moe"), options);
+  Sequence sequence(model, *device_);
+  sequence.prompt(random_tokens(random_, 40));
+  sequence.fill_mtp(ops::StepKind::Prefill, 0, 20);
+  EXPECT_THROW(sequence.draft(ops::StepKind::Prefill, 20, 37), std::invalid_argument);
+  EXPECT_THAT(sequence.draft(ops::StepKind::Tree, 20, 36), testing::SizeIs(16));
+}
+
 INSTANTIATE_TEST_SUITE_P(, Loaded, testing::Values("cpu", "cuda"), [](const auto& test) { return test.param; });
 
 }  // namespace

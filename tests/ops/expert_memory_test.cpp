@@ -16,7 +16,7 @@ namespace {
 
 TEST(ExpertSlots, NeverOverlapEachOtherOrThePages) {
   const std::vector<LayerExperts> layers{
-      {16, {2304, 2304, 2816}}, {16, {2816, 2816, 3360}}, {9, {2304, 8192, 2176}}, {16, {2304, 2304, 2816}}};
+      {16, {2304, 2304, 2816}}, {16, {2816, 2816, 3360}}, {9, {2304, 8192, 2176}}, {16, {9216, 9216, 9216}, 3}};
   for (int rows = 1; rows <= 16; ++rows) {
     const std::size_t block = SlotRows::bytes_for(layers, rows) + std::size_t{777} * rows;
     const SlotRows layout(layers, block);
@@ -29,7 +29,7 @@ TEST(ExpertSlots, NeverOverlapEachOtherOrThePages) {
         for (int matrix = 0; matrix < kExpertMatrices; ++matrix) {
           const std::size_t size = layers[layer].sizes[matrix];
           const bool is_guest = (guests >> (2 * matrix) & 3) == layer;
-          for (int slot = 0; slot < (is_guest ? layers[layer].count : slots.kept); ++slot) {
+          for (int slot = 0; slot < slots.kept + (is_guest ? layers[layer].temporary_slots(rows) : 0); ++slot) {
             ends.emplace(slots.indices[matrix][slot] * size, (slots.indices[matrix][slot] + 1) * size);
           }
           EXPECT_EQ(slots.indices[matrix][0], layout.slots(layer, 1).indices[matrix][0]);
@@ -48,6 +48,15 @@ TEST(ExpertSlots, WasteLittleOfTheBlock) {
   std::size_t all = 0;
   for (const LayerExperts& layer : layers) all += layer.count * layer.expert_bytes();
   EXPECT_EQ(SlotRows(layers, all + all / 80).rows_leaving(0, kMaxExperts), 256);
+}
+
+TEST(ExpertSlots, ALayerWithFewChoicesNeedsRoomOnlyForThose) {
+  std::vector<LayerExperts> layers(4, {512, {1024, 1024, 1024}});
+  const std::size_t without = SlotRows::bytes_for(layers, 1);
+  layers.emplace_back(512, std::array<std::size_t, kExpertMatrices>{3072, 3072, 3072}, 160);
+  EXPECT_EQ(SlotRows::bytes_for(layers, 1), without + std::size_t{4} * 3072);
+  layers.back().most_choices = 512;
+  EXPECT_GT(SlotRows::bytes_for(layers, 1), 2 * without);
 }
 
 class HostCopiesTest : public testing::Test {

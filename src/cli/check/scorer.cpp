@@ -103,11 +103,11 @@ std::vector<double> Scorer::accepted_drafts(std::span<const TokenId> tokens) {
   const ops::Handle hidden = allocate(model.hidden_bytes(), kHiddenRows);
   StepBuilder builder;
   // MTP cannot draw in a step that starts at position 0.
-  const auto greedy_tokens = [&](int start, bool is_mtp) {
-    builder.start(ops::StepKind::Prefill);
+  const auto greedy_tokens = [&](int start, int rows, bool is_mtp) {
+    builder.start(is_mtp && start > 0 ? ops::StepKind::Tree : ops::StepKind::Prefill);
     builder.add_sequence(memory_, start);
     builder.follow(tokens);
-    for (int at = start; at < std::min(start + ops::kPageTokens, static_cast<int>(tokens.size())); ++at) {
+    for (int at = start; at < std::min(start + rows, static_cast<int>(tokens.size())); ++at) {
       ops::Row& row = builder.add_row(tokens[at]);
       if (!is_mtp) row.hidden_out = hidden.at(at % kHiddenRows);
       if (is_mtp && at > 0) row.hidden_in = hidden.at((at - 1) % kHiddenRows);
@@ -120,8 +120,12 @@ std::vector<double> Scorer::accepted_drafts(std::span<const TokenId> tokens) {
   };
   std::vector<double> accepted;
   for (int start = 0; start < std::ssize(tokens); start += ops::kPageTokens) {
-    const std::vector<TokenId> own = greedy_tokens(start, false);
-    std::ranges::transform(own, greedy_tokens(start, true), std::back_inserter(accepted), std::equal_to());
+    const std::vector<TokenId> own = greedy_tokens(start, ops::kPageTokens, false);
+    if (start == 0) greedy_tokens(start, ops::kPageTokens, true);
+    for (int done = 0; done < std::ssize(own); done += ops::kMaxTreeRows) {
+      std::ranges::transform(greedy_tokens(start + done, ops::kMaxTreeRows, true), std::span(own).subspan(done),
+                             std::back_inserter(accepted), std::equal_to());
+    }
   }
   return accepted;
 }

@@ -132,10 +132,7 @@ void note_unmet_options(const EngineOptions& options, const Checkpoint& checkpoi
 // The table may have nearly all the host memory that offloaded experts leave, since the file cache gives way to others.
 void place_ngram_table(Model& model, const ModelSizes& sizes, std::vector<std::string>& notes) {
   if (sizes.ngram_table == 0) return;
-  const std::size_t experts = model.options().offload && sizes.experts > 0
-                                  ? sizes.largest_layer_experts * (sizes.experts / model.config().experts)
-                                  : 0;
-  const std::size_t free = less(ops::cpu::usable_memory().free, experts);
+  const std::size_t free = less(ops::cpu::usable_memory().free, model.options().offload ? sizes.routed : 0);
   const bool fits = sizes.ngram_table <= free / 5 * 4;
   if (fits) model.preload_ngram_table();
   notes.push_back(fmt::format("the n-gram table of {} {}", format_bytes(sizes.ngram_table),
@@ -247,11 +244,17 @@ void LoadedModel::fit_weights(const Checkpoint& checkpoint, ModelOptions& model_
   const bool can_offload = offloads(checkpoint.config(), *device_);
   const bool can_stream = !is_rank_ && streams(checkpoint.config(), *device_);
   const int usual_rows = model_options.max_prefill_rows;
-  model_options.offload = can_offload && (options_.expert_cache_bytes || options_.shared_block_bytes);
-  bool fits = fit_prefill_rows(checkpoint, model_options);
-  if (!fits && can_offload && !model_options.offload) {
+  const auto offload = [&] {
     model_options.offload = true;
     model_options.max_prefill_rows = usual_rows;
+    // The leader fills the MTP steps of all ranks, and does not know which of them offload.
+    if (is_rank_) return;
+    model_options.max_mtp_rows = std::max(ops::kMaxTreeRows, options_.max_requests.value_or(kRequestsBesideExperts));
+  };
+  if (can_offload && (options_.expert_cache_bytes || options_.shared_block_bytes)) offload();
+  bool fits = fit_prefill_rows(checkpoint, model_options);
+  if (!fits && can_offload && !model_options.offload) {
+    offload();
     fits = fit_prefill_rows(checkpoint, model_options);
   }
   if (can_stream && (!fits || options_.shared_block_bytes)) {
@@ -285,7 +288,7 @@ bool LoadedModel::fit_prefill_rows(const Checkpoint& checkpoint, ModelOptions& m
     facts_.scratch = rows * scratch_per_row;
     if (model_options.offload) {
       facts_.experts = {.count = sizes.experts, .on_host = sizes.on_host, .mapped = sizes.routed};
-      facts_.weights += sizes.largest_layer_experts + sizes.routed / checkpoint.config().experts;
+      facts_.weights += sizes.step_experts + sizes.routed / checkpoint.config().experts;
     }
     if (model_options.stream) {
       matrices_ = sizes.streamed;

@@ -152,7 +152,8 @@ void settle_scratch(Model& model, ops::Device& device, const RequestStateLayout&
   rehearsal.prefill(prefill_rows);
   rehearsal.verify(largest, {.temperature = 1, .top_p = 0.9F, .top_logprobs = ops::kMaxTopLogprobs});
   const int whole = model.shortlists().count() - 1;
-  if (model.has_mtp()) rehearsal.draft(largest, whole);
+  const int mtp_rows = std::min(rows, model.options().max_mtp_rows);
+  if (model.has_mtp()) rehearsal.draft({mtp_rows, std::min(largest.requests, mtp_rows)}, whole);
   if (model.block_draft() != nullptr) rehearsal.draft_blocks(blocks, whole);
 }
 
@@ -182,10 +183,11 @@ void warm_up(Model& model, ops::Device& device, const RequestStateLayout& layout
       if (whole > 0) rehearsal.draft_blocks(blocks, whole);
     }
     if (!model.has_mtp()) continue;
+    if (graphs && (shape.rows >= ops::kMaxTreeRows || model.options().offload)) rehearsal.flush(shape);
+    if (shape.rows > model.options().max_mtp_rows) continue;
     const double seconds = best_seconds(device, [&] { return rehearsal.draft(shape); });
     speculator.drafter_costs(DrafterChoice::Mtp).observe(shape, seconds);
     if (whole > 0) rehearsal.draft(shape, whole);
-    if (graphs && shape.rows >= ops::kMaxTreeRows) rehearsal.flush(shape);
   }
 }
 

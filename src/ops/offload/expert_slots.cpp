@@ -25,14 +25,15 @@ std::map<std::int64_t, std::vector<std::pair<std::size_t, int>>> row_by_size(std
 std::int64_t temporary_bytes(std::span<const LayerExperts> layers, int rows, int matrix) {
   std::size_t bytes = 0;
   for (const LayerExperts& layer : layers) {
-    if (layer.count > rows) bytes = std::max(bytes, (layer.count - rows + 1) * layer.sizes[matrix]);
+    if (layer.count > rows) bytes = std::max(bytes, (layer.temporary_slots(rows) + 1) * layer.sizes[matrix]);
   }
   return static_cast<std::int64_t>(bytes);
 }
 
 }  // namespace
 
-LayerExperts::LayerExperts(const FeedForward& routed) : count(routed.gate.count), sizes() {
+LayerExperts::LayerExperts(const FeedForward& routed, int choices)
+    : count(routed.gate.count), sizes(), most_choices(choices) {
   std::ranges::transform(stacks_of(routed), sizes.begin(), [](const Matrix& stack) {
     const Tiles tiles(stack);
     return static_cast<std::size_t>(tiles.tiles) * tiles.tile_bytes();
@@ -85,7 +86,7 @@ LayerSlots SlotRows::slots(std::size_t layer, int rows) const {
     start -= temporary_bytes(layers_, rows, matrix);
     const auto size = static_cast<std::int64_t>(layers_[layer].sizes[matrix]);
     auto index = static_cast<int>((start + size - 1) / size);
-    for (int slot = slots.kept; slot < layers_[layer].count; ++slot) slots.indices[matrix][slot] = index++;
+    for (int i = 0; i < layers_[layer].temporary_slots(rows); ++i) slots.indices[matrix][slots.kept + i] = index++;
   }
   return slots;
 }

@@ -3,11 +3,12 @@
 //   | pages ->          | temporary: down, up, gate | row 2 | row 1 | row 0 |
 //
 // A row has one slot of every layer, so all layers keep the same number of experts. The temporary slots, which the
-// layers share, hold the rest of one layer and move with the last row. A kernel finds a matrix as in a whole stack, at
-// the block's start + index * size. So within a row the matrices of one size lie together, from a multiple of that
-// size.
+// layers share, hold all that one layer can miss in a step, and move with the last row. A kernel finds a matrix as in a
+// whole stack, at the block's start + index * size. So within a row the matrices of one size lie together, from a
+// multiple of that size.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstddef>
 #include <cstdint>
@@ -19,13 +20,16 @@
 namespace outrider::ops {
 
 struct LayerExperts {
-  explicit LayerExperts(const FeedForward& routed);
-  LayerExperts(int experts, const std::array<std::size_t, kExpertMatrices>& bytes) : count(experts), sizes(bytes) {}
+  explicit LayerExperts(const FeedForward& routed, int choices = kMaxExperts);
+  LayerExperts(int experts, const std::array<std::size_t, kExpertMatrices>& bytes, int choices = kMaxExperts)
+      : count(experts), sizes(bytes), most_choices(choices) {}
 
   [[nodiscard]] std::size_t expert_bytes() const { return sizes[0] + sizes[1] + sizes[2]; }
+  [[nodiscard]] int temporary_slots(int rows) const { return std::clamp(count - rows, 0, most_choices); }
 
   int count;
   std::array<std::size_t, kExpertMatrices> sizes;  // of one expert's matrices, in tiles
+  int most_choices;                                // in one step
 };
 
 inline std::array<Matrix, kExpertMatrices> stacks_of(const FeedForward& routed) {

@@ -47,8 +47,10 @@ class MtpDrafter final : public Drafter {
     backlog_rows_ = 0;
     for (const Job& job : jobs) backlog_rows_ += std::max(0, missing_rows(job) - 1);
     // In a step without draws, rows only fill the KV cache and skip the rest of the layer.
-    if (backlog_rows_ >= (device_.traits().batches_cheaply ? kRowsWorthAStep : 1)) catch_up(jobs, 1);
-    while (!fits_one_step(jobs, model_.options().max_tree_rows)) catch_up(jobs, 1);
+    const bool rows_are_cheap = device_.traits().batches_cheaply && !model_.lacks_experts();
+    if (backlog_rows_ >= (rows_are_cheap ? kRowsWorthAStep : 1)) catch_up(jobs, 1);
+    const int max_rows = std::min(model_.options().max_tree_rows, model_.options().max_mtp_rows);
+    while (!fits_one_step(jobs, max_rows)) catch_up(jobs, 1);
     builder_.start(ops::StepKind::Tree);
     for (const Job& job : jobs) {
       const auto drafts = std::span(job.chain->tokens).first(job.chain->size);

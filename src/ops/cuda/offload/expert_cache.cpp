@@ -27,7 +27,7 @@ ExpertCache::~ExpertCache() {
 
 // All that steps need beside the store is allocated here, so that it counts among the measured scratch.
 void ExpertCache::add(OffloadedLayer layer) {
-  const LayerExperts& added = layers_.emplace_back(layer.routed);
+  const LayerExperts& added = layers_.emplace_back(layer.routed, layer.most_choices);
   sources_.push_back(std::move(layer));
   const auto reserve = [](Buffer& buffer, std::size_t& size, std::size_t bytes, std::size_t count) {
     if (bytes <= size) return;

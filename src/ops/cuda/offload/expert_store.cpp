@@ -14,7 +14,7 @@ constexpr std::size_t kMostRefills = 12;
 
 std::vector<LayerExperts> sizes_of(std::span<const OffloadedLayer> layers) {
   std::vector<LayerExperts> sizes;
-  for (const OffloadedLayer& layer : layers) sizes.emplace_back(layer.routed);
+  for (const OffloadedLayer& layer : layers) sizes.emplace_back(layer.routed, layer.most_choices);
   return sizes;
 }
 
