@@ -12,6 +12,7 @@
 //   half(at)                      a pair as an FP16 number
 //   number(w), from_bits(w)       a word as a signed integer's value, and as the bits of a float
 //   grid(w)                       the entry of kCodeBooks
+//   Tables                        if it has quicker forms of sign_codes() and two_points()
 #pragma once
 
 #include <cstdint>
@@ -84,7 +85,7 @@ OUTRIDER_UNPACK auto entry(const auto& r, int at, int block, int bits) {
 }
 
 // Bit i of four goes to the bottom of byte i.
-OUTRIDER_UNPACK auto spread(auto bits) { return (bits & 15) * 0x00204081 & kEachByte; }
+OUTRIDER_UNPACK constexpr auto spread(auto bits) { return (bits & 15) * 0x00204081 & kEachByte; }
 
 template <class Reader>
 OUTRIDER_UNPACK CodesOf<Reader> fields(const Reader& r, int at, int shift, std::uint32_t mask) {
@@ -210,18 +211,25 @@ struct Q3K : Basics<WeightType::Q3_K, 0, 108>, Linear<4> {
 
 // The grid types take magnitudes from a code book, and add a sign for each column.
 
-template <class Word>
-OUTRIDER_UNPACK Codes<Word> with_eight_signs(Codes<Word> magnitudes, Word signs) {
-  return {magnitudes.low | spread(signs) << 3, magnitudes.high | spread(signs >> 4) << 3};
+// The sign bits of an octet's codes. Where only seven are stored, the last makes the number of negative columns even.
+template <int kStored, class Word>
+OUTRIDER_UNPACK constexpr Codes<Word> sign_codes(Word signs) {
+  const Word low = spread(signs);
+  const Word high = spread(signs >> 4 & (kStored == 8 ? 15 : 7));
+  const Word last = kStored == 8 ? Word{} : (low + high) * kEachByte & 0x01000000;
+  return {low << 3, (high | last) << 3};
 }
 
-// The last sign makes the number of negative columns even.
-template <class Word>
-OUTRIDER_UNPACK Codes<Word> with_seven_signs(Codes<Word> magnitudes, Word signs) {
-  const Word low = spread(signs);
-  const Word high = spread(signs >> 4 & 7);
-  const Word last = (low + high) * kEachByte & 0x01000000;
-  return {magnitudes.low | low << 3, magnitudes.high | (high | last) << 3};
+template <int kStored, class Reader>
+OUTRIDER_UNPACK CodesOf<Reader> with_signs(const Reader& /*r*/, CodesOf<Reader> magnitudes,
+                                           typename Reader::Word signs) {
+  CodesOf<Reader> bits{};
+  if constexpr (requires { typename Reader::Tables; }) {
+    bits = Reader::Tables::template sign_codes<kStored>(signs);
+  } else {
+    bits = sign_codes<kStored>(signs);
+  }
+  return {magnitudes.low | bits.low, magnitudes.high | bits.high};
 }
 
 template <class Word>
@@ -236,10 +244,25 @@ OUTRIDER_UNPACK auto odd_scale(const auto& r, auto four_bits, float unit) {
 // Each block has 16 bits for each octet.
 OUTRIDER_UNPACK auto octet_pair(const auto& r, int block, int octet) { return entry(r, 2 + 8 * block, octet, 16); }
 
+// An octet's two points, of a code book with four columns in each. Bit i of `ninths` tops the block's i-th index.
+template <int kBook, int kPoints, class Reader>
+OUTRIDER_UNPACK CodesOf<Reader> two_points(const Reader& r, int block, int octet, typename Reader::Word ninths) {
+  if constexpr (requires { typename Reader::Tables; }) {
+    const int first = octet / 2 * 4;
+    return Reader::Tables::template two_points<kBook, kPoints>(r.word(2 + 8 * block + first), ninths >> first,
+                                                               octet % 2);
+  } else {
+    const auto points = octet_pair(r, block, octet);
+    const auto ninth = ninths >> (2 * octet);
+    return {r.grid(((points & 255) | (ninth & 1) << 8) + kBook),
+            r.grid(((points >> 8 & 255) | (ninth & 2) << 7) + kBook)};
+  }
+}
+
 struct Iq2Xxs : Basics<WeightType::IQ2_XXS, 2>, Iq2Quants {
   OUTRIDER_UNPACK static auto codes(const auto& r, int block, int octet) {
     const auto point = r.word(2 + 8 * block) >> (8 * octet) & 255;
-    return with_seven_signs(split(r.grid(point + CodeBooks::kIq2Xxs)), r.word(6 + 8 * block) >> (7 * octet));
+    return with_signs<7>(r, split(r.grid(point + CodeBooks::kIq2Xxs)), r.word(6 + 8 * block) >> (7 * octet));
   }
   OUTRIDER_UNPACK static auto scale(const auto& r, int block, int /*part*/) {
     return odd_scale(r, r.word(6 + 8 * block) >> 28, 0.125F);
@@ -250,7 +273,7 @@ struct Iq2Xs : Basics<WeightType::IQ2_XS, 2>, Iq2Quants {
   static constexpr int kParts = 2;
   OUTRIDER_UNPACK static auto codes(const auto& r, int block, int octet) {
     const auto both = octet_pair(r, block, octet);
-    return with_seven_signs(split(r.grid((both & 511) + CodeBooks::kIq2Xs)), both >> 9);
+    return with_signs<7>(r, split(r.grid((both & 511) + CodeBooks::kIq2Xs)), both >> 9);
   }
   OUTRIDER_UNPACK static auto scale(const auto& r, int block, int part) {
     return odd_scale(r, entry(r, 66, block, 8) >> (4 * part), 0.125F);
@@ -261,7 +284,7 @@ struct Iq2S : Basics<WeightType::IQ2_S, 2>, Iq2Quants {
   static constexpr int kParts = 2;
   OUTRIDER_UNPACK static auto codes(const auto& r, int block, int octet) {
     const auto point = (r.word(2 + 4 * block) >> (8 * octet) & 255) | (entry(r, 66, block, 8) >> (2 * octet) & 3) << 8;
-    return with_eight_signs(split(r.grid(point + CodeBooks::kIq2S)), r.word(34 + 4 * block) >> (8 * octet));
+    return with_signs<8>(r, split(r.grid(point + CodeBooks::kIq2S)), r.word(34 + 4 * block) >> (8 * octet));
   }
   OUTRIDER_UNPACK static auto scale(const auto& r, int block, int part) {
     return odd_scale(r, entry(r, 74, block, 8) >> (4 * part), 0.125F);
@@ -271,10 +294,8 @@ struct Iq2S : Basics<WeightType::IQ2_S, 2>, Iq2Quants {
 struct Iq3Xxs : Basics<WeightType::IQ3_XXS, 2>, Signed<0x3e342c241c140c04> {
   template <class Reader>
   OUTRIDER_UNPACK static CodesOf<Reader> codes(const Reader& r, int block, int octet) {
-    const auto points = octet_pair(r, block, octet);
-    return with_seven_signs(
-        {r.grid((points & 255) + CodeBooks::kIq3Xxs), r.grid((points >> 8 & 255) + CodeBooks::kIq3Xxs)},
-        r.word(66 + 4 * block) >> (7 * octet));
+    return with_signs<7>(r, two_points<CodeBooks::kIq3Xxs, 256>(r, block, octet, typename Reader::Word{}),
+                         r.word(66 + 4 * block) >> (7 * octet));
   }
   OUTRIDER_UNPACK static auto scale(const auto& r, int block, int /*part*/) {
     return odd_scale(r, r.word(66 + 4 * block) >> 28, 0.25F);
@@ -284,11 +305,8 @@ struct Iq3Xxs : Basics<WeightType::IQ3_XXS, 2>, Signed<0x3e342c241c140c04> {
 struct Iq3S : Basics<WeightType::IQ3_S, 2>, Signed<0x0f0d0b0907050301> {
   template <class Reader>
   OUTRIDER_UNPACK static CodesOf<Reader> codes(const Reader& r, int block, int octet) {
-    const auto points = octet_pair(r, block, octet);
-    const auto ninth = entry(r, 66, block, 8) >> (2 * octet);
-    return with_eight_signs({r.grid(((points & 255) | (ninth & 1) << 8) + CodeBooks::kIq3S),
-                             r.grid(((points >> 8 & 255) | (ninth & 2) << 7) + CodeBooks::kIq3S)},
-                            r.word(74 + 4 * block) >> (8 * octet));
+    return with_signs<8>(r, two_points<CodeBooks::kIq3S, 512>(r, block, octet, entry(r, 66, block, 8)),
+                         r.word(74 + 4 * block) >> (8 * octet));
   }
   OUTRIDER_UNPACK static auto scale(const auto& r, int block, int /*part*/) {
     return odd_scale(r, entry(r, 106, block, 4), 1.0F);

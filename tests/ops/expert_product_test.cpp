@@ -16,6 +16,7 @@
 #include "ops/cpu/instruction_set.h"
 #include "ops/cpu/panels.h"
 #include "ops/host_chunks.h"
+#include "ops/offload/prefetcher.h"
 
 namespace outrider::ops {
 namespace {
@@ -132,15 +133,15 @@ TEST_P(ExpertProductTest, GivesTheSameBitsForEveryTypeWidthAndLayout) {
 
 TEST_P(ExpertProductTest, AdvancesThePrefetchOnceForEachSlab) {
   constexpr int kColumns = 512;
-  constexpr int kLine = 64;
+  constexpr int kPace = 512;
   for (const WeightType type : {WeightType::Q4_K, WeightType::Q4_0}) {
     const Weights weights = random_weights(random_, type, kRows, kColumns);
     Prefetcher ahead;
-    ahead.add(std::span(weights.bytes).first(4096));
-    ahead.set_pace(kLine);
+    ahead.add(weights.bytes);
+    ahead.set_pace(kPace);
     const ExpertProduct product{weights.bytes.data(), type, ExpertLayout::File, kRows, kColumns};
     multiplied(expert_kernel(GetParam()), product, Activations(random_, kColumns), ahead);
-    EXPECT_EQ(ahead.asked(), kLine * (kRows / kTileRows) * (kColumns / kSlab));
+    EXPECT_EQ(ahead.asked(), kPace * (kRows / kTileRows) * (kColumns / kSlab));
   }
 }
 

@@ -16,6 +16,7 @@ function(outrider_kernels room)
   elseif(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
     set(flags_avx512 -DOUTRIDER_LANES=16 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c)
     set(flags_avx512_vnni ${flags_avx512} -DOUTRIDER_VNNI -mavx512vnni)
+    set(flags_avx512_vbmi ${flags_avx512_vnni} -mavx512vbmi -mprfchw)
   elseif(CMAKE_SYSTEM_PROCESSOR STREQUAL "aarch64")
     # Scheduling before the registers are allocated would spill the tiles' sums.
     set(flags_neon -DOUTRIDER_LANES=4 -DOUTRIDER_NEON -march=armv8.2-a+dotprod -fno-schedule-insns)

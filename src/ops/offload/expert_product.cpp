@@ -16,7 +16,7 @@ void multiply_expert(const ExpertProduct& product, Prefetcher& ahead);
 namespace avx2 {
 void multiply_expert(const ExpertProduct& product, Prefetcher& ahead);
 }
-namespace avx512_vnni {
+namespace avx512_vbmi {
 void multiply_expert(const ExpertProduct& product, Prefetcher& ahead);
 }
 namespace neon {
@@ -86,7 +86,7 @@ MultiplyExpert expert_kernel(InstructionSet instructions) {
 #ifdef __x86_64__
 #ifndef OUTRIDER_WITHOUT_AVX512
     case InstructionSet::Avx512Vnni:
-      return cpu::avx512_vnni::multiply_expert;
+      return __builtin_cpu_supports("avx512vbmi") ? cpu::avx512_vbmi::multiply_expert : cpu::avx2::multiply_expert;
 #endif
     case InstructionSet::Avx512:
     case InstructionSet::Avx2:

@@ -6,13 +6,13 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "ops/offload/prefetcher.h"
 #include "ops/sum_order.h"
 #include "ops/tiles/layout.h"
 
 namespace outrider::ops {
 
 enum class InstructionSet : std::uint8_t;
+class Prefetcher;
 
 enum class ExpertLayout : std::uint8_t {
   Tiles,  // as in ops/tiles/

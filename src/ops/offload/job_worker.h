@@ -14,6 +14,7 @@
 
 #include "ops/offload/cpu_job.h"
 #include "ops/offload/expert_product.h"
+#include "ops/offload/prefetcher.h"
 
 namespace outrider::ops {
 

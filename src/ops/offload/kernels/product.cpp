@@ -6,6 +6,7 @@
 #include "ops/offload/expert_product.h"
 #include "ops/offload/kernels/file_readers.h"
 #include "ops/offload/kernels/tile_readers.h"
+#include "ops/offload/prefetcher.h"
 
 namespace outrider::ops::cpu::OUTRIDER_ISA {
 namespace {
@@ -158,7 +159,8 @@ using Sums = Floats[kExpertSplits][kMostExpertInputs];
 
 // Adds the products of one vector of rows to `sums`. `done` counts the blocks of the whole product.
 template <class Reader, bool kHasOneInput>
-void add_rows(const ExpertProduct& product, Rows rows, unsigned done, Prefetcher& ahead, Sums& __restrict sums) {
+OUTRIDER_INLINE void add_rows(const ExpertProduct& product, Rows rows, unsigned done, Prefetcher& ahead,
+                              Sums& __restrict sums) {
   constexpr bool kMayEndOdd = column_unit(Reader::Format::kType) == kInputBlock;
   constexpr int kTogether = kHasOneInput && !kMayEndOdd ? 2 : 1;
   const int blocks = product.columns / kInputBlock;
@@ -188,23 +190,52 @@ void add_rows(const ExpertProduct& product, Rows rows, unsigned done, Prefetcher
   }
 }
 
-struct Loop {
-  void (*add_rows)(const ExpertProduct& product, Rows rows, unsigned done, Prefetcher& ahead, Sums& sums);
-  int piece_columns;
-  int piece_bytes;
-};
+// Tiles alternate between the rows g and g + 8.
+constexpr int lane_of_half(int place) { return place % (kLanes / 2) * 2 + place / (kLanes / 2); }
+
+OUTRIDER_INLINE void store_by_halves(float* out, Floats sum) {
+  const Floats sorted = rearrange<lane_of_half>(sum);
+  [&]<int... kLane>(std::integer_sequence<int, kLane...>) OUTRIDER_INLINE_LAMBDA {
+    store(out, __builtin_shufflevector(sorted, sorted, kLane...));
+    store(out + kTileRows / 2, __builtin_shufflevector(sorted, sorted, (kLanes / 2 + kLane)...));
+  }(std::make_integer_sequence<int, kLanes / 2>());
+}
+
+// A row of `down` is short, so a call for each vector of rows would cost about as much as its products.
+template <class Reader, bool kHasOneInput>
+void multiply(const ExpertProduct& product, Prefetcher& ahead) {
+  constexpr int kPieceColumns = Reader::kBlocks * kInputBlock;
+  const bool in_tiles = product.layout == ExpertLayout::Tiles;
+  const int count = kHasOneInput ? 1 : product.count;
+  // Of a tile, or of a row.
+  const auto stride = std::ptrdiff_t{(product.columns + kPieceColumns - 1) / kPieceColumns} * Reader::kBytes;
+  Sums sums;
+  for (int first = 0; first < product.rows; first += kLanes) {
+    for (int row = 0; row < count; ++row) {
+      __builtin_prefetch(product.outputs[row] + first, 1);  // the GPU or another core had it last
+      OUTRIDER_UNROLL
+      for (auto& partial : sums) partial[row] = Floats{};
+    }
+    const Rows rows{product.weights + (in_tiles ? first / kTileRows : first) * stride, stride, first % kTileRows / 2};
+    add_rows<Reader, kHasOneInput>(product, rows, first / kLanes * (product.columns / kInputBlock), ahead, sums);
+    for (int row = 0; row < count; ++row) {
+      Floats sum = sums[0][row];
+      for (int i = 1; i < product.partial_sums; ++i) sum += sums[i][row];
+      in_tiles ? store_by_halves(product.outputs[row] + first - rows.g, sum) : store(product.outputs[row] + first, sum);
+    }
+  }
+}
 
 // Only the types that most files hold have a second loop, for one row of activations.
 template <class Reader>
-Loop loop_with(int count) {
+MultiplyExpert loop_with(int count) {
   constexpr bool kHasSecond = !is_generic(Reader::Format::kType);
-  return {count == 1 ? add_rows<Reader, kHasSecond> : add_rows<Reader, false>, Reader::kBlocks * kInputBlock,
-          Reader::kBytes};
+  return count == 1 ? multiply<Reader, kHasSecond> : multiply<Reader, false>;
 }
 
-Loop loop_for(const ExpertProduct& product) {
+MultiplyExpert loop_for(const ExpertProduct& product) {
   using enum WeightType;
-  Loop loop{};
+  MultiplyExpert loop = nullptr;
   const auto choose = [&]<class InTiles, class InFile> {
     if (product.type != InTiles::Format::kType) return;
     loop = product.layout == ExpertLayout::Tiles ? loop_with<InTiles>(product.count) : loop_with<InFile>(product.count);
@@ -222,32 +253,6 @@ Loop loop_for(const ExpertProduct& product) {
 
 }  // namespace
 
-void multiply_expert(const ExpertProduct& product, Prefetcher& ahead) {
-  const bool in_tiles = product.layout == ExpertLayout::Tiles;
-  const Loop loop = loop_for(product);
-  // Of a tile, or of a row.
-  const auto stride =
-      std::ptrdiff_t{(product.columns + loop.piece_columns - 1) / loop.piece_columns} * loop.piece_bytes;
-  Sums sums;
-  for (int first = 0; first < product.rows; first += kLanes) {
-    for (int row = 0; row < product.count; ++row) {
-      OUTRIDER_UNROLL
-      for (auto& partial : sums) partial[row] = Floats{};
-    }
-    const Rows rows{product.weights + (in_tiles ? first / kTileRows : first) * stride, stride, first % kTileRows / 2};
-    loop.add_rows(product, rows, first / kLanes * (product.columns / kInputBlock), ahead, sums);
-    for (int row = 0; row < product.count; ++row) {
-      Floats sum = sums[0][row];
-      for (int i = 1; i < product.partial_sums; ++i) sum += sums[i][row];
-      if (in_tiles) {
-        float* out = product.outputs[row] + first - rows.g;
-        OUTRIDER_UNROLL
-        for (int lane = 0; lane < kLanes; ++lane) out[lane / 2 + lane % 2 * 8] = sum[lane];
-      } else {
-        store(product.outputs[row] + first, sum);
-      }
-    }
-  }
-}
+void multiply_expert(const ExpertProduct& product, Prefetcher& ahead) { loop_for(product)(product, ahead); }
 
 }  // namespace outrider::ops::cpu::OUTRIDER_ISA

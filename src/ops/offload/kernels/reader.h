@@ -15,6 +15,7 @@
 
 #include "formats/generic_blocks.h"
 #include "ops/cpu/kernels/simd.h"
+#include "ops/offload/kernels/register_tables.h"
 
 namespace outrider::ops::cpu::OUTRIDER_ISA {
 
@@ -69,6 +70,9 @@ OUTRIDER_INLINE Words moved_bits(Words x, int bits, int from, int to) {
 // The part of a reader for generic_blocks.h that does not depend on the layout.
 struct VectorNumbers {
   using Word = Words;
+#ifdef __AVX512VBMI__
+  using Tables = RegisterTables;
+#endif
 
   OUTRIDER_INLINE static Floats number(Words x) { return to_floats(as<Ints>(x)); }
   OUTRIDER_INLINE static Floats from_bits(Words x) { return as<Floats>(x); }

@@ -11,13 +11,39 @@
 
 namespace outrider::ops::cpu::OUTRIDER_ISA {
 
-// Where each g has `stride` bytes, a quad takes the words kA and kB of the 16 bytes at `from`, for its two g.
-template <int kA, int kB>
-OUTRIDER_INLINE Words words_of_halves(const std::byte* from, std::ptrdiff_t stride) {
-  // On x86 this is one instruction only for floats.
-  const auto quads = [&](int g)
-                         OUTRIDER_INLINE_LAMBDA { return as<Floats>(load_quads(from + g * stride, 2 * stride)); };
-  return as<Words>(mix<kA, kB, 4 + kA, 4 + kB>(quads(0), quads(1)));
+// Of `kRuns` runs of `kStride` words, the vector takes an equal number of words each, which include word kWord.
+template <int kStride, int kRuns, int kWord>
+OUTRIDER_INLINE Words words_around(const std::byte* from) {
+  constexpr int kEach = kLanes / kRuns;
+  if constexpr (kEach == kStride) {
+    return load<Words>(from);
+  } else {
+    constexpr int kFirst = kWord / kEach % 2 * kEach;
+    return [&]<int... kLane>(std::integer_sequence<int, kLane...>) OUTRIDER_INLINE_LAMBDA {
+      return __builtin_shufflevector(words_around<kStride, kRuns / 2, kWord>(from),
+                                     words_around<kStride, kRuns / 2, kWord>(from + 2L * kRuns * kStride),
+                                     (kLane / kEach * 2 * kEach + kFirst + kLane % kEach)...);
+    }(std::make_integer_sequence<int, kLanes>());
+  }
+}
+
+// Where each g has `kStride` words, its two lanes take the words kA and kB, which lie in the same four.
+template <int kStride, int kA, int kB>
+OUTRIDER_INLINE Words words_of_halves(const std::byte* from) {
+  if constexpr (kLanes == 16) {
+    // The words of one chunk share these permutations, which are fewer than the loads below.
+    return [&]<int... kLane>(std::integer_sequence<int, kLane...>) OUTRIDER_INLINE_LAMBDA {
+      return __builtin_shufflevector(words_around<kStride, 4, kA>(from),
+                                     words_around<kStride, 4, kA>(from + 16L * kStride),
+                                     (kLane / 2 * 4 + (kLane % 2 == 0 ? kA : kB) % 4)...);
+    }(std::make_integer_sequence<int, kLanes>());
+  } else {
+    // On x86 this is one instruction only for floats.
+    const auto quads = [&](int g) OUTRIDER_INLINE_LAMBDA {
+      return as<Floats>(load_quads(from + 4L * (g * kStride + kA / 4 * 4), 8L * kStride));
+    };
+    return as<Words>(mix<kA % 4, kB % 4, 4 + kA % 4, 4 + kB % 4>(quads(0), quads(1)));
+  }
 }
 
 template <class ChunkFormat>
@@ -32,14 +58,14 @@ class ChunkRows {
   OUTRIDER_INLINE explicit ChunkRows(const Rows& rows) : chunk_(rows.start), g_(rows.g) {}
 
  protected:
-  template <int kA, int kB>
-  [[nodiscard]] OUTRIDER_INLINE Words run_words(int run, int t) const {
-    return words_of_halves<kA, kB>(lane_bytes(chunk_, run, 4 * g_) + 16L * t, 64);
+  template <int kT, int kA, int kB>
+  [[nodiscard]] OUTRIDER_INLINE Words run_words(int run) const {
+    return words_of_halves<16, 4 * kT + kA, 4 * kT + kB>(lane_bytes(chunk_, run, 4 * g_));
   }
 
-  template <int kOdd>
-  [[nodiscard]] OUTRIDER_INLINE Codes<Words> nibbles(int slab, int t) const {
-    return generic::split(run_words<2 * kOdd, 2 * kOdd + 1>(slab, t));
+  template <int kOdd, int kT>
+  [[nodiscard]] OUTRIDER_INLINE Codes<Words> nibbles(int slab) const {
+    return generic::split(run_words<kT, 2 * kOdd, 2 * kOdd + 1>(slab));
   }
 
   const std::byte* chunk_;
@@ -74,7 +100,7 @@ class GenericChunkRows : public ChunkRows<Format> {
   template <int kOdd, int kT>
   [[nodiscard]] OUTRIDER_INLINE Codes<Words> codes(int slab) const {
     if constexpr (kHasBody) {
-      return Format::completed(this->template nibbles<kOdd>(slab, kT), head(slab, kOdd), kT);
+      return Format::completed(this->template nibbles<kOdd, kT>(slab), head(slab, kOdd), kT);
     } else {
       return whole_codes<Format>(head(slab, kOdd), in_stored(slab, kOdd), kT);
     }
@@ -109,7 +135,7 @@ class Q8ChunkRows : public ChunkRows<NativeFormat<WeightType::Q8_0>> {
 
   template <int kOdd, int kT>
   [[nodiscard]] OUTRIDER_INLINE Codes<Words> codes(int slab) const {
-    return {run_words<0, 2>(2 * slab + kOdd, kT), run_words<1, 3>(2 * slab + kOdd, kT)};
+    return {run_words<kT, 0, 2>(2 * slab + kOdd), run_words<kT, 1, 3>(2 * slab + kOdd)};
   }
   template <int kOdd>
   [[nodiscard]] OUTRIDER_INLINE Floats scale(int slab, int /*part*/) const {
@@ -139,10 +165,10 @@ class Q4OrQ5ChunkRows : public ChunkRows<NativeFormat<kType>> {
 
   template <int kOdd, int kT>
   [[nodiscard]] OUTRIDER_INLINE Codes<Words> codes(int slab) const {
-    const Codes<Words> low = this->template nibbles<kOdd>(slab, kT);
+    const Codes<Words> low = this->template nibbles<kOdd, kT>(slab);
     if constexpr (kType == WeightType::Q4_K) return low;
     const std::byte* from = q5_high_bits(this->chunk_, slab, 4 * this->g_);
-    const Words high = words_of_halves<kT, kT>(from, 16) >> 2 * lower_lanes();
+    const Words high = words_of_halves<4, kT, kT>(from) >> 2 * lower_lanes();
     return {low.low | moved_bits(high, 1, 4 * kOdd, 4), low.high | moved_bits(high, 1, 4 * kOdd + 1, 4)};
   }
   template <int kOdd>
@@ -167,10 +193,10 @@ class Q6ChunkRows : public ChunkRows<NativeFormat<WeightType::Q6_K>> {
 
   template <int kOdd, int kT>
   [[nodiscard]] OUTRIDER_INLINE Codes<Words> codes(int slab) const {
-    constexpr int kWord = kT % 2 * 2 + kOdd;
-    const Codes<Words> low = nibbles<kOdd>(slab, kT);
-    const std::byte* from = q6_high_bits(chunk_, slab, 4 * g_) + kT / 2 * 16L;
-    const Words high = words_of_halves<kWord, kWord>(from, 32) >> 4 * lower_lanes();
+    constexpr int kWord = 2 * kT + kOdd;
+    const Codes<Words> low = nibbles<kOdd, kT>(slab);
+    const std::byte* from = q6_high_bits(chunk_, slab, 4 * g_);
+    const Words high = words_of_halves<8, kWord, kWord>(from) >> 4 * lower_lanes();
     return {low.low | moved_bits(high, 2, 0, 4), low.high | moved_bits(high, 2, 2, 4)};
   }
   template <int kOdd>
