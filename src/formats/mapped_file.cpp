@@ -137,6 +137,13 @@ MappedFile::MappedFile(const std::filesystem::path& path) {
   }
 }
 
+void advise_within(std::span<const std::byte> mapped, int advice) {
+  static const std::size_t page = sysconf(_SC_PAGESIZE);
+  const std::size_t skipped = -reinterpret_cast<std::uintptr_t>(mapped.data()) % page;
+  if (mapped.size() <= skipped) return;
+  madvise(const_cast<std::byte*>(mapped.data() + skipped), (mapped.size() - skipped) / page * page, advice);
+}
+
 // Page faults would read a little at a time, so the pages that come next are asked for by name.
 void read_ahead(std::span<const std::byte> bytes, const std::stop_token& stop) {
   constexpr std::size_t kPiece = 128 << 10;  // the kernel reads no more for one request by default

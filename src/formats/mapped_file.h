@@ -36,6 +36,8 @@ class MappedFile {
 // It takes the signal for the whole process, so only a program's main() should call it.
 void exit_when_a_file_is_cut_short(std::string_view prefix);
 
+// Calls madvise() for the pages that lie wholly within the bytes.
+void advise_within(std::span<const std::byte> mapped, int advice);
 // Brings mapped bytes into the file cache.
 void read_ahead(std::span<const std::byte> bytes, const std::stop_token& stop = {});
 

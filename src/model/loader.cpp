@@ -1,7 +1,6 @@
 #include "model/loader.h"
 
 #include <sys/mman.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <array>
@@ -11,24 +10,14 @@
 
 #include "formats/codecs.h"
 #include "formats/load_threads.h"
+#include "formats/mapped_file.h"
 #include "ops/offload.h"
 
 namespace outrider {
 
 using enum Tensor;
 
-namespace {
-
-void advise(std::span<const std::byte> mapped, int advice) {
-  static const std::size_t page = sysconf(_SC_PAGESIZE);
-  const std::size_t skipped = -reinterpret_cast<std::uintptr_t>(mapped.data()) % page;
-  if (mapped.size() <= skipped) return;
-  madvise(const_cast<std::byte*>(mapped.data() + skipped), (mapped.size() - skipped) / page * page, advice);
-}
-
-}  // namespace
-
-void release_pages(std::span<const std::byte> mapped) { advise(mapped, MADV_DONTNEED); }
+void release_pages(std::span<const std::byte> mapped) { advise_within(mapped, MADV_DONTNEED); }
 
 void write_matrices(ops::Device& device, const ops::Matrix& to, const StoredMatrices& from) {
   for (int index = 0; const MatrixData& piece : from.pieces) {
@@ -109,7 +98,7 @@ ops::Matrix Loader::matrix(Tensor tensor, int layer) {
   if (options_.offload || options_.stream) std::ranges::for_each(from.mapped, release_pages);
   // An integrated GPU's driver may refuse memory that the page cache holds, so there the pages leave that too.
   if (const ops::DeviceTraits device = arena.device().traits(); device.shares_host_memory && device.commits_memory) {
-    for (const std::span<const std::byte> mapped : from.mapped) advise(mapped, MADV_PAGEOUT);
+    for (const std::span<const std::byte> mapped : from.mapped) advise_within(mapped, MADV_PAGEOUT);
   }
   return result;
 }

@@ -72,7 +72,9 @@ class SimulatedLayer {
   void exchange() {
     const auto states = std::span(plan_.states).first(experts_);
     if (const std::optional<ops::Refill> refill = ops::best_exchange(states, for_good_)) {
+      EXPECT_TRUE(ops::still_applies(*refill, states));
       ops::empty_slots(states, refill->slot, refill->slot + 1);
+      EXPECT_FALSE(ops::still_applies(*refill, states));
       states[refill->expert].slot = refill->slot;
       contents_.at(refill->slot) = refill->expert;
     }

@@ -355,7 +355,7 @@ TEST_F(PublishedLayout, DraftsInNvfp4) {
       if (!name.ends_with("attn_k.weight") && !name.ends_with("attn_v.weight")) continue;
       tensors[name] = {"NVFP4", tensor.shape, ""};
       for (int i = 0; i < tensor.shape[0] * tensor.shape[1] / 64; ++i) {
-        tensors[name].bytes += std::string(4, 0x38) + std::string(32, 0x22);
+        tensors[name].bytes.append(4, 0x38).append(32, 0x22);
       }
       tensors[name.substr(0, name.rfind('.')) + ".scale"] = encoded_tensor(WeightType::F32, {1}, std::array{0.25F});
     }

@@ -121,18 +121,20 @@ TEST_F(HostCopiesTest, WhatDoesNotFitIsReadFromTheFile) {
   EXPECT_FALSE(mapped.is_pinned(0));
 }
 
-TEST_F(HostCopiesTest, OnlyMissingExpertsAreReadAheadAndNoMoreThanFit) {
+TEST_F(HostCopiesTest, OnlyMissingOrLeavingExpertsAreReadAheadAndNoMoreThanFit) {
   constexpr std::size_t kSize = 256 * 2048 / 32 * 34;  // whole pages
   const Matrix stack{.type = WeightType::Q8_0, .rows = 256, .columns = 2048, .count = 4};
   auto* file = static_cast<std::byte*>(mmap(nullptr, 12 * kSize, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
   madvise(file, 12 * kSize, MADV_NOHUGEPAGE);
   layers_ = {{.routed = {stack, stack, stack}, .mapped = {file, file + 4 * kSize, file + 8 * kSize}}};
-  make(1, {.most_host = 0}).read_missing(1, 4 * kSize);
+  const HostCopies copies = make(1, {.most_host = 0});
+  copies.read_missing(1, 4 * kSize);
+  copies.read(0, 3);
   std::vector<unsigned char> read(12);
   for (std::size_t i = 0; i < read.size(); ++i) ASSERT_EQ(mincore(file + i * kSize, 1, &read[i]), 0);
   munmap(file, 12 * kSize);
   if (std::ranges::count(read, 1) == 12) GTEST_SKIP() << "this system calls every page resident";
-  EXPECT_THAT(read, testing::ElementsAre(0, 1, 1, 1, 0, 1, 0, 0, 0, 0, 0, 0));
+  EXPECT_THAT(read, testing::ElementsAre(0, 1, 1, 1, 0, 1, 0, 1, 0, 0, 0, 1));
 }
 
 TEST_F(HostCopiesTest, WhatCannotBeMappedGoesToAFileThatLeavesNoTrace) {

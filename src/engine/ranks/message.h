@@ -112,6 +112,7 @@ class Reader {
 template <class... Values>
 std::string pack(const Values&... values) {
   Writer writer;
+  writer.bytes.reserve(64);  // or GCC 12 warns of an overflow of the string's own buffer
   writer(values...);
   return std::move(writer.bytes);
 }

@@ -129,6 +129,20 @@ void HostCopies::read_missing(int kept, std::size_t most) const {
   on_load_threads(missing.size(), [&](std::size_t i) { read_ahead(missing[i]); });
 }
 
+// It is empty for a copy in memory.
+std::span<const std::byte> HostCopies::mapped(std::size_t layer, int matrix, int expert) const {
+  if (summary_.mapped == 0 || expert < for_good_) return {};
+  return {address(layer, matrix, expert), matrix_bytes(stacks_of(stacks_[layer])[matrix], layout_)};
+}
+
+void HostCopies::read(std::size_t layer, int expert) const {
+  for (int matrix = 0; matrix < kExpertMatrices; ++matrix) read_ahead(mapped(layer, matrix, expert));
+}
+
+void HostCopies::let_go(std::size_t layer, int matrix, int expert) const {
+  advise_within(mapped(layer, matrix, expert), MADV_COLD);
+}
+
 // Each stack begins where its first experts would be, so that an expert's number still gives its address.
 void HostCopies::add_layer(FeedForward routed, std::byte* memory) {
   auto next = std::bit_cast<std::uintptr_t>(memory);

@@ -35,12 +35,17 @@ class HostCopies {
   [[nodiscard]] bool all_pinned() const { return pinned_layers_ == stacks_.size(); }
   // If the model's file is mapped, reads up to `most` bytes of the experts that follow each layer's first `kept`.
   void read_missing(int kept, std::size_t most) const;
+  // The file cache may have room only for what the GPU lacks. So a mapped expert is read before it leaves the GPU, and
+  // is the first to leave the cache once it is there.
+  void read(std::size_t layer, int expert) const;
+  void let_go(std::size_t layer, int matrix, int expert) const;
   // With the fields that concern the host.
   [[nodiscard]] const KeptExperts& summary() const { return summary_; }
 
  private:
   void map_files(std::span<const OffloadedLayer> layers);
   void add_layer(FeedForward routed, std::byte* memory);
+  [[nodiscard]] std::span<const std::byte> mapped(std::size_t layer, int matrix, int expert) const;
 
   int for_good_ = 0;
   ExpertLayout layout_ = ExpertLayout::Tiles;

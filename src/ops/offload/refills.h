@@ -12,7 +12,8 @@ namespace outrider::ops {
 struct Refill {
   int expert = 0;
   int slot = 0;
-  float gain = 0;  // in score, over the expert that loses the slot
+  int loser = -1;  // the expert that has the slot
+  float gain = 0;  // in score, over the loser
 };
 
 // The highest-scoring expert that has no slot. There must be one.
@@ -37,7 +38,13 @@ inline std::optional<Refill> best_exchange(std::span<const ExpertState> states, 
   if (worst == nullptr || best < 0) return std::nullopt;
   const float gain = states[best].score - worst->score;
   const float mean = total / static_cast<float>(states.size());
-  return gain > mean ? std::optional(Refill{best, worst->slot, gain}) : std::nullopt;
+  const auto loser = static_cast<int>(worst - states.data());
+  return gain > mean ? std::optional(Refill{best, worst->slot, loser, gain}) : std::nullopt;
+}
+
+// Steps and pages may have changed the slots since the exchange was proposed.
+inline bool still_applies(const Refill& refill, std::span<const ExpertState> states) {
+  return states[refill.loser].slot == refill.slot && states[refill.expert].slot == kNoSlot;
 }
 
 // Takes the slots from `first` up to `end` from the experts that have them.

@@ -115,11 +115,8 @@ OUTRIDER_INLINE Ints add_pair_products(Ints sum, Words a, Ints b) {
 OUTRIDER_INLINE Ints add_byte_products(Ints sum, Words a, const std::int8_t* b, int group) {
   return as<Ints>(_mm512_dpbusd_epi32(as<__m512i>(sum), as<__m512i>(a), as<__m512i>(splat_group(b, group))));
 }
-// GCC would broadcast the group with an instruction of its own.
 OUTRIDER_INLINE Ints add_whole_byte_products(Ints sum, Words a, const std::int8_t* b, int group) {
-  const auto& four = *reinterpret_cast<const std::int8_t (*)[4]>(b + 4L * group);
-  asm("vpdpbusd %2%{1to16%}, %1, %0" : "+v"(sum) : "v"(a), "m"(four));
-  return sum;
+  return add_byte_products(sum, a, b, group);
 }
 #else
 inline constexpr const char* kName = "AVX-512";

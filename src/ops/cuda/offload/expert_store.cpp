@@ -97,6 +97,7 @@ void ExpertStore::read_layer(std::size_t layer, const OffloadedLayer& source) {
     }
     moves.insert(moves.end(), to_gpu.begin(), to_gpu.end());
     stager_.send(moves);
+    for (int kept = 0; kept < slots.kept; ++kept) host_.let_go(layer, matrix, kept);
   }
 }
 
@@ -185,6 +186,9 @@ void ExpertStore::copy_in(const Refills& refills, bool on_one_thread) {
   }
   stager_.send(staged, nullptr, on_one_thread);
   stager_.wait();
+  for (const auto& [layer, refill] : refills) {
+    for (int matrix = 0; matrix < kExpertMatrices; ++matrix) host_.let_go(layer, matrix, refill.expert);
+  }
 }
 
 // The experts in a row that goes are not moved to another. Those that are in demand soon win a slot back.
@@ -226,22 +230,35 @@ int ExpertStore::next_rows() const {
   return rows;
 }
 
+ExpertStore::Refills ExpertStore::best_exchanges() const {
+  Refills refills;
+  for (std::size_t layer = 0; layer < layers_.size(); ++layer) {
+    if (host_.is_pinned(layer) || std::ranges::count(on_their_way_, layer, &Refills::value_type::first) > 0) continue;
+    if (const auto best = best_exchange(known_states(layer), host_.for_good())) refills.emplace_back(layer, *best);
+  }
+  std::ranges::sort(refills, std::greater(), [](const auto& one) { return one.second.gain; });
+  refills.resize(std::min(refills.size(), kMostRefills));
+  return refills;
+}
+
+// An exchange is proposed one period before it is made, so that no step waits for the disk to bring its loser.
 void ExpertStore::refill() {
   if (Clock::now() < next_refill_) return;
   if (refilling_.valid() && refilling_.wait_for(Clock::duration::zero()) != std::future_status::ready) return;
   next_refill_ = Clock::now() + kRefillPeriod;
   download_states();
-  Refills refills;
-  for (std::size_t layer = 0; layer < layers_.size(); ++layer) {
-    if (host_.is_pinned(layer)) continue;
-    if (const auto best = best_exchange(known_states(layer), host_.for_good())) refills.emplace_back(layer, *best);
+  for (const auto& [layer, refill] : proposed_) {
+    if (!still_applies(refill, known_states(layer))) continue;
+    empty_slots(known_states(layer), refill.slot, refill.slot + 1);
+    on_their_way_.emplace_back(layer, refill);
   }
-  std::ranges::sort(refills, std::greater(), [](const auto& one) { return one.second.gain; });
-  refills.resize(std::min(refills.size(), kMostRefills));
-  for (const auto& [layer, refill] : refills) empty_slots(known_states(layer), refill.slot, refill.slot + 1);
-  on_their_way_ = std::move(refills);
+  proposed_ = best_exchanges();
   upload_states();
-  if (!on_their_way_.empty()) refilling_ = std::async(std::launch::async, [this] { copy_in(on_their_way_, true); });
+  if (on_their_way_.empty() && proposed_.empty()) return;
+  refilling_ = std::async(std::launch::async, [this] {
+    copy_in(on_their_way_, true);
+    for (const auto& [layer, refill] : proposed_) host_.read(layer, refill.loser);
+  });
 }
 
 void ExpertStore::prepare_staging() {

@@ -67,6 +67,7 @@ class ExpertStore final : public PageSpace {
   [[nodiscard]] int next_rows() const;
   void upload_slots();
   void copy_in(const Refills& refills, bool on_one_thread);
+  [[nodiscard]] Refills best_exchanges() const;
 
   int card_index_ = 0;
   cudaStream_t stream_;
@@ -83,6 +84,7 @@ class ExpertStore final : public PageSpace {
   std::vector<LayerSlots> known_slots_;
   Stager stager_;
   HostCopies host_;
+  Refills proposed_;
   Refills on_their_way_;  // their slots belong to no expert meanwhile
   Clock::time_point next_refill_;
   std::future<void> refilling_;
