@@ -61,7 +61,7 @@ class Prefetcher {
       row_ = ranges_[next_++];
       range_end_ += kStrips * row_.strip_bytes;
     }
-    // The lines end in L2 either way, but on Intel's processors a hint for L2 makes the product a quarter slower.
+    // The hint is for L1, since with one for L2 a Xeon takes a quarter longer over predicted experts.
 #pragma GCC unroll 8
     for (int i = 0; i < kStrips; ++i) __builtin_prefetch(row_.start + i * row_.strip_bytes);
     row_.start += kLine;
