@@ -15,21 +15,25 @@ namespace outrider::ops {
 namespace {
 
 TEST(ExpertSlots, NeverOverlapEachOtherOrThePages) {
-  const std::vector<LayerExperts> layers{
-      {16, {2304, 2304, 2816}}, {16, {2816, 2816, 3360}}, {9, {2304, 8192, 2176}}, {16, {9216, 9216, 9216}, 3}};
+  const std::vector<LayerExperts> layers{{16, {2304, 2304, 2816}},
+                                         {16, {2816, 2816, 3360}},
+                                         {9, {2304, 8192, 2176}},
+                                         {16, {2304, 2304, 2816}},
+                                         {16, {9216, 9216, 9216}, 3}};
   for (int rows = 1; rows <= 16; ++rows) {
     const std::size_t block = SlotRows::bytes_for(layers, rows) + std::size_t{777} * rows;
     const SlotRows layout(layers, block);
     EXPECT_GE(layout.rows_leaving(std::size_t{777} * rows, kMaxExperts), rows);
     // A layer's matrix arrives while the layer before still uses its other two, so each matrix may be any layer's.
-    for (std::size_t guests = 0; guests < 64; ++guests) {
+    for (std::size_t guests = 0; guests < 512; ++guests) {
       std::multimap<std::size_t, std::size_t> ends;
       for (std::size_t layer = 0; layer < layers.size(); ++layer) {
         const LayerSlots slots = layout.slots(layer, rows);
         for (int matrix = 0; matrix < kExpertMatrices; ++matrix) {
           const std::size_t size = layers[layer].sizes[matrix];
-          const bool is_guest = (guests >> (2 * matrix) & 3) == layer;
-          for (int slot = 0; slot < slots.kept + (is_guest ? layers[layer].temporary_slots(rows) : 0); ++slot) {
+          const bool is_guest = (guests >> (3 * matrix) & 7) == layer;
+          const int most = std::min(layers[layer].count, slots.kept + layers[layer].most_choices);
+          for (int slot = 0; slot < (is_guest ? most : slots.kept); ++slot) {
             ends.emplace(slots.indices[matrix][slot] * size, (slots.indices[matrix][slot] + 1) * size);
           }
           EXPECT_EQ(slots.indices[matrix][0], layout.slots(layer, 1).indices[matrix][0]);
