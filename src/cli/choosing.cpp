@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <array>
 #include <optional>
+#include <span>
 #include <string_view>
 
 #include "ops/cuda/cards.h"
@@ -21,6 +22,7 @@ struct File {
   int cache;        // for kCacheTokens in FP16, with MTP
   int state;        // of one request
   int experts = 0;  // the part of `size` that is routed experts
+  int table = 0;    // of n-grams, which stays in the file and is no part of `size`
 };
 
 constexpr int kCacheTokens = 32'768;
@@ -33,6 +35,11 @@ constexpr int kHostOverhead = 1024;  // the program and a small prefix cache
 constexpr std::array<File, 2> kMixtures{{
     {"35B-A3B `UD-Q4_K_XL`", "unsloth/Qwen3.6-35B-A3B-MTP-GGUF:UD-Q4_K_XL", 21'784, 704, 60, 19'100},
     {"35B-A3B `UD-IQ3_XXS`", "unsloth/Qwen3.6-35B-A3B-MTP-GGUF:UD-IQ3_XXS", 13'420, 704, 60, 11'200},
+}};
+// Their sizes include the MTP companion, and their experts' share is derived from the shapes.
+constexpr std::array<File, 2> kFlashNext{{
+    {"Flash-Next `UD-Q4_K_XL`", "unsloth/Qwen3.8-Flash-Next-GGUF:UD-Q4_K_XL", 81'350, 858, 113, 75'800, 27'466},
+    {"Flash-Next `UD-IQ3_XXS`", "unsloth/Qwen3.8-Flash-Next-GGUF:UD-IQ3_XXS", 53'400, 858, 113, 48'000, 27'466},
 }};
 constexpr std::array<File, 6> kDense{{
     {"27B `UD-Q4_K_M`", "unsloth/Qwen3.8-27B-GGUF:UD-Q4_K_M", 15'702, 2176, 144},
@@ -52,7 +59,7 @@ struct Room {
 struct Choice {
   const File* file;
   int context;
-  int kept_percent = 0;  // of the routed experts, on the GPU
+  int kept_percent = 100;  // of the routed experts, on the GPU
 };
 
 // Loading adds the drafters' copy of the LM head, and buffers.
@@ -74,11 +81,11 @@ std::optional<Choice> choose_dense(Room room) {
 }
 
 // The host holds the experts that the GPU does not keep beside the KV cache of a long conversation.
-std::optional<Choice> choose_mixture(Room room) {
+std::optional<Choice> choose_mixture(std::span<const File> files, Room room) {
   constexpr int kLongConversation = 4 * kCacheTokens;
-  for (const File& file : kMixtures) {
+  for (const File& file : files) {
     if (const int context = whole_context(file, room); context >= (room.gpu > 0 ? kLongConversation : kLeastContext)) {
-      return Choice{&file, context, 100};
+      return Choice{&file, context};
     }
     const int spare = room.gpu - kGpuOverhead - (loaded(file.size) - file.experts) - file.state;
     const int kept = std::max(0, spare - file.cache * (kLongConversation / kCacheTokens));
@@ -94,10 +101,13 @@ std::string gibibytes(int size) { return fmt::format("{:.1f} GiB", size / 1024.0
 std::string with_commas(int tokens) { return fmt::format("{},{:03}", tokens / 1000, tokens % 1000); }
 
 std::string line_for(const File& file, std::string_view why) {
-  return fmt::format("{} ({}): {}", file.id, gibibytes(file.size), why);
+  return fmt::format("{} ({}): {}", file.id, gibibytes(file.size + file.table), why);
 }
 
-std::string fits_whole(const Choice& choice) {
+std::string placement(const Choice& choice) {
+  if (choice.kept_percent < 100) {
+    return fmt::format("has up to about {}% of its experts on the GPU", choice.kept_percent);
+  }
   return fmt::format("fits whole, with a context of up to about {} tokens", with_commas(choice.context));
 }
 
@@ -106,14 +116,14 @@ std::string fits_whole(const Choice& choice) {
 std::vector<std::string> recommend(const Machine& machine) {
   const Room room{static_cast<int>(machine.gpu >> 20), static_cast<int>(machine.host >> 20)};
   std::vector<std::string> lines;
-  if (const std::optional<Choice> mixture = choose_mixture(room)) {
-    lines.push_back(line_for(*mixture->file, mixture->kept_percent == 100
-                                                 ? "quick, and " + fits_whole(*mixture)
-                                                 : fmt::format("quick, with up to about {}% of its experts on the GPU",
-                                                               mixture->kept_percent)));
+  if (const std::optional<Choice> mixture = choose_mixture(kMixtures, room)) {
+    lines.push_back(line_for(*mixture->file, "quick, and " + placement(*mixture)));
   }
   const std::optional<Choice> dense = choose_dense(room);
-  if (dense) lines.push_back(line_for(*dense->file, "dense, and " + fits_whole(*dense)));
+  if (dense) lines.push_back(line_for(*dense->file, "dense, and " + placement(*dense)));
+  if (const std::optional<Choice> flash = choose_mixture(kFlashNext, room); flash && room.gpu > 0) {
+    lines.push_back(line_for(*flash->file, "much larger, and " + placement(*flash) + "; keep its files on an SSD"));
+  }
   const File& best = kDense.front();
   const int streamed = loaded(best.size) + best.state + best.cache - (room.gpu - kGpuOverhead);
   if (room.gpu > 0 && dense && dense->file != &best && streamed + kHostOverhead <= room.host) {
@@ -137,8 +147,8 @@ std::string choice_table() {
       return choice ? choice->file->label : "the dense one";
     };
     const Choice dense = choose_dense(room(16)).value_or(Choice{&kDense.back(), 0});
-    text += fmt::format("| {} GB | {} | {} | {} | {} |\n", card, label(choose_mixture(room(16))),
-                        label(choose_mixture(room(32))), dense.file->label, with_commas(dense.context));
+    text += fmt::format("| {} GB | {} | {} | {} | {} |\n", card, label(choose_mixture(kMixtures, room(16))),
+                        label(choose_mixture(kMixtures, room(32))), dense.file->label, with_commas(dense.context));
   }
   return text;
 }
@@ -147,11 +157,12 @@ std::string file_table() {
   std::string text =
       "| file | MODEL | size | KV cache for 32,768 tokens | state of one request |\n| --- | --- | --- | --- | --- |\n";
   const auto add = [&](const File& file) {
-    text += fmt::format("| {} | `{}` | {} | {} | {} MiB |\n", file.label, file.id, gibibytes(file.size),
+    text += fmt::format("| {} | `{}` | {} | {} | {} MiB |\n", file.label, file.id, gibibytes(file.size + file.table),
                         gibibytes(file.cache), file.state);
   };
   std::ranges::for_each(kMixtures, add);
   std::ranges::for_each(kDense, add);
+  std::ranges::for_each(kFlashNext, add);
   return text;
 }
 

@@ -13,7 +13,7 @@ struct Machine {
   std::size_t host = 0;
 };
 
-// Gives a line for each file that suits, the quickest first, or one that says that none does.
+// Gives a line for each file that suits, beginning with the quickest, or one that says that none does.
 std::vector<std::string> recommend(const Machine& machine);
 
 // In Markdown: the choice for each usual size of card, and the files with their sizes.
