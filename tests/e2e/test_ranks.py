@@ -236,6 +236,16 @@ def test_only_the_secret_admits_a_rank_and_strangers_change_nothing(start, pocke
         assert complete(leader.url, "def", 1, 2)["usage"]["completion_tokens"] == 2
 
 
+@pytest.mark.parametrize(
+    ("host", "reachable"), [("localhost", False), ("127.0.1.1", False), (namespaces.address(0), True)]
+)
+def test_a_leader_on_loopback_says_that_no_other_machine_can_join(start, pocket_gguf, host, reachable):
+    first, _ = namespaces.network(2)
+    leader, _ = (start(pocket_gguf, *as_node(rank, 2, f"{host}:29650"), machine=first) for rank in range(2))
+    assert leader.url
+    assert ("no other machine can reach" not in leader.log) == reachable
+
+
 @pytest.mark.parametrize("other", ["build", "model", "--draft", "--nodes"])
 def test_a_rank_that_differs_is_refused_by_name(start, outrider, pocket_gguf, tmp_path, other):
     first, second = namespaces.network(2)

@@ -115,6 +115,11 @@ std::string admit_nodes(const RankOptions& options, Team& team) {
     return fmt::format("{}", fmt::join(nodes, ", "));
   };
   spdlog::info("waiting on {} for --node-rank {}", options.leader, missing_nodes());
+  // Debian and Ubuntu resolve a machine's own name to 127.0.1.1, so a name that the others know can still lead here.
+  if (const std::string host = listener.own_host(); host.starts_with("127.") || host == "::1") {
+    spdlog::warn("no other machine can reach {}; for them, give --leader this machine's address on their network",
+                 host);
+  }
   std::string own_host;
   for (const auto deadline = Team::Clock::now() + kJoinTime; !missing_nodes().empty();) {
     team.check();
