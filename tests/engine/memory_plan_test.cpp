@@ -80,12 +80,13 @@ TEST(MemoryPlan, BesideExpertsRequestsGetWhatWasSetAsideForThem) {
     for (const bool fixed_cache : {false, true}) {
       std::vector<std::string> notes;
       MemoryFacts facts = card_with(9 * kGibibyte);
+      if (fixed_cache) facts.page /= 2;  // one of two ranks
       EngineOptions options = sparing_options(facts, given, "experts", kRequestsBesideExperts, notes);
       const ops::ExpertBudget budget = plan_experts(facts, kExperts, fixed_cache, options, notes);
       facts.available += budget.pages - budget.block;
       facts.experts.count = 256;
       const MemoryPlan plan = plan_memory(facts, options, notes);
-      EXPECT_EQ(plan.context_tokens, given.context_tokens.value_or(fixed_cache ? 32768 : 262'144));
+      EXPECT_EQ(plan.context_tokens, given.context_tokens.value_or(fixed_cache ? kAmpleContext : 262'144));
       EXPECT_EQ(plan.max_requests, given.context_tokens ? 16 : 4);
       EXPECT_EQ(budget.pages, fixed_cache ? 0 : plan.cache);
       EXPECT_LE(facts.available - on_device(plan), 64 * kMebibyte + kExperts.most / 512);

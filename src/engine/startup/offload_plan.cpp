@@ -11,12 +11,11 @@
 namespace outrider {
 namespace {
 
-constexpr int kFixedContext = 32'768;
-constexpr Share kFixedContextShare{1, 8};
+constexpr Share kFixedContextShare{1, 3};
 constexpr Share kAmpleHostShare{3, 4};  // of what is free, for copies of experts
 
 int default_context(const MemoryFacts& facts, std::size_t spare, bool fixed_cache) {
-  const int usual = fixed_cache ? std::min(tokens_in(kFixedContextShare.of(spare), facts), kFixedContext)
+  const int usual = fixed_cache ? std::min(tokens_in(kFixedContextShare.of(spare), facts), kAmpleContext)
                                 : std::max(tokens_in(kContextShare.of(spare), facts),
                                            std::min(tokens_in(spare, facts), kAmpleContext));
   return std::max(usual, kShortContext);

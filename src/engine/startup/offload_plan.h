@@ -18,7 +18,7 @@ inline constexpr int kRequestsBesideExperts = 4;  // by default
 std::size_t resident_memory(const MemoryFacts& facts, const EngineOptions& options);
 
 // Settles the context and the KV cache's size in `options`, and gives experts all that requests' states leave. With
-// `fixed_cache`, the KV cache is a small one outside their block.
+// `fixed_cache`, the KV cache lies outside their block.
 ops::ExpertBudget plan_experts(const MemoryFacts& facts, const ops::ExpertSizes& sizes, bool fixed_cache,
                                EngineOptions& options, std::vector<std::string>& notes);
 
