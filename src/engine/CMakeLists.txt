@@ -9,8 +9,8 @@ outrider_room(engine
     memory/hashes.cpp memory/host_pool.cpp memory/page_pool.cpp memory/prefix.cpp memory/prefix_cache.cpp
     memory/lending.cpp memory/prefix_eviction.cpp memory/residency.cpp memory/swap.cpp
     image_rows.cpp prompt_images.cpp
-    ranks/all_ranks.cpp ranks/follower.cpp ranks/join.cpp ranks/loaded_ranks.cpp ranks/pieces.cpp ranks/rank.cpp
-    ranks/rank_memory.cpp ranks/rank_start.cpp ranks/settings.cpp ranks/socket.cpp ranks/team.cpp
+    ranks/all_ranks.cpp ranks/card_sharing.cpp ranks/follower.cpp ranks/join.cpp ranks/loaded_ranks.cpp ranks/pieces.cpp
+    ranks/rank.cpp ranks/rank_memory.cpp ranks/rank_start.cpp ranks/settings.cpp ranks/socket.cpp ranks/team.cpp
     startup/cache_identity.cpp startup/loaded_model.cpp startup/loaded_tower.cpp startup/memory_plan.cpp
     startup/offload_plan.cpp startup/self_check.cpp startup/shared_block.cpp startup/streaming_plan.cpp
     startup/tuning_file.cpp startup/warm_up.cpp

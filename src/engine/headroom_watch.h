@@ -33,9 +33,8 @@ class HeadroomWatch {
     is_short_ = memory.display > 0 && memory.free < kLeastFree;
     if (was_short || !is_short_) return std::nullopt;
     return fmt::format(
-        "other programs have filled the memory of the {}; under WSL2 decoding is then several times slower. Close "
-        "them, "
-        "or start again with a lower --gpu-memory",
+        "other programs have filled the memory of the {}; under WSL2 decoding is then several times slower. "
+        "Close them, or start again with a lower --gpu-memory",
         device.name());
   }
 

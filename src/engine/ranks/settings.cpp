@@ -7,6 +7,7 @@
 #include <set>
 #include <stdexcept>
 
+#include "engine/ranks/card_sharing.h"
 #include "engine/startup/loaded_model.h"
 #include "ops/cpu/machine.h"
 #include "ops/cuda/cards.h"
@@ -21,38 +22,32 @@ void require(bool holds, const std::string& otherwise) {
   if (!holds) throw std::invalid_argument(otherwise);
 }
 
-// The card that one rank would take, and then the others that give the same bits.
-std::vector<int> cards_of_one_kind(const EngineOptions& options) {
-  const std::vector<ops::CardInfo> cards = ops::list_cards();
-  const ops::CardInfo& best = ops::choose_card(cards, options.gpu_index);
-  std::vector<int> chosen{best.index};
-  for (const ops::CardInfo& card : cards) {
-    if (card.index != best.index && card.major == best.major && card.minor == best.minor) chosen.push_back(card.index);
-  }
-  return chosen;
-}
-
 // Whatever keeps a GPU from being used is said when the one device is opened.
-std::vector<int> cards_if_any(const EngineOptions& options) {
+std::vector<ops::CardInfo> cards_if_any(const EngineOptions& options) {
+  if (options.device == DeviceChoice::Cpu) return {};
   try {
-    return options.device == DeviceChoice::Cpu ? std::vector<int>() : cards_of_one_kind(options);
+    return cards_of_one_kind(ops::list_cards(), options.gpu_index);
   } catch (const std::runtime_error&) {
     return {};
   }
 }
 
-bool fits_one_card(const std::filesystem::path& model, const EngineOptions& options) {
+LoadedModel::Fit fit_on_one_card(const std::filesystem::path& model, const EngineOptions& options) {
   try {
     return LoadedModel::check(model, options);
   } catch (const ops::OutOfMemory&) {
-    return false;
+    return {};
   }
 }
 
 void split_if_too_large(const std::filesystem::path& model, EngineOptions& options, std::vector<std::string>& notes) {
   if (options.gpu_index || options.expert_cache_bytes) return;
-  const std::vector<int> cards = cards_if_any(options);
-  if (cards.size() < 2 || fits_one_card(model, options)) return;
+  const std::vector<ops::CardInfo> alike = cards_if_any(options);
+  if (alike.size() < 2) return;
+  const LoadedModel::Fit fit = fit_on_one_card(model, options);
+  if (fit.whole) return;
+  const std::vector<int> cards = cards_to_share(alike, fit.to_end_streaming, options.gpu_memory_bytes, notes);
+  if (cards.empty()) return;
   try {
     require(options.cache_dir.empty(), "--cache-dir needs a single rank");
     if (!options.ranks.program.empty()) ops::nccl_version();
@@ -76,7 +71,12 @@ void choose_devices(EngineOptions& options, std::vector<std::string>& notes) {
   const bool all_cards = !on_cpu && ranks.expert_parallel && ranks.tensor_parallel == 1 && !options.gpu_index;
   const int count = std::max(1, ranks.tensor_parallel / ranks.nodes);
   require(count == 1 || !options.gpu_index, "--device cuda:N names one card; name several with --devices");
-  ranks.devices = on_cpu ? std::vector<int>(count) : cards_of_one_kind(options);
+  ranks.devices.resize(on_cpu ? count : 0);
+  if (!on_cpu) {
+    for (const ops::CardInfo& card : cards_of_one_kind(ops::list_cards(), options.gpu_index)) {
+      ranks.devices.push_back(card.index);
+    }
+  }
   require(std::ssize(ranks.devices) >= count,
           fmt::format("--tensor-parallel {} needs {} GPUs of one kind here, but there are {}", ranks.tensor_parallel,
                       count, ranks.devices.size()));

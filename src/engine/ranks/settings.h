@@ -13,7 +13,7 @@ namespace outrider::ranks {
 inline constexpr int kMaxRanks = 64;
 
 // Fills in RankOptions::devices if there is more than one rank, or says by name what cannot be done. Unless told
-// otherwise, a model that does not fit one card gets all cards of that kind.
+// otherwise, a model that does not fit one card gets the cards of that kind that have room.
 EngineOptions choose_ranks(const std::filesystem::path& model, EngineOptions options, std::vector<std::string>& notes);
 
 // These take the result.

@@ -176,10 +176,13 @@ LoadedModel::LoadedModel(const std::filesystem::path& path, const EngineOptions&
                          std::vector<std::string>& notes)
     : LoadedModel(Checkpoint(path, options.rope_scale), options, notes) {}
 
-bool LoadedModel::check(const std::filesystem::path& path, const EngineOptions& options) {
+LoadedModel::Fit LoadedModel::check(const std::filesystem::path& path, const EngineOptions& options) {
   std::vector<std::string> notes;
   const LoadedModel planned(Checkpoint(path, options.rope_scale), options, notes, false);
-  return planned.facts_.experts.count == 0 && planned.facts_.streaming.most == 0;
+  const MemoryFacts& facts = planned.facts_;
+  if (facts.streaming.most == 0) return {.whole = facts.experts.count == 0};
+  const std::size_t weights = facts.weights + facts.streaming.most + facts.streaming.on_host;
+  return {.to_end_streaming = weights + unstreamed_memory(facts, options)};
 }
 
 LoadedModel::LoadedModel(const Checkpoint& checkpoint, const EngineOptions& options, std::vector<std::string>& notes,

@@ -32,8 +32,12 @@ class LoadedModel {
   LoadedModel(const Checkpoint& checkpoint, const EngineOptions& options, std::vector<std::string>& notes, Peers& peers)
       : LoadedModel(checkpoint, options, notes, true, &peers) {}
 
-  // Makes every refusal that the constructor would, and reads no weights. Says whether all would be on the device.
-  static bool check(const std::filesystem::path& path, const EngineOptions& options);
+  struct Fit {
+    bool whole = false;                // whether all the weights would be on the device
+    std::size_t to_end_streaming = 0;  // the bytes of a streamed model's weights and one request
+  };
+  // Makes every refusal that the constructor would, and reads no weights.
+  static Fit check(const std::filesystem::path& path, const EngineOptions& options);
 
   ops::Device& device() { return *device_; }
   Model& model() { return *model_; }
