@@ -11,9 +11,9 @@ outrider_room(engine
     image_rows.cpp prompt_images.cpp
     ranks/all_ranks.cpp ranks/card_sharing.cpp ranks/follower.cpp ranks/join.cpp ranks/loaded_ranks.cpp ranks/pieces.cpp
     ranks/rank.cpp ranks/rank_memory.cpp ranks/rank_start.cpp ranks/settings.cpp ranks/socket.cpp ranks/team.cpp
-    startup/cache_identity.cpp startup/loaded_model.cpp startup/loaded_tower.cpp startup/memory_plan.cpp
-    startup/offload_plan.cpp startup/self_check.cpp startup/shared_block.cpp startup/streaming_plan.cpp
-    startup/tuning_file.cpp startup/warm_up.cpp
+    startup/cache_identity.cpp startup/limit_notes.cpp startup/loaded_model.cpp startup/loaded_tower.cpp
+    startup/memory_plan.cpp startup/offload_plan.cpp startup/self_check.cpp startup/shared_block.cpp
+    startup/streaming_plan.cpp startup/tuning_file.cpp startup/warm_up.cpp
   LINKS outrider_spec outrider_vision OpenSSL::Crypto spdlog::spdlog nlohmann_json::nlohmann_json)
 set_source_files_properties(startup/tuning_file.cpp PROPERTIES
   COMPILE_DEFINITIONS OUTRIDER_BUILD="${PROJECT_VERSION}+cuda${CMAKE_CUDA_COMPILER_VERSION}")

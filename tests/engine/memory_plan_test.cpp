@@ -3,6 +3,7 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include "engine/startup/limit_notes.h"
 #include "engine/startup/offload_plan.h"
 #include "engine/startup/shared_block.h"
 #include "ops/device.h"
@@ -48,6 +49,25 @@ TEST(MemoryPlan, StaysWithinWhatIsAvailable) {
     EXPECT_GE(plan.cache_tokens, plan.context_tokens);
     EXPECT_EQ(plan.context_tokens < 262144, testing::Value(notes, Contains(HasSubstr("the context is"))));
     EXPECT_EQ(plan.max_requests < 64, testing::Value(notes, Contains(HasSubstr("run at once"))));
+  }
+}
+
+TEST(MemoryPlan, OnlyTheTightestRankNotesALimit) {
+  std::vector<std::string> tight_notes;
+  const MemoryFacts tight = card_with(kGibibyte);
+  const MemoryPlan common = plan_memory(tight, {}, tight_notes);
+  withdraw_looser_limits(tight, {}, common, common, tight_notes);
+  EXPECT_THAT(tight_notes, testing::ElementsAre(HasSubstr("the context is"), HasSubstr("run at once")));
+
+  const MemoryFacts roomy = card_with(6 * kGibibyte);
+  for (const bool offloads : {false, true}) {
+    std::vector<std::string> notes{"speculation is off, as asked"};
+    const EngineOptions options =
+        offloads ? sparing_options(roomy, {}, "experts", kRequestsBesideExperts, notes) : EngineOptions();
+    const MemoryPlan own = plan_memory(roomy, options, notes);
+    ASSERT_EQ(notes.size(), 3);
+    withdraw_looser_limits(roomy, options, own, common, notes);
+    EXPECT_THAT(notes, testing::ElementsAre(HasSubstr("speculation is off")));
   }
 }
 

@@ -10,6 +10,7 @@
 #include "engine/ranks/rank.h"
 #include "engine/ranks/settings.h"
 #include "engine/startup/cache_identity.h"
+#include "engine/startup/limit_notes.h"
 #include "model/checkpoint/draft_checkpoint.h"
 #include "ops/cpu/machine.h"
 #include "ops/cuda/cards.h"
@@ -153,7 +154,9 @@ void Rank::divide(const Checkpoint& checkpoint, ops::Device& device, std::size_t
 std::size_t Rank::agree(const Checkpoint& checkpoint, ops::Device& device, ModelOptions& model) {
   const std::vector<StepLimits> asked = team_.swap_values(
       StepLimits{model.max_prefill_rows, model.max_tree_rows, model.max_draws, model.whole_draft_head, model.offload});
-  model.max_prefill_rows = least(asked, &StepLimits::prefill_rows);
+  const int prefill_rows = least(asked, &StepLimits::prefill_rows);
+  if (prefill_rows < model.max_prefill_rows) std::erase(notes_, shorter_chunks(model.max_prefill_rows));
+  model.max_prefill_rows = prefill_rows;
   model.max_tree_rows = least(asked, &StepLimits::tree_rows);
   model.max_draws = least(asked, &StepLimits::draws);
   model.whole_draft_head = least(asked, &StepLimits::whole_draft_head);
@@ -208,6 +211,7 @@ void Rank::make_plan() {
   own.request_states = std::min(own.request_states, own.max_requests * known.state);
   own.prefix_device = own.device_snapshots * known.snapshot;
   own.prefix_host = only_snapshots ? own.host_snapshots * known.snapshot : least(all, &MemoryPlan::prefix_host);
+  withdraw_looser_limits(known, loaded_->options(), all[team_.rank()], own, notes_);
   report(own);
   plan_ = own;
   // The engine counts host memory by the common sizes.

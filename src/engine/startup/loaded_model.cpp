@@ -7,6 +7,7 @@
 
 #include "engine/speculator.h"
 #include "engine/startup/cache_identity.h"
+#include "engine/startup/limit_notes.h"
 #include "engine/startup/offload_plan.h"
 #include "engine/startup/peers.h"
 #include "engine/startup/shared_block.h"
@@ -273,10 +274,7 @@ void LoadedModel::fit_weights(const Checkpoint& checkpoint, ModelOptions& model_
   MemoryFacts before = facts_;
   before.available = available();
   if (!fits) throw ops::OutOfMemory(explain_refusal(before, options_));
-  if (model_options.max_prefill_rows < usual_rows) {
-    notes.push_back(
-        fmt::format("prompts are read {} tokens at a time, to fit in memory", model_options.max_prefill_rows));
-  }
+  if (model_options.max_prefill_rows < usual_rows) notes.push_back(shorter_chunks(model_options.max_prefill_rows));
   before.available -= facts_.weights;
   if (model_options.offload) options_ = sparing_options(before, options_, "experts", kRequestsBesideExperts, notes);
   if (model_options.stream) options_ = sparing_options(before, options_, "weights", kRequestsBesideStreaming, notes);

@@ -7,6 +7,7 @@
 #include <limits>
 
 #include "engine/memory/request_memory.h"
+#include "engine/startup/limit_notes.h"
 
 namespace outrider {
 namespace {
@@ -118,11 +119,6 @@ std::size_t asked_memory(const MemoryFacts& facts, const EngineOptions& options)
   return least_memory(facts, options) - facts.state + memory_beside_cache(facts, options);
 }
 
-std::string shorter_context(const MemoryFacts& facts, int context) {
-  return fmt::format("the context is {} tokens, not the model's {}, to fit in memory; --ctx sets it", context,
-                     facts.model_context);
-}
-
 int requests_within(const MemoryFacts& facts, const EngineOptions& options, std::size_t room) {
   // Beside weights that give way, the room was set aside for just these states.
   std::size_t bytes = facts.experts.count > 0 || facts.streaming.block > 0 ? room : kStateShare.of(room);
@@ -187,9 +183,8 @@ MemoryPlan plan_memory(const MemoryFacts& facts, const EngineOptions& options, s
   const std::size_t more_requests = plan.max_requests - 1;
   plan.request_states = state_bytes(facts, plan.max_requests);
   room -= plan.request_states - facts.state;
-  if (const int wanted = options.max_requests.value_or(kUsualRequests); plan.max_requests < wanted) {
-    notes.push_back(fmt::format("at most {} requests run at once, not {}: each needs {} of its own", plan.max_requests,
-                                wanted, format_bytes(facts.state)));
+  if (plan.max_requests < options.max_requests.value_or(kUsualRequests)) {
+    notes.push_back(fewer_requests(facts, options, plan.max_requests));
   }
 
   if (!options.cache_tokens)

@@ -53,8 +53,6 @@ std::size_t least_memory(const MemoryFacts& facts, const EngineOptions& options)
 // What plan_memory() needs to grant the requests and snapshots that the options give, and then the KV cache too.
 std::size_t memory_beside_cache(const MemoryFacts& facts, const EngineOptions& options);
 std::size_t asked_memory(const MemoryFacts& facts, const EngineOptions& options);
-// The note for a default context that is not the model's.
-std::string shorter_context(const MemoryFacts& facts, int context);
 // How many requests may run at once, if `room` is left beside the first one for the others' states and KV cache.
 int requests_within(const MemoryFacts& facts, const EngineOptions& options, std::size_t room);
 // Why a model is refused, and what would fit. Here `available` has yet to hold the weights and scratch.

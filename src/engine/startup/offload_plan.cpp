@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "engine/memory/request_memory.h"
+#include "engine/startup/limit_notes.h"
 #include "engine/startup/shared_block.h"
 #include "ops/cpu/machine.h"
 

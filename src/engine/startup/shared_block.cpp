@@ -4,6 +4,7 @@
 
 #include "engine/memory/prefix_cache.h"
 #include "engine/memory/request_memory.h"
+#include "engine/startup/limit_notes.h"
 
 namespace outrider {
 namespace {
@@ -43,8 +44,7 @@ EngineOptions sparing_options(const MemoryFacts& facts, EngineOptions options, c
   if (!options.max_requests) {
     options.max_requests = static_cast<int>(
         std::clamp<std::size_t>(kSparingStateShare.of(facts.available) / facts.state, 1, most_requests));
-    notes.push_back(fmt::format("to leave room for {}, requests run {} at a time (--max-requests)", weights,
-                                options.requests_at_once()));
+    notes.push_back(sparing_requests(weights, options.requests_at_once()));
   }
   options.prefix_device_bytes = options.prefix_device_bytes.value_or(0);
   return options;
